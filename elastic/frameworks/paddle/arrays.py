@@ -1,4 +1,4 @@
-"""Between Paddle's tensors and NumPy's arrays, with no copy."""
+"""Converts between Paddle's tensors and NumPy's arrays, with no copy where it can."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,21 +11,21 @@ from elastic import dtypes
 from elastic.dtypes import Array, DType
 from elastic.frameworks.paddle import _compat, devices
 
+_NAMED = {ours: _compat.dtype_named(ours.paddle) for ours in dtypes.BY_NAME.values() if ours.paddle}
+# Without the dtypes that the installed Paddle lacks.
 TO_PADDLE: dict[DType, Any] = {
-    ours: theirs
-    for ours in dtypes.BY_NAME.values()
-    if ours.paddle and (theirs := _compat.dtype_named(ours.paddle)) is not None
+    ours: theirs for ours, theirs in _NAMED.items() if theirs is not None
 }
 FROM_PADDLE = {theirs: ours for ours, theirs in TO_PADDLE.items()}
 
 
 def is_packed_on_host(tensor: Tensor) -> bool:
-    """Whether its memory is its values, in order, so that it needs no staging."""
+    """Returns whether its memory is its values, in order, so that it needs no staging."""
     return bool(tensor.place.is_cpu_place() and tensor.is_contiguous())
 
 
 def from_numpy(array: Array) -> Tensor:
-    """On the CPU. Only an array that is read-only or not contiguous is copied."""
+    """Returns a CPU tensor on the array's memory, unless that is read-only or not contiguous."""
     dtype = dtypes.BY_NUMPY[array.dtype]
     if dtype not in TO_PADDLE:
         raise TypeError(f"Paddle has no {dtype}. Convert it to another dtype.")
@@ -36,7 +36,7 @@ def from_numpy(array: Array) -> Tensor:
 
 
 def view_of(tensor: Tensor, shape: Sequence[int], dtype: DType, start: int = 0) -> Tensor:
-    """Its memory from element `start` on, which may reach past its end, as a contiguous tensor."""
+    """Returns a contiguous tensor on its memory from element `start`, even past its end."""
     if tensor.dtype == TO_PADDLE[dtype]:
         return _compat.window(tensor, start, shape)
     place = devices.place_of(devices.device_of(tensor))
@@ -44,14 +44,17 @@ def view_of(tensor: Tensor, shape: Sequence[int], dtype: DType, start: int = 0) 
 
 
 def empty(count: int, dtype: DType, place: Any) -> Tensor:
+    """Allocates a flat tensor on a device, without initializing it."""
     return _compat.empty(count, TO_PADDLE[dtype], place)
 
 
 def to_numpy(tensor: Tensor, dtype: DType) -> Array:
-    """Of a tensor on the CPU. `Tensor.numpy` copies, and NumPy's DLPack knows no bfloat16."""
-    if 0 in (shape := tensor.shape):
+    """Views a CPU tensor. `Tensor.numpy` copies, and NumPy's DLPack has no bfloat16."""
+    shape = tensor.shape
+    if 0 in shape:
         return np.empty(shape, dtype.numpy)
-    if not (tensor.place.is_cpu_place() and (address := tensor.data_ptr())):
+    address = tensor.data_ptr() if tensor.place.is_cpu_place() else 0
+    if not address:
         raise TypeError("this tensor has no memory on the CPU.")
     strides = None if tensor.is_contiguous() else tensor.strides
     # Paddle may give the tensor other memory at any time, so the array holds this memory itself.
@@ -59,19 +62,20 @@ def to_numpy(tensor: Tensor, dtype: DType) -> Array:
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """Itself if it is there, and else a copy, taken behind what its device has been given."""
+    """Returns a CPU tensor as it is, and of any other a copy, made after its pending kernels."""
     if tensor.place.is_cpu_place():
         return tensor
     return _compat.copy_to(_contiguous(tensor), paddle.CPUPlace())
 
 
 def download(tensor: Tensor, out: Array) -> None:
+    """Copies a tensor on any device into an array."""
     if out.size:
         np.copyto(out, to_numpy(on_host(tensor), FROM_PADDLE[tensor.dtype]))
 
 
 def upload(array: Array, tensor: Tensor) -> None:
-    """Into the tensor's own memory, on any device."""
+    """Copies an array into the tensor's own memory, on any device."""
     if not array.size:
         return
     if tensor.place.is_cpu_place():
@@ -83,7 +87,7 @@ def upload(array: Array, tensor: Tensor) -> None:
 
 
 def assign(target: Tensor, source: Tensor) -> None:
-    """Of one shape, dtype and device. Autograd sees nothing of it."""
+    """Copies between tensors of one shape, dtype and device. Autograd sees nothing of it."""
     if target.place.is_cpu_place():
         # Paddle's kernels lack some dtypes.
         download(source, to_numpy(target, FROM_PADDLE[target.dtype]))

@@ -16,7 +16,10 @@ def pack(tensor: Tensor) -> None:
 
 
 def change(view: Tensor, in_place: Callable[[Tensor], object]) -> None:
-    """Where a device lacks a kernel, Paddle runs the CPU's, and leaves the result in new memory."""
+    """Runs an in-place operation on a view, and makes sure that it changes the view's memory.
+
+    Where a device lacks a kernel, Paddle runs the CPU's, and leaves the result in new memory.
+    """
     if view.size:
         changed = view if view.place.is_cpu_place() else shaped(view, view.shape)
         in_place(changed)
@@ -24,19 +27,20 @@ def change(view: Tensor, in_place: Callable[[Tensor], object]) -> None:
 
 
 def catch_up(view: Tensor, changed: Tensor) -> None:
+    """Copies an operation's result back into the view, if Paddle has put it elsewhere."""
     if changed.data_ptr() != view.data_ptr():
         arrays.assign(view, shaped(changed, view.shape))
 
 
 def shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Of a contiguous tensor. It keeps the memory if the tensor lets go of it."""
+    """Reshapes a contiguous tensor. The view keeps the memory if the tensor lets go of it."""
     if not prod(shape):
         return paddle.empty(list(shape), tensor.dtype)
     return _compat.reshaped(tensor, shape)
 
 
 def part(tensor: Tensor, start: int, stop: int) -> Tensor:
-    """Those of its elements, flat."""
+    """Returns a flat view of a range of its elements."""
     if start >= stop:
         return paddle.empty([0], tensor.dtype)
     flat = tensor if tensor.ndim == 1 else shaped(tensor, [prod(tensor.shape)])

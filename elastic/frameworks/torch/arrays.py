@@ -1,4 +1,4 @@
-"""Between torch's tensors and NumPy's arrays, with no copy."""
+"""Converts between torch's tensors and NumPy's arrays, with no copy."""
 
 import numpy as np
 import torch
@@ -13,11 +13,12 @@ FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
 
 
 def is_packed_on_host(tensor: torch.Tensor) -> bool:
-    """Whether its memory is its values, in order, so that it needs no staging."""
+    """Returns whether its memory is its values, in order, so that it needs no staging."""
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def from_numpy(array: Array) -> torch.Tensor:
+    """Returns a tensor on the array's memory, also for dtypes that NumPy itself lacks."""
     dtype = dtypes.BY_NUMPY[array.dtype]
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
@@ -25,8 +26,9 @@ def from_numpy(array: Array) -> torch.Tensor:
 
 
 def to_numpy(tensor: torch.Tensor, dtype: DType) -> Array:
-    """Not `Tensor.numpy`, after which the storage could never be resized, as FSDP's must be."""
-    if not (address := tensor.data_ptr()):
+    """Views a CPU tensor. After `Tensor.numpy` its storage could not be resized, as FSDP's is."""
+    address = tensor.data_ptr()
+    if not address:
         if tensor.numel():
             raise TypeError(f"this {type(tensor).__name__} has no memory of its own.")
         return np.empty(tensor.shape, dtype.numpy)

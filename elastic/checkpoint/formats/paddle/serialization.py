@@ -130,7 +130,7 @@ def _joined(slices: list[LazyTensor], shape: tuple[int, ...]) -> LazyTensor:
 
 
 def save(state: Mapping[str, object], file: StoragePath, progress: Callable[[int], object]) -> None:
-    """Does what `paddle.save` would. `state` holds `Named` tensors, dicts of them, and plain values."""
+    """Writes as `paddle.save` would. It takes `Named` tensors, dicts of them, and plain values."""
     if not any(map(_holds_named, state.values())):
         names = {key: value.name for key, value in state.items() if isinstance(value, Named)}
         state = {key: v.tensor if isinstance(v, Named) else v for key, v in state.items()}

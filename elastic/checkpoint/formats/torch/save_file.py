@@ -109,7 +109,7 @@ def write(state: Any, destination: StoragePath, progress: Callable[[int], object
 
 
 def load(span: FileRange) -> Any:
-    """Does what `torch.load` would. Tensors that are the same view of one storage are one object."""
+    """Does what `torch.load` would. Tensors that are one view of one storage are one object."""
     reader = _Reader(span)
     try:
         is_zip = span.read(0, min(span.size, 4)) == archive.MAGIC

@@ -1,4 +1,4 @@
-"""What a Paddle optimizer keeps for each parameter, apart from the names that it gives to that."""
+"""Reads and creates a Paddle optimizer's accumulators by parameter, not by internal name."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,19 +13,20 @@ from elastic.frameworks.paddle import _compat
 
 
 def innermost(value: object) -> Any:
-    """The optimizer that holds the state, or None if this is no optimizer."""
-    while name := _compat.inner_attribute(value):
-        value = vars(value)[name]
+    """Returns the optimizer inside any of fleet's wrappers, or None if this is no optimizer."""
+    name = _compat.inner_attribute(value)
+    if name:
+        return innermost(vars(value)[name])
     return value if isinstance(value, paddle.optimizer.Optimizer) else None
 
 
 def is_counter(key: str) -> bool:
-    """These look like moments when a parameter has one element."""
+    """Returns whether a state is a scalar. Those look like moments of a one-element parameter."""
     return key.endswith("pow_acc")
 
 
 def state_of(optimizer: Any, parameter: Tensor) -> dict[str, Tensor]:
-    """Under the keys that a checkpoint has for them."""
+    """Returns a parameter's accumulators and master weight, under a checkpoint's keys."""
     master = _compat.master_weights(optimizer).get(parameter.name)
     state = {} if master is None else {MASTER_WEIGHT: master}
     name = (parameter if master is None else master).name
@@ -36,53 +37,70 @@ def state_of(optimizer: Any, parameter: Tensor) -> dict[str, Tensor]:
 
 
 def create(wrapper: Any, parameters: Iterable[Tensor]) -> None:
-    """As their first step would, for those that have none yet."""
+    """Creates accumulators, as a first step would, for those parameters that have none yet."""
     optimizer = innermost(wrapper)
     wanted = set(parameters)
     lacking = []
     for group in _compat.groups_of(optimizer):
-        if new := [it for it in group["params"] if it in wanted and not state_of(optimizer, it)]:
+        new = [
+            parameter
+            for parameter in group["params"]
+            if parameter in wanted and not state_of(optimizer, parameter)
+        ]
+        if new:
             lacking.append(group | {"params": new})
     _compat.create_accumulators(wrapper, optimizer, lacking)
 
 
 def apply_pending_state(wrapper: Any) -> None:
-    """Paddle's `set_state_dict` only puts the values aside, until a step needs them."""
+    """Moves into the accumulators what `set_state_dict` has put aside until the next step."""
     optimizer = innermost(wrapper)
-    if aside := _compat.pending_state(optimizer):
-        stems = {key[:at] for key in aside for at, letter in enumerate(key) if letter == "_"}
-        parameters = [it for group in _compat.groups_of(optimizer) for it in group["params"]]
-        _check_names_fit(aside, parameters, stems)
-        masters = _compat.master_weights(optimizer)
-        loaded = {}
-        if not _compat.has_accumulators(optimizer):
-            # A master alone is no sign that its moments have been made.
-            loaded = {name: masters.pop(name) for name in list(masters)}
-        create(wrapper, (it for it in parameters if it.name in stems))
-        for name, master in loaded.items():
-            masters.setdefault(name, master).set_value(master)
-        _compat.drop_pending_state(optimizer)
+    pending = _compat.pending_state(optimizer)
+    if not pending:
+        return
+    # Each key begins with the internal name of its parameter.
+    prefixes = {key[:end] for key in pending for end, letter in enumerate(key) if letter == "_"}
+    parameters = [
+        parameter for group in _compat.groups_of(optimizer) for parameter in group["params"]
+    ]
+    _check_names_fit(pending, parameters, prefixes)
+    masters = _compat.master_weights(optimizer)
+    loaded_masters = {}
+    if not _compat.has_accumulators(optimizer):
+        # A master alone is no sign that its moments have been made.
+        loaded_masters = dict(masters)
+        masters.clear()
+    create(wrapper, (parameter for parameter in parameters if parameter.name in prefixes))
+    for name, master in loaded_masters.items():
+        masters.setdefault(name, master).set_value(master)
+    _compat.drop_pending_state(optimizer)
 
 
-def _check_names_fit(aside: dict[str, Any], parameters: list[Tensor], stems: set[str]) -> None:
-    """Paddle would fail at its next step. Once settled, it would start the moments afresh."""
-    known = tuple(f"{it.name}_" for it in parameters)
-    lacking = [it.name for it in parameters if not (it.stop_gradient or it.name in stems)]
-    if lacking and (strange := [key for key in aside if not key.startswith(known)]):
+def _check_names_fit(pending: dict[str, Any], parameters: list[Tensor], prefixes: set[str]) -> None:
+    """Paddle would fail at its next step. After us, it would start the moments afresh."""
+    known = tuple(f"{parameter.name}_" for parameter in parameters)
+    unknown = [key for key in pending if not key.startswith(known)]
+    lacking = [
+        parameter.name
+        for parameter in parameters
+        if not (parameter.stop_gradient or parameter.name in prefixes)
+    ]
+    if lacking and unknown:
         raise CheckpointError(
-            f"the optimizer's set_state_dict was given {strange[0]}, and nothing for {lacking[0]}: "
+            f"the optimizer's set_state_dict was given {unknown[0]}, and nothing for {lacking[0]}: "
             "this process has numbered its layers otherwise. Convert those files with "
             "elastic-ckpt, and use elastic.checkpoint.load, which goes by structured names."
         )
 
 
 def shallow_copy(wrapper: Any) -> Any:
-    """A copy with the same tensors, to which more can be added while the optimizer stays as is."""
-    draft = object.__new__(type(wrapper))
-    own = vars(draft)
-    own.update(vars(wrapper))
-    if name := _compat.inner_attribute(draft):
-        own[name] = shallow_copy(own[name])
+    """Returns a copy with the same tensors, to which more can be added without changing it."""
+    copy = object.__new__(type(wrapper))
+    attributes = vars(copy)
+    attributes.update(vars(wrapper))
+    name = _compat.inner_attribute(copy)
+    if name:
+        attributes[name] = shallow_copy(attributes[name])
     else:
-        _compat.unshare_state(draft)
-    return draft
+        _compat.unshare_state(copy)
+    return copy

@@ -1,4 +1,4 @@
-"""Paddle, as a checkpoint sees it."""
+"""Paddle as a checkpoint sees it: the `Framework` of `elastic.checkpoint.state.tensors`."""
 
 import sys
 from functools import cached_property
@@ -21,10 +21,14 @@ from elastic.frameworks.paddle.state import layers, schedulers, tensors
 
 
 class State:
-    """A Paddle that we cannot use is refused only once the state holds something of its."""
+    """Opens the tensors, layers, optimizers and schedulers of one state.
+
+    A Paddle that we cannot use is refused only once the state holds something of its.
+    """
 
     def __init__(self, state: object, cast: bool) -> None:
         self._state = state
+        # The ids of the buffers in the layers opened so far.
         self._buffers: set[int] = set()
 
     def local_tensor(self, value: object) -> LocalTensor | None:
@@ -46,7 +50,7 @@ class State:
         if isinstance(value, LRScheduler):
             _check_paddle()
             return schedulers.handle_of(value, saved)
-        # Not by its class, which would bring the whole runtime along.
+        # A ShardedOptimizer. Importing its class would bring the whole runtime along.
         if hasattr(type(value), "_described_for_checkpoint"):
             _check_paddle()
             return optimizers.handle_of(value._described_for_checkpoint(self._names), saved)
@@ -54,16 +58,18 @@ class State:
         if optimizer is not None and optimizers.is_ordinary(optimizer):
             _check_paddle()
             return optimizers.handle_of([optimizers.describe(value, self._names)], saved)
-        if optimizer is not None or (
-            hasattr(value, "set_state_dict") and not hasattr(value, "load_state_dict")
-        ):
+        is_paddles = hasattr(value, "set_state_dict") and not hasattr(value, "load_state_dict")
+        if optimizer is not None or is_paddles:
             return StateHandle(value.state_dict(), value.set_state_dict, open_ended=True)
         return None
 
     def share_of(self, value: object) -> Share | None:
-        # Until a job has imported it, no model is cut.
-        state_dicts = sys.modules.get("elastic.frameworks.paddle.state.export")
-        return state_dicts.share_of(value) if state_dicts else None
+        # It brings the whole runtime along. Until a job has imported it, no model is partitioned.
+        if "elastic.frameworks.paddle.state.export" not in sys.modules:
+            return None
+        from elastic.frameworks.paddle.state import export
+
+        return export.share_of(value)
 
     def from_numpy(self, array: Array) -> object:
         _check_paddle()
@@ -79,5 +85,6 @@ class State:
 
 
 def _check_paddle() -> None:
-    if problem := _compat.problem("a checkpoint of Paddle's objects"):
+    problem = _compat.problem("a checkpoint of Paddle's objects")
+    if problem:
         raise CheckpointError(problem)

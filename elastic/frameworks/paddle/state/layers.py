@@ -12,13 +12,13 @@ from elastic.frameworks.paddle.state import layouts
 
 
 def unwrapped(layer: nn.Layer) -> nn.Layer:
-    while inner := _compat.wrapped_attribute(layer):
-        layer = getattr(layer, inner)
-    return layer
+    """Returns the layer inside any wrappers, such as `DataParallel`."""
+    inner = _compat.wrapped_attribute(layer)
+    return unwrapped(getattr(layer, inner)) if inner else layer
 
 
 def named_parameters(layer: nn.Layer) -> Iterator[tuple[str, Tensor]]:
-    """A tied one comes under each of its names. What the state dict leaves out comes last."""
+    """Yields its parameters, a tied one under each name. Those not in its state dict come last."""
     layer = unwrapped(layer)
     own = {id(parameter): (name, parameter) for name, parameter in layer.named_parameters()}
     saved = [(name, value) for name, _, value in _entries(layer) if id(value) in own]
@@ -28,7 +28,7 @@ def named_parameters(layer: nn.Layer) -> Iterator[tuple[str, Tensor]]:
 
 
 def buffers(layer: nn.Layer) -> Iterator[tuple[nn.Layer, str, Tensor]]:
-    """Each with its owner and its name there. Running statistics are among them."""
+    """Yields its buffers and running statistics, each after its owner and its name there."""
     for owner in layer.sublayers(include_self=True):
         for name, buffer in _compat.own_buffers(owner).items():
             # An RNN's state of dropout has no memory until cuDNN gives it some.
@@ -39,13 +39,14 @@ def buffers(layer: nn.Layer) -> Iterator[tuple[nn.Layer, str, Tensor]]:
 
 
 def put_back(owner: nn.Layer, name: str, buffer: Tensor) -> None:
-    """One of `buffers`, which a forward pass may have replaced with another tensor."""
-    if name in (table := _compat.own_buffers(owner)):
+    """Puts back one of `buffers`, which a forward pass may have replaced with another tensor."""
+    table = _compat.own_buffers(owner)
+    if name in table:
         table[name] = buffer
 
 
 def handle_of(layer: nn.Layer, buffer_ids: set[int]) -> StateHandle:
-    """Adds the ids of its buffers to `buffer_ids`."""
+    """Opens a layer for a save or a load. Adds the ids of its buffers to `buffer_ids`."""
     layer = unwrapped(layer)
     entries = _entries(layer)
     buffer_ids.update(id(buffer) for *_, buffer in buffers(layer))
@@ -53,27 +54,29 @@ def handle_of(layer: nn.Layer, buffer_ids: set[int]) -> StateHandle:
     def restore(state: dict[str, Any]) -> None:
         # What is the layer's own tensor has been filled in place.
         live = {*map(id, layer.parameters()), *buffer_ids}
-        has_own_way = type(layer).set_state_dict is not nn.Layer.set_state_dict
-        if has_own_way or not all(id(value) in live for *_, value in entries):
+        overrides_loading = type(layer).set_state_dict is not nn.Layer.set_state_dict
+        if overrides_loading or not all(id(value) in live for *_, value in entries):
             layer.set_state_dict({key: state[name] for name, key, _ in entries})
 
     return StateHandle(OrderedDict((name, value) for name, _, value in entries), restore)
 
 
 def _entries(layer: nn.Layer) -> list[tuple[str, str, Any]]:
-    """Of its state dict: our name, Paddle's key, and the value."""
+    """Returns each item of its state dict as our name, Paddle's key, and the value."""
     # `set_state_dict` runs no hooks either, so the casts that `amp.decorate` adds would not load.
     is_ordinary = type(layer).state_dict is nn.Layer.state_dict
     own = layer.state_dict(use_hook=False) if is_ordinary else layer.state_dict()
-    paths = []
+    wrapper_prefixes = []
     for path, part in layer.named_sublayers(include_self=True, remove_duplicate=False):
         layouts.note_group(part)
-        if inner := _compat.wrapped_attribute(part):
-            paths.append((f"{path}.{inner}.", f"{path}."))
+        inner = _compat.wrapped_attribute(part)
+        if inner:
+            wrapper_prefixes.append((f"{path}.{inner}.", f"{path}."))
 
     def clean(key: str) -> str:
-        for long, short in reversed(paths):
-            key = short + key.removeprefix(long) if key.startswith(long) else key
+        for with_wrapper, without_wrapper in reversed(wrapper_prefixes):
+            if key.startswith(with_wrapper):
+                key = without_wrapper + key.removeprefix(with_wrapper)
         return key
 
     return [(clean(str(key)), key, value) for key, value in own.items()]

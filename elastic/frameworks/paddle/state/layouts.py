@@ -1,4 +1,8 @@
-"""How a tensor is cut: by `parallelize`, by fleet's parallel layers, or as a distributed tensor."""
+"""Finds how a Paddle tensor, or a whole model, is spread over the ranks.
+
+That may be the work of `parallelize`, of fleet's parallel layers and `PipelineLayer`, or of
+Paddle's distributed tensors.
+"""
 
 import re
 from functools import lru_cache
@@ -15,12 +19,24 @@ from elastic.sharding.box import Shape
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
 
+# An attribute that we give a parallel layer's parameters: the ranks of its group.
 _GROUP = "_elastic_group"
+_grid_of = lru_cache(maxsize=64)(Grid)
+
+
+class FleetSharding(NamedTuple):
+    """How fleet has spread a model over the ranks."""
+
+    spreads: dict[Tensor, ParamSpec]
+    # The ranks that have one copy of the model between them.
+    holders: list[int]
+    has_stages: bool
 
 
 def layout_of(tensor: Tensor) -> tuple[Shape, Layout] | None:
-    """Its whole shape and its layout. None for a plain tensor."""
-    if found := context.layout_of(tensor):
+    """Returns its whole shape and its layout, or None for a plain tensor."""
+    found = context.layout_of(tensor)
+    if found:
         return found
     if tensor.is_dist():
         return _of_distributed(tensor)
@@ -30,22 +46,25 @@ def layout_of(tensor: Tensor) -> tuple[Shape, Layout] | None:
 
 
 def note_group(layer: nn.Layer) -> None:
-    """A parallel layer may have been given a group of its own, which its parameters do not say."""
-    if (group := getattr(layer, "model_parallel_group", None)) is not None:
+    """Notes a parallel layer's group on its parameters, since it may not be the default one."""
+    group = getattr(layer, "model_parallel_group", None)
+    if group is not None:
         for parameter in layer.parameters(include_sublayers=False):
             setattr(parameter, _GROUP, tuple(group.ranks))
 
 
 def is_in_mesh(tensor: Any) -> bool:
+    """Returns whether this rank is in the mesh of a distributed tensor."""
     return paddle.distributed.get_rank() in tensor.process_mesh.process_ids
 
 
 def _of_fleet(parameter: Any) -> tuple[Shape, Layout] | None:
-    """Over its group alone. A checkpoint finds out for itself that other groups hold the same."""
+    """Lays it out over its own group. A checkpoint finds out that other groups hold the same."""
     ranks = getattr(parameter, _GROUP, None) or _compat.model_parallel_ranks()
     if ranks is None or len(ranks) == 1:
         return None
-    if (dim := getattr(parameter, "split_axis", None)) is None:
+    dim = getattr(parameter, "split_axis", None)
+    if dim is None:
         raise UnsupportedError("parameter with is_distributed and no split_axis (set that too)")
     return _split_evenly(ranks, tuple(parameter.shape), dim)
 
@@ -67,46 +86,34 @@ def _of_distributed(tensor: Any) -> tuple[Shape, Layout]:
             raise UnsupportedError(
                 f"distributed tensor that is {placements[axis]} (reshard it first)"
             )
-    cuts_in_order = sorted(
-        _cut_of(axis, placement, shape)
+    in_order = sorted(
+        _split_of(axis, placement, shape)
         for axis, placement in enumerate(placements)
         if placement.is_shard()
     )
-    splits = [Split(axis, dim, parts) for _, axis, dim, parts in cuts_in_order]
+    splits = [Split(axis, dim, parts) for _, axis, dim, parts in in_order]
     grid = _grid_of(tuple(mesh.dim_names), tuple(mesh.shape), tuple(mesh.process_ids))
     layout = Layout(grid, tuple(splits), partial=partial)
     layout.check(shape)
     return shape, layout
 
 
-def _cut_of(axis: int, placement: Any, shape: Shape) -> tuple[int, int, int, Shape]:
-    """Its turn among those that cut one dimension, and its split's axis, dimension and parts."""
+def _split_of(axis: int, placement: Any, shape: Shape) -> tuple[int, int, int, Shape]:
+    """Returns its order among those that shard one dimension, then its axis, dim and parts."""
     if isinstance(placement, paddle.distributed.Shard):
         dim = placement.get_dim() % len(shape)
         factor = placement.get_split_factor()
-        return 0, axis, dim, (shape[dim] // factor,) * factor if factor > 1 else ()
+        parts = (shape[dim] // factor,) * factor if factor > 1 else ()
+        return 0, axis, dim, parts
     # One with a `shard_order` comes back from a tensor with no methods of its own.
-    if not (found := re.fullmatch(r"Shard\(dim=(\d+), shard_order=(\d+)\)", str(placement))):
+    found = re.fullmatch(r"Shard\(dim=(\d+), shard_order=(\d+)\)", str(placement))
+    if not found:
         raise UnsupportedError(f"distributed tensor that is {placement} (reshard it first)")
     return int(found[2]), axis, int(found[1]), ()
 
 
-_grid_of = lru_cache(maxsize=64)(Grid)
-
-
-# MERGED
-# How fleet's parallel layers and its `PipelineLayer` have spread a model over the ranks.
-
-
-class FleetSharding(NamedTuple):
-    spreads: dict[Tensor, ParamSpec]
-    # The ranks that have one copy of the model between them.
-    holders: list[int]
-    has_stages: bool
-
-
 def is_one_stage(layer: Any) -> bool:
-    """Whether it is a `PipelineLayer`, of which other ranks have other sublayers."""
+    """Returns whether it is a `PipelineLayer`, of which other ranks have other sublayers."""
     is_pipeline = any(kind.__name__ == "PipelineLayer" for kind in type(layer).__mro__)
     return is_pipeline and len(_stage_ranks()) > 1
 
@@ -120,13 +127,13 @@ def fleet_sharding_of(model: nn.Layer, rank: int) -> FleetSharding | None:
     holders = set(_stage_ranks()) if has_stages else {rank}
     whole = Layout(Grid(("tp",), (1,), (rank,)), ())
     spreads = {}
-    for place, parameter in enumerate(model.parameters()):
+    for position, parameter in enumerate(model.parameters()):
         is_fleets = getattr(parameter, "is_distributed", False) and hasattr(parameter, "split_axis")
         found = layout_of(parameter) if is_fleets else None
         shape, layout = found or (tuple(parameter.shape), whole)
         holders.update(layout.grid.ranks)
         # Equal numbers would say that parameters of different stages are tied.
-        number = place * paddle.distributed.get_world_size() + rank if has_stages else place
+        number = position * paddle.distributed.get_world_size() + rank if has_stages else position
         spreads[parameter] = ParamSpec(number, shape, layout, scale=None)
     return FleetSharding(spreads, sorted(holders), has_stages) if len(holders) > 1 else None
 

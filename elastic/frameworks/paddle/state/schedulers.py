@@ -14,26 +14,27 @@ _LEFT_OUT = ("T_cur", "T_i")
 
 
 def handle_of(scheduler: Any, saved: object) -> StateHandle:
+    """Opens a scheduler for a save or a load. What torch's has saved loads too."""
     if not (isinstance(saved, dict) and "last_epoch" in saved and saved.get("_last_lr")):
         return StateHandle(_state_of(scheduler), partial(_set_state, scheduler))
 
-    def restore(torchs: dict[str, Any]) -> None:
+    def restore(torch_state: dict[str, Any]) -> None:
         # Paddle's schedules go on from these, and the rest of torch's state is its settings.
-        scheduler.last_epoch = torchs["last_epoch"]
-        scheduler.last_lr = float(torchs["_last_lr"][0])
-        _set_left_out(scheduler, torchs)
+        scheduler.last_epoch = torch_state["last_epoch"]
+        scheduler.last_lr = float(torch_state["_last_lr"][0])
+        _set_left_out(scheduler, torch_state)
 
     return StateHandle(dict.fromkeys(saved), restore)
 
 
 def rate_of(optimizer: Any) -> Any:
-    """A number, or a scheduler's state."""
+    """Returns an optimizer's learning rate: a number, or its scheduler's state."""
     rate = _compat.learning_rate(optimizer)
     return _state_of(rate) if isinstance(rate, LRScheduler) else rate
 
 
 def set_rate(optimizer: Any, saved: object) -> None:
-    """A script that has changed to another kind of rate keeps what it has."""
+    """Undoes `rate_of`. A script that has changed to another kind of rate keeps what it has."""
     rate = _compat.learning_rate(optimizer)
     if isinstance(rate, LRScheduler) and isinstance(saved, dict):
         if saved.keys() >= rate.state_dict().keys():
@@ -43,8 +44,11 @@ def set_rate(optimizer: Any, saved: object) -> None:
 
 
 def _state_of(scheduler: Any) -> dict[str, Any]:
-    own = vars(scheduler)
-    return {**scheduler.state_dict(), **{key: own[key] for key in _LEFT_OUT if key in own}}
+    attributes = vars(scheduler)
+    return {
+        **scheduler.state_dict(),
+        **{key: attributes[key] for key in _LEFT_OUT if key in attributes},
+    }
 
 
 def _set_state(scheduler: Any, state: dict[str, Any]) -> None:
@@ -56,5 +60,5 @@ def _set_state(scheduler: Any, state: dict[str, Any]) -> None:
 
 
 def _set_left_out(scheduler: Any, state: dict[str, Any]) -> None:
-    own = vars(scheduler)
-    own.update({key: state[key] for key in _LEFT_OUT if key in own and key in state})
+    attributes = vars(scheduler)
+    attributes.update({key: state[key] for key in _LEFT_OUT if key in attributes and key in state})

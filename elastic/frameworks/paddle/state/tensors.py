@@ -25,7 +25,9 @@ from elastic.sharding.box import Shape
 from elastic.snapshot.client import copy
 
 
-class _Memory(NamedTuple):
+class _PaddleAccess(NamedTuple):
+    """The `TensorAccess` of a local tensor."""
+
     tensor: Tensor
     dtype: DType
 
@@ -62,24 +64,29 @@ class _Memory(NamedTuple):
         if is_packed_on_host(self.tensor):
             fill(to_numpy(self.tensor, self.dtype))
         else:
-            fill(staged := np.empty(self.shape, self.dtype.numpy))
+            staged = np.empty(self.shape, self.dtype.numpy)
+            fill(staged)
             upload(staged, self.tensor)
         _compat.mark_as_changed(self.tensor)
 
 
 def local_tensor(tensor: Tensor, is_buffer: bool = False) -> LocalTensor:
-    memory = _memory_of(tensor)
+    """Describes a tensor, however it is sharded. Raises `UnsupportedError`."""
+    memory = _access_to(tensor)
     shape, layout = layout_of(tensor) or (memory.shape, None)
-    return LocalTensor(memory.dtype, shape, layout, memory, "paddle", is_buffer)
+    return LocalTensor(
+        memory.dtype, shape, layout, memory=memory, framework="paddle", is_buffer=is_buffer
+    )
 
 
 def probe(tensor: Tensor) -> TensorProbe:
-    memory = _memory_of(tensor)
+    """Gives a snapshot what it needs of a tensor."""
+    memory = _access_to(tensor)
     return (memory.dtype, memory.shape, layout_of(tensor)), memory, not tensor.stop_gradient, None
 
 
 def local_of(tensor: Tensor) -> Tensor:
-    """What this rank holds. Outside a distributed tensor's mesh, that is an empty tensor."""
+    """Returns what this rank holds, which outside a distributed tensor's mesh is empty."""
     if not tensor.is_dist():
         return tensor
     local = _compat.local_part(tensor)
@@ -89,18 +96,20 @@ def local_of(tensor: Tensor) -> Tensor:
 
 
 def identity_of(tensor: Tensor) -> Hashable:
+    """Returns a value that is equal for tensors that are the same elements in memory."""
     shape = tuple(tensor.shape)
     # An empty tensor has no address of its own.
     where = -id(tensor) if 0 in shape else tensor.data_ptr()
     return where, shape, tuple(tensor.strides), tensor.dtype, str(tensor.place)
 
 
-def _memory_of(tensor: Tensor) -> _Memory:
-    if (dtype := FROM_PADDLE.get(tensor.dtype)) is None:
+def _access_to(tensor: Tensor) -> _PaddleAccess:
+    dtype = FROM_PADDLE.get(tensor.dtype)
+    if dtype is None:
         raise UnsupportedError(f"tensor of {tensor.dtype}")
     local = local_of(tensor)
     if not local.is_dense():
         raise UnsupportedError("sparse tensor")
     if not (_compat.has_memory(local) or 0 in local.shape):
         raise UnsupportedError("tensor with no memory (after LazyGuard, call its initialize())")
-    return _Memory(local, dtype)
+    return _PaddleAccess(local, dtype)

@@ -1,4 +1,7 @@
-"""An optimizer's state, keyed by the names of its parameters."""
+"""Saves and loads a torch optimizer's state, keyed by the names of its parameters.
+
+torch keys it by position, which means nothing on another mesh or with other groups.
+"""
 
 import logging
 from collections.abc import Callable, Hashable, Iterator
@@ -27,27 +30,37 @@ MOMENTS = {
     *("grad_avg", "acc_delta", "sum", "ax", "prev", "step_size"),
 }
 # Which of these a group has tells one kind of optimizer from another.
-_TELLING = {"betas", "momentum", "alpha", "rho", "lr_decay", "etas", "beta2_decay", "ns_steps"}
-# How a step is computed, which suits the device and not the training.
+_IDENTIFYING_OPTIONS = {
+    "betas",
+    "momentum",
+    "alpha",
+    "rho",
+    "lr_decay",
+    "etas",
+    "beta2_decay",
+    "ns_steps",
+}
+# How a step is computed, which suits the device and not the training. A load leaves these alone.
 LOCAL_OPTIONS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 # What an optimizer keeps in its `state` under keys that are not parameters.
 _OTHER = "other_state"
 
 
 def names_in(state: object, lister: modules.Lister = modules.ModuleListing) -> ParameterNames:
+    """Indexes the parameters of the modules and state dicts in a state."""
     return ParameterNames(state, partial(_tensors_in, lister), _identity, tensors.address_of)
 
 
 def is_ordinary(optimizer: torch.optim.Optimizer) -> bool:
-    """One that saves or loads in a way of its own knows best what is in its state."""
+    """Returns False if it saves or loads in a way of its own, and so knows its state best."""
     local = _local(optimizer)
     methods = ("state_dict", "load_state_dict")
     overrides = (getattr(type(local), m) is not getattr(torch.optim.Optimizer, m) for m in methods)
     return not (any(overrides) or _compat.has_optimizer_state_hooks(local))
 
 
-def check_has_places(optimizer: torch.optim.Optimizer, saved: object) -> None:
-    """For one that is not ordinary, which would be handed whole tensors for its shards."""
+def check_state_exists(optimizer: torch.optim.Optimizer, saved: object) -> None:
+    """Refuses a fresh optimizer that is not ordinary, which would get whole tensors for shards."""
     parameters = (p for group in optimizer.param_groups for p in group["params"])
     is_sharded = any(tensors.local_of(parameter) is not parameter for parameter in parameters)
     if is_sharded and not optimizer.state and isinstance(saved, dict) and saved.get("state"):
@@ -58,7 +71,7 @@ def check_has_places(optimizer: torch.optim.Optimizer, saved: object) -> None:
 
 
 def share_of(value: object) -> Share | None:
-    """A `ZeroRedundancyOptimizer` has the state of only some parameters on each rank."""
+    """Returns the ranks among which a `ZeroRedundancyOptimizer` has divided its state."""
     if not isinstance(value, torch.optim.Optimizer) or _local(value) is value:
         return None
     zero: Any = value
@@ -67,6 +80,8 @@ def share_of(value: object) -> Share | None:
 
 
 def handle_by_own_methods(optimizer: torch.optim.Optimizer) -> StateHandle:
+    """Opens an optimizer that is not ordinary."""
+
     def restore(state: dict[str, Any]) -> None:
         optimizer.load_state_dict(state)
         match_strides(optimizer)
@@ -97,19 +112,25 @@ def laid_out_like(weights: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
 
 
 def handle_to_save(optimizer: torch.optim.Optimizer, names: ParameterNames) -> StateHandle:
+    """Opens an ordinary optimizer for a save."""
     named = names.of(parameters_of(optimizer))
+    local_state = _local(optimizer).state
     state = {
-        named[p][0]: held for p, held in _local(optimizer).state.items() if held and p in named
+        named[parameter][0]: its_state
+        for parameter, its_state in local_state.items()
+        if its_state and parameter in named
     }
     groups = optimizer.param_groups
     members = [[named[parameter][0] for parameter in group["params"]] for group in groups]
     whole = {"state": state, "param_groups": named_groups(groups, members)}
-    if other := {k: v for k, v in _local(optimizer).state.items() if not torch.is_tensor(k)}:
+    other = {key: value for key, value in local_state.items() if not torch.is_tensor(key)}
+    if other:
         whole[_OTHER] = other
     return StateHandle(whole, lambda _: None)
 
 
 def named_groups(groups: list[Group], members: list[list[str]]) -> list[Group]:
+    """Returns the groups as they are saved, with names in place of their parameters."""
     return [
         {key: value for key, value in group.items() if key != "param_names"}
         | {"params": Names(names)}
@@ -118,38 +139,51 @@ def named_groups(groups: list[Group], members: list[list[str]]) -> list[Group]:
 
 
 def handle_to_load(
-    optimizer: torch.optim.Optimizer, names: ParameterNames, saved: Any, cast: bool
+    optimizer: torch.optim.Optimizer, names: ParameterNames, saved: Any, *, cast: bool
 ) -> StateHandle:
-    """A fresh optimizer has no moments to load into, so they are made to the saved pattern."""
+    """Opens an ordinary optimizer for a load.
+
+    A fresh one has no moments to load into, so they are allocated after the saved ones.
+    """
     named = names.of(parameters_of(optimizer))
     local = _local(optimizer)
     groups = optimizer.param_groups
-    if (found := SavedTorchOptimizer.read(saved)) is None:
+    source = SavedTorchOptimizer.read(saved)
+    if source is None:
         return mismatched()
-    name_of = {parameter: found.name_among(names) for parameter, names in named.items()}
+    name_of = {parameter: source.name_among(names) for parameter, names in named.items()}
     members = [[name_of[parameter] for parameter in group["params"]] for group in groups]
-    restore_groups = found.match_groups(groups, [type(optimizer).__name__] * len(groups), members)
+    restore_groups = source.match_groups(groups, [type(optimizer).__name__] * len(groups), members)
 
-    wanted: dict[str, Any] = {}
-    fitting = []
+    targets: dict[str, Any] = {}
+    # The parameters whose saved state fits. Without `strict`, the others keep what they have.
+    loadable = []
     for group in local.param_groups:
         for parameter in group["params"]:
-            if not found.has(name := name_of[parameter]):
-                wanted[name] = {}  # To be reported.
+            name = name_of[parameter]
+            if not source.has(name):
+                # So that the load reports it as missing.
+                targets[name] = {}
                 continue
-            if (kept := found.state.get(name)) is not None:
-                live = local.state.get(parameter, {})
-                wanted[name] = {
-                    key: _blank(parameter, group, key, value, live.get(key), cast)
-                    for key, value in kept.items()
-                }
-            if kept is None or all(fits(wanted[name][key], kept[key]) for key in kept):
-                fitting.append(parameter)
+            saved_state = source.state.get(name)
+            if saved_state is None:
+                loadable.append(parameter)
+                continue
+            live_state = local.state.get(parameter, {})
+            targets[name] = {
+                key: _target(
+                    parameter, group, key, saved=value, live=live_state.get(key), cast=cast
+                )
+                for key, value in saved_state.items()
+            }
+            if all(fits(targets[name][key], value) for key, value in saved_state.items()):
+                loadable.append(parameter)
 
     def restore(loaded: dict[str, Any]) -> None:
         # Not `load_state_dict`, which would cast fp32 state to the dtype of a bf16 parameter.
-        for parameter in fitting:
-            if (state := loaded["state"].get(name_of[parameter])) is None:
+        for parameter in loadable:
+            state = loaded["state"].get(name_of[parameter])
+            if state is None:
                 local.state.pop(parameter, None)
             else:
                 local.state[parameter] = state
@@ -158,58 +192,76 @@ def handle_to_load(
         fill_in_defaults(local)
         match_strides(local)
 
-    others = {_OTHER: None} if _OTHER in saved else {}
-    return StateHandle({"state": wanted, "param_groups": None} | others, restore)
+    # None takes whatever was saved.
+    to_fill = {"state": targets, "param_groups": None}
+    if _OTHER in saved:
+        to_fill[_OTHER] = None
+    return StateHandle(to_fill, restore)
 
 
 class SavedTorchOptimizer(SavedOptimizer):
+    """A saved optimizer that is being loaded into torch's."""
+
     def match_groups(
         self, groups: list[Group], kinds: list[str], members: list[list[str]]
     ) -> Callable[[list[Group]], None]:
-        """What it returns gives the groups their loaded settings."""
-        triples = enumerate(zip(groups, kinds, members, strict=True))
-        sources = [self._saved_group(number, *triple) for number, triple in triples]
-        if (order := [source for source in sources if source is not None]) != sorted(order):
+        """Pairs each live group with a saved one, by the names of its `members`.
+
+        `kinds` names each group's optimizer, for messages. Returns a function that gives the live
+        groups the settings of the loaded ones.
+        """
+        sources = [
+            self._saved_group(number, group, kind=kinds[number], names=members[number])
+            for number, group in enumerate(groups)
+        ]
+        order = [source for source in sources if source is not None]
+        if order != sorted(order):
             log.warning(
                 "the optimizer's groups were saved in another order, which a scheduler keeps"
             )
 
         def restore(loaded: list[Group]) -> None:
             for group, source in zip(groups, sources, strict=True):
-                for key, value in ({} if source is None else loaded[source]).items():
-                    if isinstance(held := group.get(key), torch.Tensor):
-                        is_shared = sum(other.get(key) is held for other in groups) > 1
-                        group[key] = (held.clone() if is_shared else held).fill_(float(value))
+                if source is None:
+                    continue
+                for key, value in loaded[source].items():
+                    live = group.get(key)
+                    if isinstance(live, torch.Tensor):
+                        # In place, since a compiled step holds it, unless other groups do too.
+                        is_shared = sum(other.get(key) is live for other in groups) > 1
+                        group[key] = live.clone() if is_shared else live
+                        group[key].fill_(float(value))
                     elif key not in (*LOCAL_OPTIONS, RATE):
                         group[key] = value
 
         return restore
 
     def _saved_group(self, number: int, group: Group, kind: str, names: list[str]) -> int | None:
-        """The saved group that had this one's parameters."""
+        """Returns the number of the saved group that had this one's parameters."""
         saved = self.groups
-        found = {self.group_of[name]: name for name in names if name in self.group_of}
-        if not found:
+        # For each saved group that had some of them, one of those.
+        examples = {self.group_of[name]: name for name in names if name in self.group_of}
+        if not examples:
             return number if number < len(saved) and not names else None
-        first, *others = found
-        theirs = _TELLING & saved[first].keys()
-        ours = _TELLING & group.keys()
-        if theirs and theirs != ours:
+        first, *others = examples
+        saved_options = _IDENTIFYING_OPTIONS & saved[first].keys()
+        if saved_options and saved_options != _IDENTIFYING_OPTIONS & group.keys():
             raise CheckpointError(
-                f"the saved optimizer has {' and '.join(sorted(theirs))}, so it was no {kind}. "
-                "Use the same kind, or leave the optimizer out and pass strict=False."
+                f"the saved optimizer has {' and '.join(sorted(saved_options))}, so it was no "
+                f"{kind}. Use the same kind, or leave the optimizer out and pass strict=False."
             )
+        settings = {key: value for key, value in saved[first].items() if key != "params"}
         for other in others:
-            if any(v != saved[other].get(k) for k, v in saved[first].items() if k != "params"):
+            if any(value != saved[other].get(key) for key, value in settings.items()):
                 raise CheckpointError(
-                    f"{found[first]} and {found[other]} share a group of {kind}, but were saved "
-                    "in groups with different settings. Group the parameters as they were."
+                    f"{examples[first]} and {examples[other]} share a group of {kind}, but were "
+                    "saved in groups with different settings. Group the parameters as they were."
                 )
         return first
 
 
 def fill_in_defaults(optimizer: torch.optim.Optimizer) -> None:
-    """Each kind does so here, as after torch's own load."""
+    """Lets an optimizer add what a loaded state lacks, as it does after torch's own load."""
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             _count_steps(optimizer.state.get(parameter, {}), group)
@@ -217,23 +269,25 @@ def fill_in_defaults(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _count_steps(state: dict[str, Any], group: Group) -> None:
-    """Paddle's Adam keeps the powers of its betas instead."""
+    """Turns the powers of the betas, which Paddle's Adam keeps, into torch's step count."""
     if "step" not in state and "betas" in group and all(key in state for key in POWERS):
         powers = [np.asarray(state.pop(key)) for key in POWERS]
         dtype = dtypes.BY_NUMPY[powers[0].dtype]
-        steps = steps_with([*map(float, group["betas"])], [it.item() for it in powers], dtype)
+        betas = [float(beta) for beta in group["betas"]]
+        steps = steps_with(betas, [power.item() for power in powers], dtype)
         state["step"] = MANY_STEPS if steps is None else steps
 
 
 def device_of(key: str, group: Group, parameter: torch.Tensor) -> torch.device:
+    """Returns the device on which torch keeps one of a parameter's states."""
     on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
     return torch.device("cpu") if on_host else parameter.device
 
 
-def _blank(
-    parameter: torch.Tensor, group: dict[str, Any], key: str, saved: Any, live: Any, cast: bool
-) -> Any:
-    """What to load one state of a parameter into. None takes whatever was saved."""
+def _target(
+    parameter: torch.Tensor, group: Group, key: str, *, saved: object, live: object, cast: bool
+) -> torch.Tensor | None:
+    """Returns what to load one state of a parameter into. None takes whatever was saved."""
     if not isinstance(saved, LazyTensor) or key in POWERS:
         return None
     dtype = arrays.TO_TORCH[saved.dtype]
@@ -248,12 +302,13 @@ def _blank(
     return torch.empty(shape, dtype=dtype, device=device_of(key, group, parameter))
 
 
-def fits(blank: Any, saved: Any) -> bool:
-    return blank is None or tuple(blank.shape) == saved.shape
+def fits(target: Any, saved: Any) -> bool:
+    """Returns whether a saved state can be loaded into what has been allocated for it."""
+    return target is None or tuple(target.shape) == saved.shape
 
 
 def _local(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """What holds this rank's state."""
+    """Returns the optimizer that holds this rank's state."""
     is_zero = type(optimizer).__name__ == "ZeroRedundancyOptimizer"
     return getattr(optimizer, "optim", optimizer) if is_zero else optimizer
 
@@ -263,6 +318,7 @@ def _identity(tensor: torch.Tensor) -> Hashable:
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[tuple[torch.Tensor, str | None]]:
+    """Yields its parameters, each with the name that it was given, if any."""
     for group in optimizer.param_groups:
         given = group.get("param_names") or [None] * len(group["params"])
         yield from zip(group["params"], given, strict=True)

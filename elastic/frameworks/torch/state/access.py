@@ -1,8 +1,8 @@
-"""torch, as a checkpoint sees it."""
+"""torch as a checkpoint sees it: the `Framework` of `elastic.checkpoint.state.tensors`."""
 
 import sys
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -17,18 +17,26 @@ from elastic.frameworks.torch import _compat, arrays
 from elastic.frameworks.torch.optim import state as optimizers
 from elastic.frameworks.torch.state import modules, tensors
 
-# Until a job has imported it, no model is cut.
-_STATE_DICTS = "elastic.frameworks.torch.state.export"
+if TYPE_CHECKING:
+    from elastic.frameworks.torch.optim.sharded import ShardedOptimizer
+
+# It brings the whole runtime along. Until a job has imported it, no model is partitioned.
+_EXPORT = "elastic.frameworks.torch.state.export"
 
 
 class State:
-    """A torch that we cannot use is refused only once the state holds something of its."""
+    """Opens the tensors, modules and optimizers of one state.
+
+    A torch that we cannot use is refused only once the state holds something of its.
+    """
 
     def __init__(self, state: object, cast: bool) -> None:
         self._state = state
         self._cast = cast
+        # The ids of the buffers, and of the PEFT models' parameters, in the modules opened so far.
         self._buffers: set[int] = set()
         self._adapted: set[int] = set()
+        # A module is listed once, for its state and for its parameters' names.
         self._lister = cache(modules.ModuleListing)
 
     def local_tensor(self, value: object) -> LocalTensor | None:
@@ -47,58 +55,69 @@ class State:
         if not isinstance(value, torch.nn.Module | torch.optim.Optimizer):
             return None
         _check_torch()
-        # Accelerate's wrapper would give one rank's share of it.
-        if type(value).__name__ == "AcceleratedOptimizer" and _is_sharded(vars(value)["optimizer"]):
-            return self.handle_of(vars(value)["optimizer"], saved)
         if isinstance(value, torch.nn.Module):
-            return modules.handle_of(value, self._buffers, self._adapted, self._lister)
-        if numbered.is_numbered(saved) and (groups := self._numbered_groups(value)):
-            return StateHandle(None, lambda _: None, numbered=groups)
-        if _is_sharded(value):
-            # Late, since it brings the whole runtime along.
+            return modules.handle_of(
+                value, buffers=self._buffers, adapted=self._adapted, lister=self._lister
+            )
+        return self._handle_of_optimizer(value, saved)
+
+    def _handle_of_optimizer(self, optimizer: torch.optim.Optimizer, saved: object) -> StateHandle:
+        # Accelerate's wrapper would give one rank's share of a sharded one.
+        if type(optimizer).__name__ == "AcceleratedOptimizer":
+            optimizer = _as_sharded(vars(optimizer)["optimizer"]) or optimizer
+        sharded = _as_sharded(optimizer)
+        # One that loads in a way of its own also knows its own numbers.
+        if numbered.is_numbered(saved) and (sharded or optimizers.is_ordinary(optimizer)):
+            groups = self._numbered_groups(optimizer)
+            if groups:
+                return StateHandle(None, lambda _: None, numbered=groups)
+        if sharded:
             from elastic.frameworks.torch.optim import sharded_state
 
-            if unfolded := sharded_state.unfold(value, saved, self._names_in_sharded(value)):
-                return unfolded
-        if not optimizers.is_ordinary(value):
-            optimizers.check_has_places(value, saved)
-            return optimizers.handle_by_own_methods(value)
+            handle = sharded_state.unfold(sharded, saved, self._names_in_sharded(sharded))
+            if handle:
+                return handle
+        if not optimizers.is_ordinary(optimizer):
+            optimizers.check_state_exists(optimizer, saved)
+            return optimizers.handle_by_own_methods(optimizer)
         if saved is None:
-            return optimizers.handle_to_save(value, self._names)
-        return optimizers.handle_to_load(value, self._names, saved, self._cast)
+            return optimizers.handle_to_save(optimizer, self._names)
+        return optimizers.handle_to_load(optimizer, self._names, saved, cast=self._cast)
+
+    def _names_in_sharded(self, optimizer: "ShardedOptimizer") -> dict[torch.Tensor, list[str]]:
+        """It knows its model's names. Any others come from the state, as for a plain one."""
+        known = optimizer.names
+        if not optimizer.unsharded:
+            return known
+        return self._names.of(
+            (parameter, known[parameter][0] if parameter in known else None)
+            for group in optimizer.original_params
+            for parameter in group
+        )
+
+    def _numbered_groups(self, optimizer: torch.optim.Optimizer) -> numbered.Groups:
+        sharded = _as_sharded(optimizer)
+        if sharded:
+            groups = sharded.original_params
+            names = self._names_in_sharded(sharded)
+        else:
+            groups = [group["params"] for group in optimizer.param_groups]
+            names = self._names.of(optimizers.parameters_of(optimizer))
+
+        def member(parameter: torch.Tensor) -> numbered.Member:
+            position = _position_in_whole_model(parameter)
+            return numbered.Member(names[parameter][0], position, parameter.requires_grad)
+
+        return [[member(parameter) for parameter in dict.fromkeys(group)] for group in groups]
 
     def share_of(self, value: object) -> Share | None:
         if not isinstance(value, torch.nn.Module | torch.optim.Optimizer | dict):
             return None
-        state_dicts = sys.modules.get(_STATE_DICTS)
-        share: Share | None = state_dicts.share_of(value) if state_dicts else None
-        return share or optimizers.share_of(value)
+        if _EXPORT not in sys.modules:
+            return optimizers.share_of(value)
+        from elastic.frameworks.torch.state import export
 
-    def _names_in_sharded(self, optimizer: Any) -> dict[torch.Tensor, list[str]]:
-        """It knows its model's names. Any others come from the state, as for a plain one."""
-        known: dict[torch.Tensor, list[str]] = getattr(optimizer, "names", {})
-        if not getattr(optimizer, "unsharded", None):
-            return known
-        given = (parameter for group in optimizer.original_params for parameter in group)
-        return self._names.of((parameter, known.get(parameter, [None])[0]) for parameter in given)
-
-    def _numbered_groups(self, optimizer: Any) -> numbered.Groups | None:
-        """None for an optimizer that loads in a way of its own, and so knows its own numbers."""
-        if _is_sharded(optimizer):
-            groups = optimizer.original_params
-            names = self._names_in_sharded(optimizer)
-        elif optimizers.is_ordinary(optimizer):
-            groups = [group["params"] for group in optimizer.param_groups]
-            names = self._names.of(optimizers.parameters_of(optimizer))
-        else:
-            return None
-        state_dicts = sys.modules.get(_STATE_DICTS)
-
-        def member(parameter: torch.Tensor) -> numbered.Member:
-            place = state_dicts.number_of(parameter) if state_dicts else None
-            return numbered.Member(names[parameter][0], place, parameter.requires_grad)
-
-        return [[member(parameter) for parameter in dict.fromkeys(group)] for group in groups]
+        return export.share_of(value) or optimizers.share_of(value)
 
     def from_numpy(self, array: Array) -> object:
         return arrays.from_numpy(array)
@@ -113,10 +132,24 @@ class State:
         return optimizers.names_in(self._state, self._lister)
 
 
-def _is_sharded(optimizer: object) -> bool:
-    return any(kind.__name__ == "ShardedOptimizer" for kind in type(optimizer).__mro__)
+def _as_sharded(optimizer: object) -> "ShardedOptimizer | None":
+    # By its name first, since importing the class brings the whole runtime along.
+    if not any(base.__name__ == "ShardedOptimizer" for base in type(optimizer).__mro__):
+        return None
+    from elastic.frameworks.torch.optim.sharded import ShardedOptimizer
+
+    return optimizer if isinstance(optimizer, ShardedOptimizer) else None
+
+
+def _position_in_whole_model(parameter: torch.Tensor) -> int | None:
+    if _EXPORT not in sys.modules:
+        return None
+    from elastic.frameworks.torch.state import export
+
+    return export.number_of(parameter)
 
 
 def _check_torch() -> None:
-    if problem := _compat.problem("a checkpoint of torch's objects"):
+    problem = _compat.problem("a checkpoint of torch's objects")
+    if problem:
         raise CheckpointError(problem)

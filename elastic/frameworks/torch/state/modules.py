@@ -13,13 +13,17 @@ from elastic.frameworks.torch import _compat
 
 
 class MeshHook:
-    """A state dict hook of a cut model, which changes nothing that a checkpoint saves or loads."""
+    """A state dict hook of a partitioned model. It changes nothing that a checkpoint has."""
 
 
 class KeyCleaner:
-    """Follows a key through the modules, so that a user's own `module` attribute stays in it."""
+    """Removes wrappers, such as DDP's `module.`, from the keys of a state dict.
+
+    It follows each key through the modules, so that a user's own `module` attribute stays in it.
+    """
 
     def __init__(self, root: torch.nn.Module) -> None:
+        # For each path seen: its clean prefix, and the module there.
         self._paths: dict[str, tuple[str, torch.nn.Module | None]] = {"": ("", root)}
 
     def clean(self, key: str) -> str:
@@ -31,30 +35,34 @@ class KeyCleaner:
             above, _, step = path.rpartition(".")
             clean, module = self._follow(above)
             # Some wrappers leave themselves out of their keys.
-            while module is not None and (inner := wrapped(module)) and inner != step:
+            while module is not None:
+                inner = wrapped(module)
+                if inner is None or inner == step:
+                    break
                 module = _compat.own_children(module)[inner]
-            hidden = module is not None and wrapped(module) == step
+            if module is None or wrapped(module) != step:
+                clean += f"{step}."
             child = None if module is None else _compat.own_children(module).get(step)
-            self._paths[path] = clean + f"{step}." * (not hidden), child
+            self._paths[path] = clean, child
         return self._paths[path]
 
 
 class ModuleListing:
-    """What torch's own methods would list, in a fraction of their time, for every snapshot."""
+    """Lists what torch's own methods would, in a fraction of their time, for every snapshot."""
 
     def __init__(self, root: torch.nn.Module) -> None:
         self.state: dict[str, torch.Tensor] = {}
+        # The ids of its buffers, and of the parameters of its PEFT models.
         self.buffers: set[int] = set()
         self.adapted: set[int] = set()
         self.parameters: list[tuple[str, torch.Tensor]] = []
-        # False if a module has a say in its own state.
-        self.is_whole = self._visit(root, "", False)
+        # False if a module has a say in its own state. Only torch's methods will do then.
+        self.is_whole = self._visit(root, "", is_adapted=False)
 
     def _visit(self, module: torch.nn.Module, prefix: str, is_adapted: bool) -> bool:
-        own = vars(module)
         kind: type = type(module)
         is_plain, inner = _traits_of(kind)
-        if not is_plain or "state_dict" in own:
+        if not is_plain or "state_dict" in vars(module):
             return False
         if _compat.has_state_dict_hooks(module) and _has_own_save_hook(module):
             return False
@@ -62,9 +70,11 @@ class ModuleListing:
         buffers = _compat.own_buffers(module)
         children = _compat.own_children(module)
         is_adapted = is_adapted or hugging_face.has_adapters(module)
+        # Most of these dicts are empty, and skipping one is quicker than iterating it.
         for name, parameter in parameters.items() if parameters else ():
             if parameter is not None:
-                self.state[key := prefix + name] = parameter
+                key = prefix + name
+                self.state[key] = parameter
                 self.parameters.append((key, parameter))
                 if is_adapted:
                     self.adapted.add(id(parameter))
@@ -82,7 +92,7 @@ class ModuleListing:
 
 @lru_cache(maxsize=1024)
 def _traits_of(kind: type) -> tuple[bool, str | None]:
-    """Whether it lists its state as `Module` does, and where it would hold a wrapped module."""
+    """Returns whether a class lists its state as `Module` does, and where it wraps a module."""
     is_plain = not issubclass(kind, torch.jit.ScriptModule) and all(
         getattr(kind, name, None) is getattr(torch.nn.Module, name, None)
         for name in _compat.LISTING_METHODS
@@ -97,7 +107,9 @@ Lister = Callable[[torch.nn.Module], ModuleListing]
 def named_parameters(
     module: torch.nn.Module, lister: Lister = ModuleListing
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    if (listing := lister(module)).is_whole:
+    """Yields its parameters under their clean names, a tied one under each."""
+    listing = lister(module)
+    if listing.is_whole:
         yield from listing.parameters
         return
     keys = KeyCleaner(module)
@@ -112,48 +124,54 @@ def named_parameters(
 def handle_of(
     module: torch.nn.Module, buffers: set[int], adapted: set[int], lister: Lister
 ) -> StateHandle:
-    """Adds the ids of its buffers to `buffers`, and of its PEFT models' parameters to `adapted`."""
-    own: dict[str, Any]
-    if (listing := lister(module)).is_whole:
-        own = listing.state
-        theirs = None
+    """Opens a module for a save or a load.
+
+    Adds the ids of its buffers to `buffers`, and of its PEFT models' parameters to `adapted`.
+    """
+    clean_state: dict[str, Any]
+    listing = lister(module)
+    if listing.is_whole:
+        clean_state = listing.state
+        torch_state = None
         buffers.update(listing.buffers)
         adapted.update(listing.adapted)
     else:
-        theirs = module.state_dict(keep_vars=True)
+        torch_state = module.state_dict(keep_vars=True)
         keys = KeyCleaner(module)
-        own = OrderedDict((keys.clean(key), value) for key, value in theirs.items())
-        _note_tensors(module, buffers, adapted)
+        clean_state = OrderedDict((keys.clean(key), value) for key, value in torch_state.items())
+        _collect_ids(module, buffers, adapted)
 
     def restore(state: dict[str, Any]) -> None:
         # What is the module's own tensor has been filled in place.
         live = {*map(id, module.parameters()), *buffers}
-        hooked = any(map(_has_own_load_hook, module.modules()))
-        if hooked or not all(id(value) in live for value in own.values()):
-            whole = module.state_dict(keep_vars=True) if theirs is None else theirs
+        has_load_hooks = any(map(_has_own_load_hook, module.modules()))
+        if has_load_hooks or not all(id(value) in live for value in clean_state.values()):
+            to_load = module.state_dict(keep_vars=True) if torch_state is None else torch_state
             keys = KeyCleaner(module)
-            whole.update({key: state[keys.clean(key)] for key in whole})
-            module.load_state_dict(whole)
+            to_load.update({key: state[keys.clean(key)] for key in to_load})
+            module.load_state_dict(to_load)
 
     # A copy, since a load puts its values in what it is given.
-    return StateHandle(OrderedDict(own), restore)
+    return StateHandle(OrderedDict(clean_state), restore)
 
 
-def _note_tensors(root: torch.nn.Module, buffers: set[int], adapted: set[int]) -> None:
-    """In one pass with no names, which `buffers()` would spend most of its time on."""
-    left = [(root, False)]
+def _collect_ids(root: torch.nn.Module, buffers: set[int], adapted: set[int]) -> None:
+    """Adds the ids in one pass with no names, which `buffers()` spends most of its time on."""
+    pending = [(root, False)]
     seen = {id(root)}
-    while left:
-        module, is_adapted = left.pop()
+    while pending:
+        module, is_adapted = pending.pop()
         # Only there does "no gradient" mean "never changes". An average of weights has none either.
         is_adapted = is_adapted or hugging_face.has_adapters(module)
-        buffers.update(id(it) for it in _compat.own_buffers(module).values() if it is not None)
+        buffers.update(
+            id(buffer) for buffer in _compat.own_buffers(module).values() if buffer is not None
+        )
         if is_adapted:
             adapted.update(map(id, _compat.own_parameters(module).values()))
         for child in _compat.own_children(module).values():
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
-                left.append((child, is_adapted))
+                pending.append((child, is_adapted))
 
 
 def _has_own_save_hook(module: torch.nn.Module) -> bool:
@@ -161,13 +179,13 @@ def _has_own_save_hook(module: torch.nn.Module) -> bool:
 
 
 def _has_own_load_hook(module: torch.nn.Module) -> bool:
-    """Or a method that does what a hook would. torch's own only adapt old keys, or check."""
+    """A method that does what a hook would counts too. torch's only adapt old keys, or check."""
     hooks = (hook for hook in _compat.state_loaders(module) if not isinstance(hook, MeshHook))
     return any(not (getattr(hook, "__module__", "") or "").startswith("torch.") for hook in hooks)
 
 
 def wrapped(module: torch.nn.Module) -> str | None:
-    """The attribute under which a wrapper holds its module."""
+    """Returns the attribute under which a wrapper holds its module, or None for no wrapper."""
     for kind in type(module).__mro__:
         attribute = _compat.WRAPPERS.get(kind.__name__)
         if attribute in _compat.own_children(module):

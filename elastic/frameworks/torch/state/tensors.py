@@ -5,13 +5,19 @@ from collections.abc import Container, Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from xxhash import xxh3_128
 
-from elastic.checkpoint.state.tensors import SAMPLES, Fill, Fingerprint, LocalTensor, TensorProbe
+from elastic.checkpoint.state.tensors import (
+    Fill,
+    Fingerprint,
+    LocalTensor,
+    TensorProbe,
+    sampling_step,
+)
 from elastic.checkpoint.state.values import UnsupportedError
 from elastic.dtypes import Array, DType, as_bytes
 from elastic.frameworks.torch import _compat
@@ -26,13 +32,18 @@ from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
 from elastic.snapshot.client import copy
 
-# Of the table as which a device sums a tensor's bits, by rows and by columns.
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+# On a device, a tensor's bits are summed by rows and columns, as a table this wide.
 _DIGEST_COLUMNS = 4096
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 @dataclass(slots=True, eq=False)
-class _Memory:
+class _TorchAccess:
+    """The `TensorAccess` of a local tensor."""
+
     tensor: torch.Tensor
     dtype: DType
 
@@ -50,7 +61,8 @@ class _Memory:
         return to_numpy(tensor, self.dtype)
 
     def copy_to(self, out: Array, address: int) -> bool:
-        if is_packed_on_host(self.tensor) and (source := self.tensor.data_ptr()):
+        source = self.tensor.data_ptr() if is_packed_on_host(self.tensor) else 0
+        if source:
             return copy.copy(address, source, out.nbytes, self.dtype)
         from_numpy(out).copy_(self.tensor.detach())
         return not out.size
@@ -66,7 +78,7 @@ class _Memory:
         return digest.digest()
 
     def sample(self) -> bytes:
-        return _some_elements(self.tensor, self.dtype) if self.tensor.numel() else b""
+        return _sample(self.tensor, self.dtype) if self.tensor.numel() else b""
 
     def write(self, fill: Fill) -> None:
         tensor = self.tensor.detach()
@@ -81,6 +93,7 @@ class _Memory:
 
 
 def local_tensor(tensor: torch.Tensor, is_buffer: bool) -> LocalTensor:
+    """Describes a tensor or a DTensor. Raises `UnsupportedError`."""
     local = local_of(tensor)
     shape = tuple(tensor.shape)
     layout = None
@@ -94,22 +107,25 @@ def local_tensor(tensor: torch.Tensor, is_buffer: bool) -> LocalTensor:
         raise UnsupportedError(f"tensor of {local.dtype} and {local.layout}")
     if hasattr(local, "__tensor_flatten__") or hasattr(local, "local_shards"):
         raise UnsupportedError(type(local).__name__)
-    return LocalTensor(dtype, shape, layout, _Memory(local, dtype), "torch", is_buffer)
+    memory = _TorchAccess(local, dtype)
+    return LocalTensor(dtype, shape, layout, memory=memory, framework="torch", is_buffer=is_buffer)
 
 
 def probe(adapted: Container[int], tensor: torch.Tensor) -> TensorProbe:
-    """`adapted` has the ids of the parameters of PEFT models."""
-    local = tensor if type(tensor) in _PLAIN else local_of(tensor)
-    if (dtype := FROM_TORCH.get(local.dtype)) is None or local.is_nested:
+    """Gives a snapshot what it needs of a tensor. `adapted` has the ids of PEFT's parameters."""
+    local = tensor if type(tensor) in _PLAIN_TYPES else local_of(tensor)
+    dtype = FROM_TORCH.get(local.dtype)
+    if dtype is None or local.is_nested:
         raise UnsupportedError(f"tensor of {local.dtype}")
     spec = None if local is tensor else _compat.spec_of(tensor)
-    kind = (dtype, local.shape, local.layout, spec)
-    memory = _Memory(local, dtype)
-    if (is_trained := tensor.requires_grad) or id(tensor) not in adapted:
-        return kind, memory, is_trained, None
+    signature = (dtype, local.shape, local.layout, spec)
+    memory = _TorchAccess(local, dtype)
+    is_trained = tensor.requires_grad
+    if is_trained or id(tensor) not in adapted:
+        return signature, memory, is_trained, None
     # Writing through `.data`, as merging an adapter does, shows only in the elements.
-    stamp = kind, _compat.version_of(tensor), _some_elements(local, dtype)
-    return kind, memory, False, Fingerprint(stamp, memory.digest, local.nbytes)
+    stamp = signature, _compat.version_of(tensor), _sample(local, dtype)
+    return signature, memory, False, Fingerprint(stamp, memory.digest, local.nbytes)
 
 
 def sums_of_bits(tensor: torch.Tensor) -> list[torch.Tensor]:
@@ -122,30 +138,34 @@ def sums_of_bits(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [table.sum(0, dtype=torch.int32), table.sum(1, dtype=torch.int32), flat[end:]]
 
 
-def _some_elements(tensor: torch.Tensor, dtype: DType) -> bytes:
-    if tensor.is_cpu and tensor.is_contiguous() and (address := tensor.data_ptr()):
+def _sample(tensor: torch.Tensor, dtype: DType) -> bytes:
+    address = tensor.data_ptr() if tensor.is_cpu and tensor.is_contiguous() else 0
+    if address:
         return _sampling_view(address, tensor.numel(), dtype.size).tobytes()
-    some = tensor.detach().reshape(-1)[:: tensor.numel() // SAMPLES | 1]
+    some = tensor.detach().reshape(-1)[:: sampling_step(tensor.numel())]
     return some.cpu().contiguous().view(torch.uint8).numpy().tobytes()
 
 
 @lru_cache(maxsize=1 << 14)
 def _sampling_view(address: int, length: int, width: int) -> Array:
-    """It owns no memory, so read it only while a tensor is there."""
+    """Returns a view of the samples. It owns no memory, so read it only while a tensor does."""
     memory = memoryview((ctypes.c_char * (length * width)).from_address(address))
-    return np.frombuffer(memory, f"V{width}")[:: length // SAMPLES | 1]
+    return np.frombuffer(memory, f"V{width}")[:: sampling_step(length)]
 
 
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if type(tensor) in _PLAIN else _compat.local_tensor(tensor)
+    """Returns a DTensor's local shard, and any other tensor as it is."""
+    return tensor if type(tensor) in _PLAIN_TYPES else _compat.local_tensor(tensor)
 
 
 def address_of(tensor: torch.Tensor) -> int:
-    """Equal for tensors that have one identity, and for few others."""
-    return (local := local_of(tensor)).data_ptr() or -id(local)
+    """Returns a number that is equal for tensors that have one identity, and for few others."""
+    local = local_of(tensor)
+    return local.data_ptr() or -id(local)
 
 
 def identity_of(tensor: torch.Tensor) -> Hashable:
+    """Returns a value that is equal for tensors that are the same elements in memory."""
     # An empty tensor has no address of its own.
     where = tensor.data_ptr() if tensor.numel() else -id(tensor)
     flags = tensor.is_conj(), tensor.is_neg()
@@ -153,16 +173,17 @@ def identity_of(tensor: torch.Tensor) -> Hashable:
 
 
 @lru_cache(maxsize=64)
-def _grid_of(mesh: Any) -> Grid:
+def _grid_of(mesh: "DeviceMesh") -> Grid:
     names = mesh.mesh_dim_names or [f"axis{axis}" for axis in range(mesh.ndim)]
     return Grid(tuple(names), tuple(mesh.shape), tuple(mesh.mesh.flatten().tolist()))
 
 
 @lru_cache(maxsize=4096)
-def _layout_of(mesh: Any, placements: tuple[Any, ...], shape: Shape) -> Layout:
+def _layout_of(mesh: "DeviceMesh", placements: tuple[Any, ...], shape: Shape) -> Layout:
+    """Translates a DTensor's placements."""
     grid = _grid_of(mesh)
-    # Axis, dimension and split factor, in the order in which they cut.
-    cuts: list[tuple[int, int, int]] = []
+    # Axis, dimension and split factor, in the order in which they split.
+    sharded: list[tuple[int, int, int]] = []
     partial: list[int] = []
     for axis, placement in reversed(list(enumerate(placements))):
         if placement.is_partial():
@@ -172,18 +193,23 @@ def _layout_of(mesh: Any, placements: tuple[Any, ...], shape: Shape) -> Layout:
         elif not placement.is_replicate():
             dim = placement.dim % len(shape)
             factor = int(getattr(placement, "split_factor", 1))
-            later = prod(grid.shape[a] for a, d, _ in cuts if d == dim)
-            # This is how FSDP2 says that it cuts what tensor parallelism has left.
-            if factor == later > 1:
-                cuts.append((axis, dim, 1))
+            later_shards = prod(grid.shape[a] for a, d, _ in sharded if d == dim)
+            # This is how FSDP2 says that it shards what tensor parallelism has left.
+            if factor == later_shards > 1:
+                sharded.append((axis, dim, 1))
             else:
-                cuts.insert(0, (axis, dim, factor))
+                sharded.insert(0, (axis, dim, factor))
 
     splits = []
-    for axis, dim, factor in cuts:
-        step = -(-shape[dim] // factor)
-        parts = tuple(max(min(step, shape[dim] - n * step), 0) for n in range(factor))
-        splits.append(Split(axis, dim, parts if factor > 1 else ()))
+    for axis, dim, factor in sharded:
+        parts = _chunk_lengths(shape[dim], factor) if factor > 1 else ()
+        splits.append(Split(axis, dim, parts))
     layout = Layout(grid, tuple(splits), partial=tuple(partial))
     layout.check(shape)
     return layout
+
+
+def _chunk_lengths(length: int, chunks: int) -> Shape:
+    """Divides a length as `torch.chunk` does, with empty chunks at the end if it runs out."""
+    step = (length + chunks - 1) // chunks
+    return tuple(max(min(step, length - number * step), 0) for number in range(chunks))
