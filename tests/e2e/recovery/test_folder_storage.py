@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.cluster import ELASTIC_RUN
 from tests.support.learning import finish, learner, step_in, steps_done, train
-from tests.unit.checkpoint.test_s3 import s3  # noqa: F401
+from tests.unit.checkpoint.storage.test_s3 import s3  # noqa: F401
 
 URL = "s3://bucket/run"
 SAVES_ONCE = "at(None, 1) and step.save()"

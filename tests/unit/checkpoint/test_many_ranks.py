@@ -16,7 +16,7 @@ from elastic.checkpoint.sync import AbsentError, StoreByteGather
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
 from tests.support.cluster import DEADLINE
-from tests.unit.checkpoint.world import on_ranks, try_saving
+from tests.unit.checkpoint.thread_ranks import on_ranks, try_saving
 
 TENSORS = 100
 
@@ -53,7 +53,9 @@ def test_a_model_on_many_meshes_is_described_once_and_lies_in_few_files(tmp_path
     # A table has some 10 kB, and the stream's list 1 kB.
     assert (many - few) / (72 - 4) < 800
     saved = elastic.checkpoint.load(tmp_path / "72")
-    assert [list(it) for it in saved["model"].values()] == [[n, n + 0.5] for n in range(TENSORS)]
+    assert [list(array) for array in saved["model"].values()] == [
+        [n, n + 0.5] for n in range(TENSORS)
+    ]
     assert list(saved["stream"]["positions"]) == list(range(36))
     index = json.loads((tmp_path / "72/index.json").read_text())
     assert index["grids"][0]["ranks"] == [*range(0, 72, 2), *range(1, 72, 2)]

@@ -21,7 +21,13 @@ from elastic.checkpoint.storage.reader import CheckpointReader
 from elastic.checkpoint.writer import write_checkpoint
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Flat, Layout, Split
-from tests.unit.checkpoint.world import fingerprint, load_all, random_array, save_all, try_saving
+from tests.unit.checkpoint.thread_ranks import (
+    fingerprint,
+    load_all,
+    random_array,
+    save_all,
+    try_saving,
+)
 from tests.unit.sharding.generated import local_of, random_layout, random_shape
 
 KEYS = [0, 1, -7, "0", "#0", "a.b", "a/b", "a", "a%2Fb", "", "%", "é\n", "\udc80", "__metadata__"]

@@ -290,10 +290,10 @@ def test_state_on_a_gpu(tmp_path):
 @pytest.mark.parametrize(
     ("make", "draw"),
     [
-        (torch.Generator().manual_seed, lambda it: torch.randn(3, generator=it).tolist()),
-        (np.random.default_rng, lambda it: it.normal()),
-        (np.random.RandomState, lambda it: it.normal()),
-        (random.Random, lambda it: it.gauss()),
+        (torch.Generator().manual_seed, lambda rng: torch.randn(3, generator=rng).tolist()),
+        (np.random.default_rng, lambda rng: rng.normal()),
+        (np.random.RandomState, lambda rng: rng.normal()),
+        (random.Random, lambda rng: rng.gauss()),
     ],
 )
 def test_a_random_generator_goes_on_where_it_was_saved(tmp_path, make, draw):

@@ -35,4 +35,6 @@ def test_a_module_that_has_a_say_in_its_state_is_asked():
     hooked.register_state_dict_post_hook(lambda *_: None)
     patched.state_dict = dict
 
-    assert not any(ModuleListing(nn.Sequential(it)).is_whole for it in (Extra(), hooked, patched))
+    assert not any(
+        ModuleListing(nn.Sequential(module)).is_whole for module in (Extra(), hooked, patched)
+    )

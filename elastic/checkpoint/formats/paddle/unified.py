@@ -103,7 +103,8 @@ def _optimizer_index(folder: StoragePath, names: list[str]) -> dict[str, Any] | 
     has_shards = any(name.startswith((f"{_OPTIMIZER}-", f"{_MASTERS}-")) for name in names)
     index = read_json(file) if file.name in names or has_shards else None
     alone = f"To convert the model alone, name {folder / _MODELS[0]}."
-    if index is not None and (stage := index.get("ckpt_quant_stage", "O0")) != "O0":
+    stage = (index or {}).get("ckpt_quant_stage", "O0")
+    if stage != "O0":
         raise CheckpointError(
             f"{file} says that the optimizer is quantised (ckpt_quant_stage {stage!r}). Resume it "
             f"in PaddleNLP and save with --ckpt_quant_stage O0. {alone}"

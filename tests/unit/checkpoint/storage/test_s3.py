@@ -14,8 +14,8 @@ from elastic.checkpoint.state.tensors import Sharded
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
 from tests.support.cluster import DEADLINE, free_port
-from tests.unit.checkpoint.test_tool import ELASTIC_CKPT
-from tests.unit.checkpoint.world import load_all, save_all
+from tests.unit.checkpoint.cli.test_main import ELASTIC_CKPT
+from tests.unit.checkpoint.thread_ranks import load_all, save_all
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from elastic.checkpoint import CheckpointError, DamagedError, latest, load, save
 from elastic.checkpoint.storage.directory import latest_on
 from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from tests.support.cluster import DEADLINE
-from tests.unit.checkpoint.world import flip_a_bit, on_ranks, save_all, try_saving
+from tests.unit.checkpoint.thread_ranks import flip_a_bit, on_ranks, save_all, try_saving
 
 # Forks a saver for each call into the system in turn, and kills it there.
 KILL_AT_EVERY_STEP = """

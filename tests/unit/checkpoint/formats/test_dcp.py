@@ -22,8 +22,8 @@ from elastic.checkpoint.storage.reader import CheckpointReader
 from elastic.dtypes import BY_NAME
 from elastic.sharding.box import Box
 from tests.support.cluster import DEADLINE
-from tests.unit.checkpoint.dcp_ranks import COLUMNS, job, resume, state_of
-from tests.unit.checkpoint.foreign import (
+from tests.unit.checkpoint.formats.dcp_ranks import COLUMNS, job, resume, state_of
+from tests.unit.checkpoint.formats.foreign import (
     Trap,
     bits,
     flips,
@@ -63,8 +63,8 @@ def folder(tmp_path):
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two_ranks")
-    command = [sys.executable, "-m", "tests.unit.checkpoint.dcp_ranks", folder]
-    options = {"env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, "cwd": Path(__file__).parents[3]}
+    command = [sys.executable, "-m", "tests.unit.checkpoint.formats.dcp_ranks", folder]
+    options = {"env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, "cwd": Path(__file__).parents[4]}
     with ExitStack() as running:
         ranks = []
         for rank in "01":

@@ -13,7 +13,7 @@ from elastic.checkpoint.errors import DamagedError
 from elastic.checkpoint.formats import hugging_face, indexed
 from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.dtypes import BY_SAFETENSORS
-from tests.unit.checkpoint.foreign import (
+from tests.unit.checkpoint.formats.foreign import (
     bits,
     flips,
     lazy,

@@ -22,7 +22,7 @@ TOKENS = np.array([[1, 4, 2], [0, 3, 3]])
 class Paddle:
     def __enter__(self):
         command = [sys.executable, "-m", __name__]
-        root = Path(__file__).parents[3]
+        root = Path(__file__).parents[4]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen(command, cwd=root, **pipes)
         return self
@@ -181,7 +181,7 @@ def convolutional():
 def describe_dtypes(names):
     """What Paddle calls each that it has, and its size."""
     found = {name: getattr(paddle, name) for name in names if hasattr(paddle, name)}
-    return {name: (str(it), paddle.core.size_of_dtype(it)) for name, it in found.items()}
+    return {name: (str(dtype), paddle.core.size_of_dtype(dtype)) for name, dtype in found.items()}
 
 
 if __name__ == "__main__":

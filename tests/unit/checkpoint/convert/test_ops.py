@@ -1,3 +1,5 @@
+"""Operations on lazy tensors, against NumPy's."""
+
 import math
 import random
 import tracemalloc
@@ -80,7 +82,9 @@ def test_any_box_is_that_of_numpys_result(kind, small_buffers, monkeypatch):
             for array, spec in zip(arrays, specs, strict=True)
         ]
         results = lazily(rule, tensors)
-        assert [(it.shape, it.layout) for it in results] == list(rule.forward(*specs).outputs)
+        assert [(result.shape, result.layout) for result in results] == list(
+            rule.forward(*specs).outputs
+        )
         for result, expected in zip(results, operation(*arrays), strict=True):
             check_boxes(rng, result, expected)
 
@@ -159,6 +163,6 @@ def test_memory_does_not_grow_with_the_tensor():
 
 
 def test_joining_never_changes_a_dtype():
-    tensors = [LazyTensor.of_array(numbered(2, dtype=it)) for it in (np.float32, np.float16)]
+    tensors = [LazyTensor.of_array(numbered(2, dtype=dtype)) for dtype in (np.float32, np.float16)]
     with pytest.raises(LayoutError, match="one is float32 and another is float16"):
         ops.concat(tensors)

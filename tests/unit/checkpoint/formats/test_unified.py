@@ -1,3 +1,5 @@
+"""PaddleNLP's Unified Checkpoints."""
+
 import json
 import shutil
 import struct
@@ -15,8 +17,8 @@ from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.formats.paddle import pdparams, unified
 from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.checkpoint.storage.reader import CheckpointReader
-from tests.unit.checkpoint import paddle_side
-from tests.unit.checkpoint.paddle_side import bits
+from tests.unit.checkpoint.formats import paddle_process
+from tests.unit.checkpoint.formats.paddle_process import bits
 
 DATA = Path(__file__).parent / "data" / "paddle"
 INDEX = "optimizer.safetensors.index.json"
@@ -24,11 +26,11 @@ HEAD = "lm_head.weight"
 
 
 def read(path):
-    return paddle_side.read(unified, path)
+    return paddle_process.read(unified, path)
 
 
 def write(state, path):
-    return paddle_side.write(unified, state, path)
+    return paddle_process.write(unified, state, path)
 
 
 def stored(folder, stem):
@@ -114,9 +116,9 @@ def test_a_trip_through_ours_gives_what_paddlenlp_wrote(tmp_path, name):
 
 
 def test_the_internal_names_of_paddlenlps_llama_are_guessed(tmp_path):
-    paddle_side.write(pdparams, read(DATA / "trained"), tmp_path / "a.pdparams")
+    paddle_process.write(pdparams, read(DATA / "trained"), tmp_path / "a.pdparams")
 
-    names = paddle_side.read(pdparams, tmp_path / "a.pdparams")["paddle"]["names"]
+    names = paddle_process.read(pdparams, tmp_path / "a.pdparams")["paddle"]["names"]
 
     assert list(names.values()) == [
         "embedding_0.w_0",

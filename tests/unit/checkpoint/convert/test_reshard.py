@@ -1,3 +1,5 @@
+"""The layouts that `elastic-ckpt reshard` gives a state on a mesh."""
+
 import contextlib
 import copy
 import re
@@ -24,7 +26,7 @@ from elastic.checkpoint.writer import write_checkpoint
 from elastic.mesh import Mesh
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
-from tests.unit.checkpoint.test_rules import (
+from tests.unit.checkpoint.convert.test_rules import (
     ROOT,
     SIZES,
     build,
@@ -54,9 +56,12 @@ def cuts(lazy):
 
 def tp_plan(state):
     """Of the first layer, and what is outside the layers."""
-    named = {name.removeprefix(LAYER): cuts(it) for name, it in state["model"].items()}
+    named = {name.removeprefix(LAYER): cuts(weight) for name, weight in state["model"].items()}
     return {
-        n: cut[1:] for n, it in named.items() for cut in it if cut[0] == "tp" and "layers" not in n
+        n: cut[1:]
+        for n, splits in named.items()
+        for cut in splits
+        if cut[0] == "tp" and "layers" not in n
     }
 
 
@@ -202,18 +207,18 @@ def test_only_parameters_and_their_moments_are_sharded():
 
     assert state["own"] is source["own"]
     laid_out = {
-        key[-1]: it for key, it in discovery.tensors(state) if not {"own", "scale"} & set(key)
+        key[-1]: value for key, value in discovery.tensors(state) if not {"own", "scale"} & set(key)
     }
-    sharded = {name for name, it in laid_out.items() if cuts(it) == [("sharding", 0)]}
+    sharded = {name for name, value in laid_out.items() if cuts(value) == [("sharding", 0)]}
     assert sharded == {"w", "frozen", "exp_avg", "exp_avg_sq", "master_weight"}
-    assert all(holders(it) == list(range(8)) for it in laid_out.values())
+    assert all(holders(value) == list(range(8)) for value in laid_out.values())
     assert cuts(state["model"]["scale"]) == []
 
 
 def test_the_moments_of_a_numbered_optimizer_are_sharded():
     held = {0: {"step": tensor(), "exp_avg": tensor(4)}}
     state = lay_out({"state": held, "param_groups": [{"params": [0]}]}, Mesh(sharding=2))
-    assert [cuts(it) for it in state["state"][0].values()] == [[], [("sharding", 0)]]
+    assert [cuts(value) for value in state["state"][0].values()] == [[], [("sharding", 0)]]
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -16,8 +16,8 @@ from elastic.checkpoint.formats.pickle.file_range import FileRange
 from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.dtypes import BY_NAME
 from elastic.sharding.box import Box
-from tests.unit.checkpoint.foreign import Trap, flips, truncations
-from tests.unit.checkpoint.world import fingerprint
+from tests.unit.checkpoint.formats.foreign import Trap, flips, truncations
+from tests.unit.checkpoint.thread_ranks import fingerprint
 
 PROTOCOLS = (2, 3, 4, 5)
 GRID = np.arange(6000, dtype=np.float32).reshape(20, 300)

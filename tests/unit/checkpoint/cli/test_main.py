@@ -17,7 +17,7 @@ from huggingface_hub import snapshot_download
 
 from elastic.checkpoint import latest, load, save
 from tests.support.cluster import DEADLINE
-from tests.unit.checkpoint.world import fingerprint, flip_a_bit, save_all
+from tests.unit.checkpoint.thread_ranks import fingerprint, flip_a_bit, save_all
 
 ELASTIC_CKPT = str(Path(sys.executable).with_name("elastic-ckpt"))
 WEIGHT = np.arange(24, dtype=np.float32).reshape(6, 4)

@@ -15,7 +15,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from elastic.checkpoint.formats.torch import dcp
 from elastic.checkpoint.storage.filesystem import storage_path
-from tests.unit.checkpoint.foreign import bits, write
+from tests.unit.checkpoint.formats.foreign import bits, write
 
 COLUMNS = torch.arange(35.0).reshape(5, 7)
 

@@ -18,7 +18,7 @@ from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.dtypes import BY_NAME
 from elastic.sharding.box import Box
-from tests.unit.checkpoint.foreign import (
+from tests.unit.checkpoint.formats.foreign import (
     Trap,
     as_array,
     bits,

@@ -1,3 +1,5 @@
+"""Conversion rules: what they do to parameters and optimizers, and what a rules file may say."""
+
 import re
 from collections import OrderedDict
 from pathlib import Path
@@ -15,7 +17,7 @@ from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.values import ByRank
 from elastic.dtypes import BY_NAME
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[4]
 SIZES = {
     "hidden_size": 24,
     "intermediate_size": 20,
@@ -52,7 +54,10 @@ def state_of(model, optimizer=None):
     state = {"model": OrderedDict((n, made.setdefault(id(t), lazy(t))) for n, t in named)}
     if optimizer:
         names = {parameter: name for name, parameter in model.named_parameters()}
-        held = {names[p]: {k: lazy(v) for k, v in it.items()} for p, it in optimizer.state.items()}
+        held = {
+            names[p]: {k: lazy(v) for k, v in moments.items()}
+            for p, moments in optimizer.state.items()
+        }
         state["optimizer"] = {"state": held, "param_groups": [{"params": list(names.values())}]}
     return state
 
@@ -106,7 +111,7 @@ def test_llama_fused_is_phi3_with_the_same_training_ahead():
     llama = build("Llama")
     phi = build("Phi3")
     fused = apply_rules(state_of(llama), example("fuse"))["model"]
-    phi.load_state_dict({name: torch.from_numpy(it.array()) for name, it in fused.items()})
+    phi.load_state_dict({name: torch.from_numpy(weight.array()) for name, weight in fused.items()})
     source = trained(llama)
     expected = trained(phi)
 
@@ -160,13 +165,14 @@ def test_paddlenlps_fused_weights_come_apart():
     q, k, v, gate, up = (tensor(5, n, start=100 * i).array() for i, n in enumerate([8, 4, 4, 3, 3]))
     qkv = np.hstack([q[:, :4], k[:, :2], v[:, :2], q[:, 4:], k[:, 2:], v[:, 2:]])
     fused = {"qkv_proj": qkv, "gate_up_fused_proj": np.hstack([gate, up])}
-    source = {f"llama.{name}.weight": LazyTensor.of_array(it) for name, it in fused.items()}
+    source = {f"llama.{name}.weight": LazyTensor.of_array(array) for name, array in fused.items()}
 
     model = apply_rules(source, example("llama-from-paddlenlp"), SIZES)
 
     expected = {"q": q, "k": k, "v": v, "gate": gate, "up": up}
     assert plain(model) == {
-        f"model.{name}_proj.weight": ("float32", it.T.tolist()) for name, it in expected.items()
+        f"model.{name}_proj.weight": ("float32", array.T.tolist())
+        for name, array in expected.items()
     }
 
 
@@ -206,7 +212,7 @@ def test_two_models_may_share_an_optimizer(rules):
     text = '[[rule]]\ntranspose = "w"\n[[rule]]\nrename = "w"\nto = "x"'
     held = apply_rules(source, rules(text))["optimizer"]["state"]
 
-    assert {name: it["exp_avg"].shape for name, it in held.items()} == {
+    assert {name: moments["exp_avg"].shape for name, moments in held.items()} == {
         "g/x": (2, 3),
         "d/x": (2, 4),
     }
@@ -241,7 +247,7 @@ def test_idle_experts_join_only_on_request(rules):
 
 def dtypes_of(state, name):
     held = {"weight": state["model"][name], **state["optimizer"]["state"][name]}
-    return {key: it.dtype.name for key, it in held.items() if it.dtype.name != "float32"}
+    return {key: value.dtype.name for key, value in held.items() if value.dtype.name != "float32"}
 
 
 def test_a_cast_leaves_float32_state_unless_asked(rules):

@@ -1,3 +1,5 @@
+"""`.pdparams` and `.pdopt` files, against Paddle itself."""
+
 import json
 import os
 import pickle
@@ -19,8 +21,8 @@ from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.checkpoint.storage.reader import CheckpointReader
 from elastic.sharding.box import Box
-from tests.unit.checkpoint import paddle_side
-from tests.unit.checkpoint.paddle_side import TOKENS, Paddle, bits, mapped
+from tests.unit.checkpoint.formats import paddle_process
+from tests.unit.checkpoint.formats.paddle_process import TOKENS, Paddle, bits, mapped
 
 FLOAT32 = dtypes.BY_NAME["float32"]
 LINEAR = ("fc.weight", "head.weight")
@@ -34,11 +36,11 @@ def paddle():
 
 
 def read(path):
-    return paddle_side.read(pdparams, path)
+    return paddle_process.read(pdparams, path)
 
 
 def write(state, path):
-    return paddle_side.write(pdparams, state, path)
+    return paddle_process.write(pdparams, state, path)
 
 
 def through_ours(source, destination):
@@ -119,8 +121,8 @@ def test_paddle_resumes_after_a_trip_through_the_unified_checkpoint(paddle, tmp_
     how = how | {"scheduled": True}
     paddle.train(steps, save=tmp_path / "a", **how)
 
-    paddle_side.write(unified, read(tmp_path / "a.pdparams"), tmp_path / "unified")
-    write(paddle_side.read(unified, tmp_path / "unified"), tmp_path / "b.pdparams")
+    paddle_process.write(unified, read(tmp_path / "a.pdparams"), tmp_path / "unified")
+    write(paddle_process.read(unified, tmp_path / "unified"), tmp_path / "b.pdparams")
 
     resumed = paddle.train(steps, load=tmp_path / "b", **how)
     assert bits(resumed) == bits(paddle.train(2 * steps, **how))
@@ -137,7 +139,7 @@ def test_a_model_and_its_optimizer_in_one_file(paddle, tmp_path):
 
 
 class Torch:
-    """The network of `paddle_side`."""
+    """The network of `paddle_process`."""
 
     def __init__(self, state=None):
         torch.manual_seed(0)
