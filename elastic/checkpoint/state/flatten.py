@@ -112,18 +112,27 @@ class FlatState:
         """Visits siblings together, since a call for each tensor would be much of the pause."""
         probers = self._probers
         structure = self.structure
+        tensors = self.tensors
+        trained = self.trained
+        in_model = self._in_model
+        skips_tensors = not self._probe_tensors
         nodes = self._own_nodes if self._in_per_rank else self._shared_nodes
-        for key, value in zip(keys, children, strict=True):
-            kind = type(value)
+        last_kind: type | None = None
+        probe = None
+        for node in zip(keys, children, strict=True):
+            key, value = node
             try:
-                if kind not in probers:
-                    probers[kind] = self._frameworks.prober_for(kind)
-                probe = probers[kind]
+                # Siblings are mostly of one class.
+                if type(value) is not last_kind:
+                    last_kind = type(value)
+                    if last_kind not in probers:
+                        probers[last_kind] = self._frameworks.prober_for(last_kind)
+                    probe = probers[last_kind]
                 if probe is None:
                     self._visit_other(key, value, nodes, depth)
                     continue
-                nodes.append((key, value))
-                if not self._probe_tensors:
+                nodes.append(node)
+                if skips_tensors:
                     continue
                 signature, access, is_trained, fingerprint = probe(value)
             except (UnsupportedError, LayoutError) as error:
@@ -134,9 +143,9 @@ class FlatState:
                 self.fingerprints[key] = fingerprint
                 continue
             structure.append(signature)
-            self.tensors[key] = access
-            if is_trained or self._in_model:
-                self.trained.append(key)
+            tensors[key] = access
+            if is_trained or in_model:
+                trained.append(key)
 
     def _visit_other(self, key: Key, value: object, nodes: _Nodes, depth: int) -> None:
         """Visits anything but a framework's tensor."""
@@ -148,7 +157,7 @@ class FlatState:
                 self._objects.setdefault(key, value)
             nodes.append((key, _PLAIN_DICT if type(value) is dict else _branch_of(value)))
             self.structure.append((type(value), *value))
-            # Adding tuples is twice as quick as unpacking one.
+            # Adding tuples is quicker than unpacking one.
             child_keys = [key + (step,) for step in value]  # noqa: RUF005
             self._visit(child_keys, value.values(), depth + 1)
         elif isinstance(value, Names):

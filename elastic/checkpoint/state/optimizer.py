@@ -75,7 +75,7 @@ class ParameterNames:
             else:
                 continue
             self._by_address.setdefault(self._address(tensor), []).append(place)
-        if len(key) < values.MAX_DEPTH:
+        if isinstance(value, dict | list | tuple) and len(key) < values.MAX_DEPTH:
             for step, child in values.children(value):
                 self._visit((*key, step), child)
 

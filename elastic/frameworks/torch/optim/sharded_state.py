@@ -22,10 +22,8 @@ Names = Mapping[Tensor, list[str]]
 Shard = TorchParamShard | UnshardedParam
 
 
-def unfold(optimizer: optim.Optimizer, saved: object, names: Names) -> StateHandle | None:
-    """Returns the state to save, or to load `saved` into. Returns None for a plain optimizer."""
-    if not isinstance(optimizer, ShardedOptimizer):
-        return None
+def handle_of(optimizer: ShardedOptimizer, saved: object, names: Names) -> StateHandle:
+    """Returns the state to save, or to load `saved` into."""
     if saved is None:
         return _handle_for_saving(optimizer, names)
     return _handle_for_loading(optimizer, saved, names)

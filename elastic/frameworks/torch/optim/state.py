@@ -114,16 +114,18 @@ def laid_out_like(weights: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
 def handle_to_save(optimizer: torch.optim.Optimizer, names: ParameterNames) -> StateHandle:
     """Opens an ordinary optimizer for a save."""
     named = names.of(parameters_of(optimizer))
-    local_state = _local(optimizer).state
-    state = {
-        named[parameter][0]: its_state
-        for parameter, its_state in local_state.items()
-        if its_state and parameter in named
-    }
+    state = {}
+    other = {}
+    for key, value in _local(optimizer).state.items():
+        if not isinstance(key, torch.Tensor):
+            other[key] = value
+            continue
+        its_names = named.get(key)
+        if value and its_names:
+            state[its_names[0]] = value
     groups = optimizer.param_groups
     members = [[named[parameter][0] for parameter in group["params"]] for group in groups]
     whole = {"state": state, "param_groups": named_groups(groups, members)}
-    other = {key: value for key, value in local_state.items() if not torch.is_tensor(key)}
     if other:
         whole[_OTHER] = other
     return StateHandle(whole, lambda _: None)

@@ -74,9 +74,7 @@ class State:
         if sharded:
             from elastic.frameworks.torch.optim import sharded_state
 
-            handle = sharded_state.unfold(sharded, saved, self._names_in_sharded(sharded))
-            if handle:
-                return handle
+            return sharded_state.handle_of(sharded, saved, self._names_in_sharded(sharded))
         if not optimizers.is_ordinary(optimizer):
             optimizers.check_state_exists(optimizer, saved)
             return optimizers.handle_by_own_methods(optimizer)
