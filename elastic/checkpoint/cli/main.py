@@ -55,6 +55,8 @@ _Command = Callable[[argparse.Namespace, ExitStack], int]
 
 
 class ExitCode(IntEnum):
+    """The exit codes that `--help` lists."""
+
     DONE = 0
     DIFFERENT = 1
     USAGE = 2

@@ -24,6 +24,7 @@ _EMBEDDINGS = ("model.embed_tokens.weight", "transformer.wte.weight")
 
 
 def matches(source: StoragePath) -> bool:
+    """Returns whether it is a safetensors file or index, or a model's folder of them."""
     if source.is_folder():
         return any(
             name in _IN_FOLDER or fnmatch(name, "model-*.safetensors") for name in source.names()
@@ -35,6 +36,7 @@ def matches(source: StoragePath) -> bool:
 
 
 def read(source: StoragePath, opened: ExitStack) -> Any:
+    """Returns `{"model": tensors}`, with the ties restored that the files leave out."""
     file = indexed.first_in(source, _IN_FOLDER, _INDEX)
     metadata: dict[str, str] = {}
     model = indexed.read_indexed(file, opened, metadata)
@@ -52,6 +54,7 @@ def read(source: StoragePath, opened: ExitStack) -> Any:
 
 
 def write(state: Any, destination: StoragePath, progress: Callable[[int], object]) -> list[Key]:
+    """Writes the state's model as one file, or as a folder. Returns what it leaves out."""
     key, model = discovery.find_model(state)
     tensors = {name: value for name, value in model.items() if indexed.can_hold(name, value)}
     left_out = [(*key, name) for name in model if name not in tensors]

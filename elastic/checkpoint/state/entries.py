@@ -170,6 +170,7 @@ def nest_extra(entries: Entries, tensor_of: Callable[[Key, TensorEntry], object]
 
 
 def is_extra(key: Key) -> bool:
+    """Returns whether a key is of what `job.steps` keeps beside the script's state."""
     return key[:1] == (values.EXTRA,)
 
 

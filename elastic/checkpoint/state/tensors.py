@@ -229,6 +229,7 @@ def sample_of(array: Array) -> bytes:
 
 
 def sampling_step(length: int) -> int:
+    """Returns the stride that takes about `SAMPLES` of that many elements."""
     # Odd, so that the samples of a matrix do not all fall in one column.
     return length // SAMPLES | 1
 

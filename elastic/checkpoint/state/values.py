@@ -125,6 +125,7 @@ def decode(data: Any) -> Any:
 
 
 def type_name(value: object) -> str:
+    """Returns the full name of a value's class, for an `UnsupportedError`."""
     return f"{type(value).__module__}.{type(value).__qualname__}"
 
 

@@ -124,6 +124,7 @@ def saved_time(folder: StoragePath) -> float | None:
 
 
 def has_data_files(folder: StoragePath) -> bool:
+    """Returns whether it is a folder with rank files, whether or not it has an index."""
     return folder.is_folder() and any(map(DATA_FILE.fullmatch, folder.names()))
 
 

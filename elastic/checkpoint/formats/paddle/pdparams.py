@@ -40,12 +40,14 @@ _MAX_KEY_LENGTH = 1000
 
 
 def matches(source: StoragePath) -> bool:
+    """Returns whether it is such a file, or a folder of PaddleNLP's that has one."""
     if source.is_folder():
         return any(name in _MODELS or _OF_ONE_RANK.fullmatch(name) for name in source.names())
     return source.name.endswith((".pdparams", ".pdopt", ".pdparams.index.json"))
 
 
 def read(source: StoragePath, opened: ExitStack) -> Any:
+    """Returns the model, and the optimizer keyed by structured names, as our usual state."""
     with explain_os_errors("read", source):
         model_file, optimizer_file = files_of(source)
     loader = Loader(opened)
@@ -223,6 +225,7 @@ def partner_of(model_file: StoragePath) -> StoragePath:
 
 
 def write(state: Any, destination: StoragePath, progress: Callable[[int], object]) -> list[Key]:
+    """Writes the model, and any optimizer beside it. Returns what it leaves out."""
     paddle, left_out = conversion.paddle_state_of(state)
     optimizer_file = partner_of(destination)
     with explain_os_errors("write", optimizer_file):

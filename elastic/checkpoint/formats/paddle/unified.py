@@ -37,6 +37,7 @@ _METADATA = {"format": "np"}
 
 
 def matches(source: StoragePath) -> bool:
+    """Returns whether it is PaddleNLP's, as opposed to any other safetensors."""
     if source.is_folder():
         names = source.names()
         if any(map(_TELLTALE_FILE.fullmatch, names)):
@@ -68,6 +69,7 @@ def _have_paddles_bfloat16(files: list[StoragePath]) -> bool:
 
 
 def read(source: StoragePath, opened: ExitStack) -> Any:
+    """Returns a folder as our usual state, or one file or index as a model alone."""
     with explain_os_errors("read", source):
         if not source.is_folder():
             # One set of files, which is also the way to the model of a save that we refuse.
@@ -169,6 +171,7 @@ def _steps_counted(folder: StoragePath, names: list[str]) -> int | None:
 
 
 def write(state: Any, destination: StoragePath, progress: Callable[[int], object]) -> list[Key]:
+    """Writes the model, any optimizer and its master weights. Returns what it leaves out."""
     paddle, left_out = conversion.paddle_state_of(state, can_hold)
 
     def write_tensors(stem: str, tensors: Mapping[str, LazyTensor], **fields: object) -> None:

@@ -29,12 +29,14 @@ _MOST_OPEN_FILES = 64
 
 
 def matches(source: StoragePath) -> bool:
+    """Returns whether it is such a folder, or its `.metadata`."""
     if not source.is_folder():
         return source.name == NAME
     return any(name == NAME or name.endswith(".distcp") for name in source.names())
 
 
 def read(source: StoragePath, opened: ExitStack) -> Any:
+    """Returns the nested state, whose tensors are put together from their chunks on demand."""
     metadata = source if source.name == NAME else source / NAME
     if not metadata.exists() and (metadata.parent / f"__0{NAME}").exists():
         raise CheckpointError(
@@ -61,6 +63,7 @@ def read(source: StoragePath, opened: ExitStack) -> Any:
 
 
 def write(state: Any, destination: StoragePath, progress: Callable[[int], object]) -> list[Key]:
+    """Writes a folder that `dcp.load` reads. Returns the empty dicts, which it leaves out."""
     if not isinstance(state, dict):
         raise CheckpointError(
             "a torch distributed checkpoint holds a dict, and the source is something else. "

@@ -72,10 +72,12 @@ Items = dict[Path, Chunked | Extent]
 
 
 def flat_name(path: Path) -> str:
+    """Returns torch's name for a path, such as `optimizer.param_groups.0.lr`."""
     return ".".join(map(str, path))
 
 
 def extents(item: Chunked | Extent) -> list[Extent]:
+    """Lists where an item's chunks, or its one value, lie."""
     return [extent for _, extent in item.chunks] if isinstance(item, Chunked) else [item]
 
 

@@ -77,6 +77,7 @@ _ALLOWED: pickles.Allowed = {
 
 
 def matches(source: StoragePath) -> bool:
+    """Returns whether it is such a file, by its name or first bytes, or a folder of them."""
     if source.is_folder():
         return any(
             name in _IN_FOLDER or fnmatch(name, "pytorch_model-*.bin") for name in source.names()
@@ -88,6 +89,8 @@ def matches(source: StoragePath) -> bool:
 
 
 def read(source: StoragePath, opened: ExitStack) -> Any:
+    """Returns what was saved, with each optimizer keyed by name if it has the names."""
+
     def read_shard(file: StoragePath) -> dict[Any, Any]:
         shard = load(FileRange.open(file, opened))
         if not isinstance(shard, dict):
@@ -103,6 +106,7 @@ def read(source: StoragePath, opened: ExitStack) -> Any:
 
 
 def write(state: Any, destination: StoragePath, progress: Callable[[int], object]) -> list[Key]:
+    """Writes the whole state as one file, and so leaves nothing out."""
     with explain_os_errors("write", destination), destination.writing() as write_bytes:
         save(state, write_bytes, progress)
     return []

@@ -115,7 +115,7 @@ def handle_to_save(optimizer: torch.optim.Optimizer, names: ParameterNames) -> S
     """Opens an ordinary optimizer for a save."""
     named = names.of(parameters_of(optimizer))
     state = {}
-    other = {}
+    other: dict[object, object] = {}
     for key, value in _local(optimizer).state.items():
         if not isinstance(key, torch.Tensor):
             other[key] = value
