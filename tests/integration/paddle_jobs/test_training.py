@@ -125,8 +125,10 @@ def test_ranks_that_own_nothing_train_save_and_load(on):
 
 @pytest.mark.parametrize("kind", ["Lamb", "Adam"])
 def test_a_sharded_parameter_is_whole_for_lamb_and_in_a_plain_optimizers_checkpoint(on, kind):
-    on("sharding=2,tp=2", cases.cut_in_two, kind, "saved", 2)
-    assert_all(on("tp=4", cases.cut_in_two, kind, "saved", 2), cases.cut_in_two(None, kind), 1e-9)
+    on("sharding=2,tp=2", cases.sharded_in_two, kind, "saved", 2)
+    assert_all(
+        on("tp=4", cases.sharded_in_two, kind, "saved", 2), cases.sharded_in_two(None, kind), 1e-9
+    )
 
 
 def test_master_weights_keep_small_updates_across_meshes_and_yield_to_the_script(on):
@@ -143,8 +145,8 @@ def test_one_ranks_infinite_gradient_makes_all_skip_the_step(on):
 
 
 def test_each_rank_holds_only_its_shard_of_the_moments(on):
-    shares = on("sharding=4", cases.moments_held)
-    assert sum(shares) == pytest.approx(1, abs=0.03) and max(shares) < 0.3
+    fractions = on("sharding=4", cases.moments_held)
+    assert sum(fractions) == pytest.approx(1, abs=0.03) and max(fractions) < 0.3
 
 
 def test_its_own_state_dict_resumes_on_the_same_mesh(on):
@@ -163,8 +165,8 @@ def test_noise_and_dropout_are_the_same_on_any_mesh_and_padding_changes_no_buffe
 
 @pytest.mark.parametrize(("dies", "why"), [(False, "no such sample"), (True, "process has died")])
 def test_a_loaders_failure_is_raised_and_leaves_no_process(on, dies, why):
-    for said, children in on("dp=2", cases.with_a_bad_loader, dies):
-        assert why in said and children == 0
+    for error, children in on("dp=2", cases.with_a_bad_loader, dies):
+        assert why in error and children == 0
 
 
 @pytest.mark.parametrize(
@@ -184,8 +186,8 @@ def test_a_users_subclass_works(on):
 
 
 def test_a_collectives_error_comes_through_backward_as_itself(on):
-    for said in on("sharding=2", cases.with_a_failure_in_backward):
-        assert "on purpose" in said
+    for error in on("sharding=2", cases.with_a_failure_in_backward):
+        assert "on purpose" in error
 
 
 @pytest.mark.parametrize(
@@ -242,5 +244,5 @@ MISTAKES = {
 
 @pytest.mark.parametrize("code", MISTAKES, ids=MISTAKES.values())
 def test_a_mistake_names_its_fix(on, code):
-    for said in on("dp=2", cases.mistake, code):
-        assert MISTAKES[code] in said
+    for error in on("dp=2", cases.mistake, code):
+        assert MISTAKES[code] in error

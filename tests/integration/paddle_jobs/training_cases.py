@@ -76,7 +76,9 @@ def loss_of(output, points):
 
 
 def filtered(model):
-    decays = {it.name for name, it in model.named_parameters() if name.endswith("weight")}
+    decays = {
+        parameter.name for name, parameter in model.named_parameters() if name.endswith("weight")
+    }
     return optimizer.AdamW(
         0.01,
         parameters=model.parameters(),
@@ -180,10 +182,12 @@ class Adapted(Branching):
 
     def state_dict(self, *given, **named):
         own = super().state_dict(*given, **named)
-        return {name: it for name, it in own.items() if not it.stop_gradient}
+        return {name: tensor for name, tensor in own.items() if not tensor.stop_gradient}
 
     def forward(self, points):
-        (twice := (output := super().forward(points)) * 2).stop_gradient = True
+        output = super().forward(points)
+        twice = output * 2
+        twice.stop_gradient = True
         return output, twice
 
 
@@ -200,15 +204,17 @@ def with_paddles_habits(mesh, loop):
         chosen = elastic.ShardedOptimizer(plain, chosen)
     chosen.set_lr_scheduler(optimizer.lr.StepDecay(0.01, 1, 0.5))
     for index in range(3):
-        # Three micro-batches, so that one rank has a filler.
+        # Three micro-batches, so that one rank has a padding one.
         points = POINTS[6 * index : 6 * index + 6]
         if running and loop == "ours":
             (step,) = running.steps(1, dataset=points, global_batch=6, micro_batch=2, shuffle=False)
             loss = step.forward_backward(model, lambda output, it: loss_of(output[0], it))
         else:
             parts = paddle.to_tensor(points).split(3 if loop == "ours" else 2)
-            for part in (parts := parts[running.rank :: 2] if running else parts):
-                (loss := loss_of(model(part)[0], part) / len(parts)).backward()
+            parts = parts[running.rank :: 2] if running else parts
+            for part in parts:
+                loss = loss_of(model(part)[0], part) / len(parts)
+                loss.backward()
         chosen.minimize(loss)
         chosen.clear_grad(set_to_zero=False)
         chosen._learning_rate.step()
@@ -267,7 +273,7 @@ def one_matrix(mesh, path):
     return flat(model.parameters()), len(lamb._parameter_list)
 
 
-def cut_in_two(mesh, kind, path=None, steps=4):
+def sharded_in_two(mesh, kind, path=None, steps=4):
     running = mesh and job_on(mesh)
     model = in_doubles(lambda: nn.Sequential(nn.Linear(4, 12), nn.Tanh(), nn.Linear(12, 1)))
     if running:
@@ -490,7 +496,8 @@ def transposed(mesh):
     chosen = elastic.ShardedOptimizer(model, chosen) if running else chosen
     seen = []
     for _ in range(2):
-        loss_of(model(points := paddle.to_tensor(POINTS)), points).backward()
+        points = paddle.to_tensor(POINTS)
+        loss_of(model(points), points).backward()
         chosen.step()
         chosen.clear_grad()
         seen += flat(model.parameters())
@@ -499,7 +506,7 @@ def transposed(mesh):
 
 
 def recurrent(mesh):
-    """Paddle's LSTM has a buffer with no memory. One rank has only a filler."""
+    """Paddle's LSTM has a buffer with no memory. One rank has only padding."""
     running = mesh and job_on(mesh)
     model = in_doubles(lambda: nn.LSTM(4, 3))
     points = POINTS[:6].reshape(2, 3, 4)
@@ -527,7 +534,9 @@ def with_a_batch_of_no_weight(mesh):
         (step,) = running.steps(1, dataset=points, global_batch=8, micro_batch=2, shuffle=False)
         loss = step.forward_backward(model, mean, weight)
     else:
-        (loss := mean(model(whole := paddle.to_tensor(points)), whole)).backward()
+        whole = paddle.to_tensor(points)
+        loss = mean(model(whole), whole)
+        loss.backward()
     return flat([loss, model.weight.grad, model.bias.grad])
 
 
@@ -535,7 +544,8 @@ def is_freed(mesh):
     job_on(mesh)
     model = in_doubles(Branching)
     chosen = elastic.ShardedOptimizer(model, filtered(model))
-    loss_of(model(points := paddle.to_tensor(POINTS)), points).backward()
+    points = paddle.to_tensor(POINTS)
+    loss_of(model(points), points).backward()
     chosen.step()
     assert flat(copy.deepcopy(model).parameters()) == flat(model.parameters())
     watched = weakref.ref(model), weakref.ref(chosen), weakref.ref(chosen.sharded_grads)

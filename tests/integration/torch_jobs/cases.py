@@ -41,7 +41,8 @@ def groups(spec):
         mesh.group(*axes).all_reduce(ours)
         dist.all_reduce(theirs, group=mesh.process_group(*axes))
         sums["+".join(axes)] = [int(ours), int(theirs)]
-    dist.all_reduce(along := torch.tensor([2**mesh.rank]), group=mesh.device_mesh["pp"].get_group())
+    along = torch.tensor([2**mesh.rank])
+    dist.all_reduce(along, group=mesh.device_mesh["pp"].get_group())
     return sums, int(along), mesh.previous_stage, mesh.next_stage
 
 
@@ -193,7 +194,7 @@ def through_its_own_state_dict(mesh):
             state["optimizer"].step()
             state["scheduler"].step()
             if step.index == 1:
-                saved = copy.deepcopy({name: it.state_dict() for name, it in state.items()})
+                saved = copy.deepcopy({name: part.state_dict() for name, part in state.items()})
         found.append(flat(state["model"].parameters()))
     return found[0] == found[1]
 

@@ -433,7 +433,7 @@ def channels_last_with_a_fused_step(mesh, sharded):
 
 
 def with_hooks_beside_a_wrapper(mesh, wrapper, sharded):
-    """Two steps of three micro-batches add up, so that on two ranks each has a filler."""
+    """Two steps of three micro-batches add up, so that on two ranks each has a padding one."""
     job = mesh and job_on(mesh)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 3), nn.Linear(3, 2)).double()

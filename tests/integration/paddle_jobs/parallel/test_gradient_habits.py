@@ -66,8 +66,8 @@ def test_an_update_by_hand_needs_the_whole_models_total(on, how):
     code = f"update_by_hand(model, {how!r}, {{}})"
 
     assert_as_in_one_process(on, "pp=2", before_step=code.format(CLIPPING["numbers"]))
-    for said in on("pp=2", "train", before_step=code.format("by_hypot(model)")):
-        assert "into plain numbers" in said
+    for error in on("pp=2", "train", before_step=code.format("by_hypot(model)")):
+        assert "into plain numbers" in error
 
 
 @pytest.mark.parametrize(("mesh", "sharded"), PLACES[:2])
@@ -119,7 +119,7 @@ def test_sparse_gradients_and_subclasses_step_as_in_one_process(on, mesh, option
 
 
 @pytest.mark.parametrize(
-    ("mesh", "options", "said"),
+    ("mesh", "options", "expected"),
     [
         ("sharding=2", {"before_step": "parameters[0].grad.numpy()"}, "does not support numpy"),
         ("sharding=2", {"before_step": "parameters[0].gradient()"}, "reading its elements"),
@@ -145,9 +145,9 @@ def test_sparse_gradients_and_subclasses_step_as_in_one_process(on, mesh, option
     ],
     ids=str,
 )
-def test_what_cannot_be_right_is_refused(on, mesh, options, said):
+def test_what_cannot_be_right_is_refused(on, mesh, options, expected):
     for message in on(mesh, "train", sharded=mesh == "sharding=2", **options):
-        assert said in message
+        assert expected in message
 
 
 @pytest.mark.parametrize(
