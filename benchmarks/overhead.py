@@ -74,6 +74,6 @@ def roles(agent: psutil.Process) -> Iterator[tuple[str, psutil.Process]]:
         arguments = " ".join(child.cmdline()[1:])
         if "elastic.rendezvous.embedded.host" in arguments:
             yield "coordinator", child
-        elif "keeper" in arguments:
-            yield "keeper", child
+        elif "process.reaper" in arguments:
+            yield "reaper", child
             yield from (("fork server", server) for server in child.children())

@@ -1,4 +1,4 @@
-"""What the parsers of the three commands share: `--version`, and `~` in paths."""
+"""The argument parser of all three commands, which adds `--version`, and `~` in paths."""
 
 import argparse
 from typing import Any, NoReturn
@@ -16,6 +16,7 @@ class CommandParser(argparse.ArgumentParser):
     """Expands `~` in every path, which a shell does not do after `=` or in a quoted variable."""
 
     def add_version_flag(self) -> None:
+        """Adds `--version`, which prints the versions and exits."""
         self.add_argument(
             "--version",
             action=_PrintVersions,
@@ -45,7 +46,7 @@ class CommandParser(argparse.ArgumentParser):
 
 
 class _PrintVersions(argparse.Action):
-    """Unlike argparse's own, it looks for them only when asked, and keeps them on their lines."""
+    """Prints the versions. Unlike argparse's action, it finds them late and keeps their lines."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
         print(versions.version_text())

@@ -1,33 +1,36 @@
-"""Where the three commands begin, before they import anything that may be missing or too old."""
+"""Starts the three commands, before anything that may be missing or too old is imported."""
 
 import importlib
 import sys
 
 from elastic import logs, versions
-from elastic.command_parser import CommandParser
 
 # The same for all three.
 _BAD_USAGE = 2
 
 
 def run() -> int:
+    """Runs `elastic-run`."""
     return _start("elastic-run", "elastic.launcher.cli")
 
 
 def ckpt() -> int:
+    """Runs `elastic-ckpt`."""
     return _start("elastic-ckpt", "elastic.checkpoint.cli.main")
 
 
 def rendezvous() -> int:
+    """Runs `elastic-rendezvous`."""
     return _start("elastic-rendezvous", "elastic.rendezvous.daemon.cli")
 
 
 def _start(command: str, module: str) -> int:
     # Ahead of the command's own parser, so that it answers on a broken installation too.
-    early_parser = CommandParser(add_help=False)
-    early_parser.add_version_flag()
-    early_parser.parse_known_args([word for word in sys.argv[1:2] if word == "--version"])
-    if problem := versions.dependency_problem():
+    if sys.argv[1:2] == ["--version"]:
+        print(versions.version_text())
+        return 0
+    problem = versions.dependency_problem()
+    if problem:
         print(f"{command}: {problem}", file=sys.stderr)
         return _BAD_USAGE
     try:

@@ -1,4 +1,4 @@
-"""What a `~` means in a path that the user gives, in a flag, a variable or an argument."""
+"""Expands `~` in a path that the user gives, in a flag, a variable or an argument."""
 
 import glob
 import os

@@ -48,13 +48,17 @@ def off_loop(work: Callable[..., _T], *arguments: object) -> "asyncio.Future[_T]
 class SerialExecutor:
     """Runs jobs one after another, on a thread that exists only while there are some."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, keeps_thread: bool = False) -> None:
+        """`keeps_thread` starts it now and for good, so that no job fails for lack of one."""
         self._name = name
+        self._idle_seconds = None if keeps_thread else _IDLE_SECONDS
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._has_thread = False
         # Jobs end in order, so when this one is done, all are.
         self.last: Future[Any] | None = None
+        if keeps_thread:
+            self.submit(lambda: None)
 
     @property
     def idle(self) -> bool:
@@ -74,7 +78,7 @@ class SerialExecutor:
         while True:
             try:
                 # In no variable, which would keep the job's tensors alive while the thread idles.
-                _run(*self._jobs.get(timeout=_IDLE_SECONDS))
+                _run(*self._jobs.get(timeout=self._idle_seconds))
             except queue.Empty:
                 with self._lock:
                     if self._jobs.empty():

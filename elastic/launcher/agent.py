@@ -1,8 +1,13 @@
-"""The part of a node that follows the coordinator and supervises the workers."""
+"""The agent: follows the coordinator's directives, and supervises this node's workers.
+
+The pure `Participant` decides what comes next: get ready for a proposed generation, launch its
+workers, or halt them. The agent carries that out, one action at a time. Every callback only notes
+what has happened and sets `_changed`, which wakes the loop in `_supervise`.
+"""
 
 import asyncio
 import contextlib
-import dataclasses
+import logging
 import os
 import secrets
 import signal
@@ -15,16 +20,17 @@ from elastic.formatting import seconds
 from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.config.snapshots import snapshot_server_config
 from elastic.launcher.deadlines import Deadlines
-from elastic.launcher.errors import BrokenNodeError, ExitCode, UsageError
+from elastic.launcher.errors import SIGNAL_EXIT_BASE, BrokenNodeError, ExitCode, UsageError
 from elastic.launcher.health.quarantine import QuarantineCheck
 from elastic.launcher.health.watchdog import Watchdog
+from elastic.launcher.local_nodes import ParentLink
 from elastic.launcher.output.console import Console
 from elastic.launcher.output.reporter import StatusReporter
 from elastic.launcher.output.worker_logs import WorkerLogs
 from elastic.launcher.platform.preemption import PreemptionWatcher
 from elastic.launcher.process.spawner import ProcessSpawner
-from elastic.launcher.signals import handle_signals, is_passed_on
-from elastic.launcher.workers.env import gloo_interface
+from elastic.launcher.signals import handle_signals, is_forwarded
+from elastic.launcher.workers.env import GenerationEnv, gloo_interface
 from elastic.launcher.workers.failure import RestartRequests
 from elastic.launcher.workers.group import WorkerGroup
 from elastic.launcher.workers.store import StoreHost, WorkerPorts
@@ -53,269 +59,350 @@ from elastic.rendezvous.protocol.messages import (
 )
 from elastic.snapshot.server.server import SnapshotServer
 
+_log = logging.getLogger(__name__)
+
 _EXIT_CODES = {
     Outcome.FINISHED: ExitCode.FINISHED,
     Outcome.FAILED: ExitCode.SCRIPT_FAILED,
-    Outcome.STOPPED: 128 + signal.SIGTERM,
+    Outcome.STOPPED: SIGNAL_EXIT_BASE + signal.SIGTERM,
 }
+_LONGEST_HOST_NAME = 64
+# An event loop takes no infinite timeout.
+_LONGEST_WAIT = 3600.0
+_NO_SIGNAL = 0
 
 
 class Agent:
+    """One node of a job. It must be made on a running event loop."""
+
     def __init__(
-        self, config: LaunchConfig, console: Console, signal_file: int | None = None
+        self, config: LaunchConfig, console: Console, parent: ParentLink | None = None
     ) -> None:
-        """`--local-nodes` writes a stop signal to `signal_file` before it sends it to any node."""
         self._config = config
         self._console = console
-        self._signal_file = signal_file
+        self._parent = parent
         self._id = secrets.token_hex(8)
-        self._name = f"{socket.gethostname()[:64]}-{os.getpid()}"
-        self._narrator = StatusReporter(config, self._name, console)
-        self._logs = WorkerLogs(config, console)
+        self._name = f"{socket.gethostname()[:_LONGEST_HOST_NAME]}-{os.getpid()}"
         self._participant = Participant()
         self._changed = asyncio.Event()
-        self._interfaces: dict[str, str | None] = {}
+        # The latest generation's workers, also once they have stopped.
         self._group: WorkerGroup | None = None
         self._stop_signal: int | None = None
+        # A notice of preemption may shorten it.
+        self._shutdown_timeout = config.shutdown_timeout
+        self._gloo_interfaces: dict[str, str | None] = {}
+        self._reporter = StatusReporter(config, self._name, console)
+        self._logs = WorkerLogs(config, console)
         handle_signals(config, self._on_signal)
-        self._watchdog = Watchdog(config, console, lambda: self._client.send_progress())
-        self._depot = SnapshotServer(
+
+        self._watchdog = Watchdog(config, console, on_urgent=lambda: self._client.send_progress())
+        self._snapshots = SnapshotServer(
             snapshot_server_config(config),
-            say=self._narrator.say,
-            event=self._narrator.event,
-            on_commit=self._on_commit,
+            say=console.say,
+            event=self._reporter.write_event,
+            on_commit=self._on_snapshot_commit,
         )
-        variables = {AGENT_VARIABLE: self._depot.socket_name}
-        self._processes = ProcessSpawner(config, console.say, self._changed.set, variables)
-        self._store = StoreHost(config, self._processes)
+        self._spawner = ProcessSpawner(
+            config,
+            say=console.say,
+            on_change=self._changed.set,
+            variables={AGENT_VARIABLE: self._snapshots.socket_name},
+        )
+        self._store = StoreHost(config, self._spawner)
         # One more than the workers', for Paddle's store.
-        self._ports = WorkerPorts(config.workers + 1)
-        self._requests = RestartRequests(config)
+        self._paddle_ports = WorkerPorts(config.workers + 1)
+        self._restart_requests = RestartRequests(config)
         self._client: RendezvousClient = RendezvousClient(
-            self._make_locator(),
+            self._make_resolver(),
             config.rendezvous.security,
-            make_hello=self._hello,
+            make_hello=self._make_hello,
             on_message=self._on_message,
             on_change=self._changed.set,
-            progress=self._watchdog.vitals,
+            progress=self._watchdog.progress_report,
         )
-        self._patience = Deadlines(
-            config, self._client, self._participant, self._narrator, self._processes
+        self._deadlines = Deadlines(
+            config,
+            client=self._client,
+            participant=self._participant,
+            reporter=self._reporter,
+            spawner=self._spawner,
         )
-        self._probation = QuarantineCheck(
-            config, self._processes, self._narrator.of_self, self._on_health
+        self._quarantine = QuarantineCheck(
+            config, self._spawner, say=self._reporter.say_about_node, on_result=self._on_health
+        )
+        self._preemption = PreemptionWatcher(
+            config, self._spawner, say=console.say, on_notice=self._on_preemption
         )
 
+    @property
+    def was_told_to_stop(self) -> bool:
+        return self._stop_signal is not None
+
     async def run(self) -> int:
-        """Returns the exit code, or raises a `LauncherError`."""
-        self._task = self._begin(self._warm_up())
-        self._attending = self._begin(self._client.run())
-        watch = PreemptionWatcher(
-            self._config, self._processes, self._console.say, self._on_reclaim
-        )
-        self._watching = self._begin(watch.run())
+        """Takes part in the job until it ends or this node leaves, and returns the exit code.
+
+        Raises a `LauncherError` if the node cannot go on.
+        """
+        _log.debug("node %s starts, with id %s", self._name, self._id)
+        self._action = self._start_task(self._warm_up())
+        self._services = [
+            self._start_task(self._client.run()),
+            self._start_task(self._preemption.run()),
+        ]
         try:
-            code = await self._follow()
+            code = await self._supervise()
         except (RefusedError, SettingsError) as error:
             raise UsageError(str(error)) from None
         except HostingError as error:
             raise BrokenNodeError(str(error)) from None
         finally:
-            self._probation.follow(None)
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
-            self._store.close()
-            self._ports.close()
-            # Workers first: the job may go on the moment that this node's stream closes.
-            if self._participant.working:
-                await self._processes.close()
-            await asyncio.gather(self._processes.close(), self._client.close())
-            if self._group:
-                self._group.close()
-            self._watchdog.close()
-            trouble = await self._depot.close(self._outcome)
-            await self._processes.kill_the_rest()
-        if trouble and code == ExitCode.FINISHED:
-            raise BrokenNodeError("the job has finished, but --checkpoint-dir lacks its last step.")
+            await self._close_workers_and_stream()
+            checkpoint_error = await self._snapshots.close(self._outcome())
+            await self._spawner.kill_remaining()
         if code == ExitCode.FINISHED:
-            mistake = self._depot.check_ending()
+            if checkpoint_error:
+                raise BrokenNodeError(
+                    "the job has finished, but --checkpoint-dir lacks its last step."
+                )
+            mistake = self._snapshots.check_ending()
             if mistake:
                 raise UsageError(mistake)
         return code
 
-    async def _follow(self) -> int:
+    # The main loop
+
+    async def _supervise(self) -> int:
         participant = self._participant
         while True:
             self._changed.clear()
-            self._processes.check()
-            self._probation.check()
-            for task in self._tasks:
-                if task.done():
-                    task.result()
+            self._raise_background_errors()
             record = participant.record
             if record and record.outcome:
-                self._narrator.end(record)
+                _log.debug("the job is over: %s", record.outcome.name)
+                self._reporter.job_ended(record)
                 return _EXIT_CODES[record.outcome]
             if self._stop_signal is not None and not participant.working:
-                return 128 + self._stop_signal
+                _log.debug("no worker is running, so this node exits")
+                return SIGNAL_EXIT_BASE + self._stop_signal
 
-            deadline = self._patience.check(self._group if participant.working else None)
-            if self._task.done() and (action := participant.next_action()):
-                self._task = self._begin(self._perform(action))
-            deadline = min(deadline, self._patience.renew_keepers_deadline())
+            wake_at = self._deadlines.enforce(self._running_group())
+            if self._action.done():
+                action = participant.next_action()
+                if action:
+                    self._action = self._start_task(self._perform(action))
+            wake_at = min(wake_at, self._deadlines.renew_reaper_deadline())
             self._client.publish(participant.status)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(deadline - time.monotonic(), 3600)):
+                async with asyncio.timeout(min(wake_at - time.monotonic(), _LONGEST_WAIT)):
                     await self._changed.wait()
 
-    @property
+    def _start_task(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._changed.set())
+        return task
+
+    def _raise_background_errors(self) -> None:
+        self._spawner.check_reaper()
+        self._quarantine.raise_if_failed()
+        for task in (self._action, *self._services):
+            if task.done():
+                task.result()
+
+    def _running_group(self) -> WorkerGroup | None:
+        return self._group if self._participant.working else None
+
     def _outcome(self) -> Outcome | None:
         if self._participant.finished_last:
             return Outcome.FINISHED
         record = self._participant.record
         return record.outcome if record else None
 
-    @property
-    def was_told_to_stop(self) -> bool:
-        return self._stop_signal is not None
-
-    @property
-    def _tasks(self) -> tuple[asyncio.Task[None], ...]:
-        return self._task, self._attending, self._watching
-
-    def _begin(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        task.add_done_callback(lambda _: self._changed.set())
-        return task
-
-    def _make_locator(self) -> Resolver:
-        config = self._config
-        say = self._console.say
-        endpoint = config.rendezvous.endpoint
-        security = config.rendezvous.security
-        if isinstance(endpoint, DaemonEndpoint):
-            return DaemonResolver(endpoint)
-        if not isinstance(endpoint, EtcdSettings):
-            return EmbeddedResolver(endpoint, self._id, security, say)
-        # Late, since it brings a whole coordinator along.
-        from elastic.rendezvous.etcd.resolver import EtcdResolver
-
-        return EtcdResolver(
-            endpoint,
-            job=config.rendezvous.job,
-            spec=config.spec,
-            node_id=self._id,
-            node_name=self._name,
-            local_addr=config.flags.local_addr,
-            participant=self._participant,
-            security=security,
-            warn=say,
-        )
+    async def _close_workers_and_stream(self) -> None:
+        self._quarantine.set_entry(None)
+        tasks = [self._action, *self._services]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self._store.close()
+        self._paddle_ports.close()
+        # Workers first: the job may go on the moment that this node's stream closes.
+        if self._participant.working:
+            await self._spawner.close()
+        await asyncio.gather(self._spawner.close(), self._client.close())
+        if self._group:
+            self._group.close()
+        self._watchdog.close()
 
     # Actions
 
     async def _warm_up(self) -> None:
-        await self._processes.warm_up()
+        await self._spawner.warm_up()
+        _log.debug("ready for a generation")
         self._participant.mark_warm()
 
     async def _perform(self, action: Action) -> None:
         match action:
             case Proposal():
-                self._store.close()
-                await self._processes.warm_up()
-                store = (
-                    await self._store.open(action.assignment.address)
-                    if action.opens_store
-                    else None
-                )
-                first_port = self._ports.renew() + 1 if self._config.paddle else 0
-                self._participant.acknowledge(action, store, first_port)
-            case Launch(generation, seat, entries):
-                assert self._participant.record is not None
-                run = self._participant.record.run
-                node = self._config, self._name, self._processes
-                self._group = group = WorkerGroup(
-                    *node, generation, seat, self._requests, self._on_workers
-                )
-                if self._config.paddle:
-                    group.endpoints = ports.endpoints(entries, generation.world_size)
-                group.pages = self._watchdog.follow(group)
-                self._narrator.workers_start(generation, group.pages[0])
-                record = self._participant.record
-                self._depot.start_generation(generation, seat, record, self._watchdog.reached)
-                interface = await self._interface(seat.address)
-                await group.start(self._logs, run, interface, self._store.server)
+                await self._prepare(action)
+            case Launch():
+                await self._launch(action)
             case Halt():
                 await self._halt(action)
 
+    async def _prepare(self, proposal: Proposal) -> None:
+        """Gets ready for a proposed generation, and acknowledges it."""
+        _log.debug("generation %d is proposed, with %s", proposal.number, proposal.assignment)
+        self._store.close()
+        await self._spawner.warm_up()
+        store = None
+        if proposal.opens_store:
+            store = await self._store.open(proposal.assignment.address)
+        first_port = 0
+        if self._config.paddle:
+            # The port below the workers' is for Paddle's store.
+            first_port = self._paddle_ports.renew() + 1
+        self._participant.acknowledge(proposal, store, first_port)
+
+    async def _launch(self, launch: Launch) -> None:
+        """Starts this node's workers of a generation."""
+        generation = launch.generation
+        assignment = launch.assignment
+        record = self._participant.record
+        assert record is not None
+        _log.debug(
+            "launching generation %d, from rank %d", generation.number, assignment.first_rank
+        )
+        group = WorkerGroup(
+            self._config,
+            generation,
+            assignment,
+            node_name=self._name,
+            spawner=self._spawner,
+            restart_requests=self._restart_requests,
+            on_change=self._on_workers_changed,
+        )
+        self._group = group
+        pages = self._watchdog.watch(group)
+        self._reporter.workers_started(generation, pages[0])
+        self._snapshots.start_generation(generation, assignment, record, self._watchdog.reached)
+        endpoints = []
+        if self._config.paddle:
+            endpoints = ports.endpoints(launch.ports, generation.world_size)
+        env = GenerationEnv(
+            generation=generation,
+            assignment=assignment,
+            gloo_interface=await self._gloo_interface(assignment.address),
+            progress_pages=pages,
+            paddle_endpoints=endpoints,
+        )
+        await group.start(env, logs=self._logs, run=record.run, store=self._store.server)
+
     async def _halt(self, halt: Halt) -> None:
-        config = self._config
+        """Stops the workers, keeps their state, and tells the coordinator."""
         group = self._group
         assert group is not None
+        snapshots = self._snapshots
+        _log.debug("halting (%s): %s", halt.urgency.name, halt.reason)
         if self._client.last_error is not None and self._stop_signal is None:
             self._console.say(f"stopping the workers: {halt.reason}")
-        grace = config.shutdown_timeout
-        if halt.urgency is Urgency.BROKEN:
-            grace = config.abort_timeout
-            if self._client.last_error is not None:
-                # The coordinator counts on them being gone by then.
-                grace = min(grace, config.spec.heartbeat_timeout)
-        on_its_way = b"" if self._signal_file is None else os.pread(self._signal_file, 1, 0)
-        number = self._stop_signal or int.from_bytes(on_its_way) or signal.SIGTERM
-        depot = self._depot
-        if number in config.time_limit_signals:
+        grace = self._grace_for(halt)
+        pending_signal = self._parent.pending_signal() if self._parent else None
+        number = self._stop_signal or pending_signal or signal.SIGTERM
+        if number in self._config.time_limit_signals:
             number = signal.SIGTERM
-        if on_its_way and not depot.is_leaving:
-            depot.begin_leaving()
-        if halt.urgency is Urgency.PLANNED and await depot.hand_over():
+        if pending_signal and not snapshots.is_leaving:
+            snapshots.begin_leaving()
+
+        handed_over = False
+        if halt.urgency is Urgency.PLANNED:
+            handed_over = await snapshots.hand_over()
+        if handed_over:
             # They exit by themselves, as soon as their exits no longer count as failures.
-            number = 0
-            grace = config.abort_timeout
-            asyncio.get_running_loop().call_soon(depot.release_workers)
-        elif depot.has_workers_in_loop:
-            # They would take a signal as leave to finish the step.
+            number = _NO_SIGNAL
+            grace = self._config.abort_timeout
+            asyncio.get_running_loop().call_soon(snapshots.release_workers)
+        elif snapshots.has_workers_in_loop:
+            # They would take any other signal as leave to finish the step.
             number = signal.SIGKILL
             grace = 0
-        depot.hold_claim()
-        saving = asyncio.create_task(depot.save_early())
+        _log.debug("handed over: %s; sending signal %d, with %g s", handed_over, number, grace)
+
+        snapshots.hold_claim()
+        saving = asyncio.create_task(snapshots.save_early())
         try:
             await group.stop(number, grace)
         finally:
             saving.cancel()
-        depot.release_workers()
-        if depot.all_nodes_leave:
+        snapshots.release_workers()
+        if snapshots.all_nodes_leave:
             # Spares would otherwise begin before there is a checkpoint to begin from.
-            await depot.save_last()
+            await snapshots.save_last()
         self._store.close()
-        self._report(group, stopped=True)
+        self._report_workers(group, stopped=True)
         self._watchdog.close()
         self._client.publish(self._participant.status)
 
-    def _report(self, group: WorkerGroup, stopped: bool) -> None:
-        self._watchdog.catch_up()
-        if stopped or group.progress is ExitProgress.ALL_SUCCEEDED:
-            self._narrator.workers_ended()
-        by_keeper = self._processes.killed_workers_of(group.generation.ticket)
-        self._advertise_snapshots()
-        self._participant.report(group.progress, () if by_keeper else group.failures, stopped)
+    def _grace_for(self, halt: Halt) -> float:
+        """Returns the seconds that the workers get between the signal to stop and SIGKILL."""
+        if halt.urgency is not Urgency.BROKEN:
+            return self._shutdown_timeout
+        if self._client.last_error is None:
+            return self._config.abort_timeout
+        # The coordinator counts on them being gone by then.
+        return min(self._config.abort_timeout, self._config.spec.heartbeat_timeout)
 
-    def _advertise_snapshots(self) -> None:
-        """A later generation may have no member that knows of this node."""
-        if self._depot.holds_snapshots:
-            self._participant.set_snapshot_holder(SnapshotHolder(*self._depot.address))
+    def _leave(self, stop_signal: int, why: str) -> None:
+        """Begins to leave the job. The participant then asks for a planned halt."""
+        _log.debug("leaving within %g s: %s", self._shutdown_timeout, why)
+        self._stop_signal = stop_signal
+        self._snapshots.begin_leaving()
+        # A hand-over takes part of the time, and exit handlers would get all of it anew.
+        asyncio.get_running_loop().call_later(self._shutdown_timeout, self._kill_workers)
+        # The other half may be needed for a checkpoint.
+        self._spawner.stop_waiting_in(self._shutdown_timeout / 2)
+        self._participant.leave(why)
+        self._client.publish(self._participant.status)
+        self._reporter.leaving(why)
 
-    async def _interface(self, address: str) -> str | None:
-        if address not in self._interfaces:
-            environ = self._config.environment
-            self._interfaces[address] = await off_loop(gloo_interface, address, environ)
-        return self._interfaces[address]
+    def _kill_workers(self) -> None:
+        group = self._running_group()
+        if group:
+            _log.debug("the workers' time to stop is up")
+            group.end_grace()
 
-    # What the agent hears
+    async def _gloo_interface(self, address: str) -> str | None:
+        if address not in self._gloo_interfaces:
+            interface = await off_loop(gloo_interface, address, self._config.environment)
+            _log.debug("gloo's interface for %s: %s", address, interface or "its own choice")
+            self._gloo_interfaces[address] = interface
+        return self._gloo_interfaces[address]
 
-    def _hello(self, route: Route, session: int) -> Hello:
+    # To the coordinator
+
+    def _make_resolver(self) -> Resolver:
+        endpoint = self._config.rendezvous.endpoint
+        security = self._config.rendezvous.security
+        if isinstance(endpoint, DaemonEndpoint):
+            return DaemonResolver(endpoint)
+        if not isinstance(endpoint, EtcdSettings):
+            return EmbeddedResolver(endpoint, self._id, security, self._console.say)
+        # Late, since it brings a whole coordinator along.
+        from elastic.rendezvous.etcd.resolver import EtcdResolver
+
+        return EtcdResolver(
+            endpoint,
+            job=self._config.rendezvous.job,
+            spec=self._config.spec,
+            node_id=self._id,
+            node_name=self._name,
+            local_addr=self._config.flags.local_addr,
+            participant=self._participant,
+            security=security,
+            warn=self._console.say,
+        )
+
+    def _make_hello(self, route: Route, session: int) -> Hello:
         config = self._config
-        participant = self._participant
         node = NodeInfo(
             id=self._id,
             name=self._name,
@@ -328,74 +415,86 @@ class Agent:
             wants_events=config.flags.events is not None,
             arguments=config.rendezvous.arguments,
         )
-        job = config.rendezvous.job
-        status = participant.status
-        return Hello(PROTOCOL_VERSION, job, config.spec, node, session, status, participant.record)
+        return Hello(
+            protocol_version=PROTOCOL_VERSION,
+            job=config.rendezvous.job,
+            spec=config.spec,
+            node=node,
+            session=session,
+            status=self._participant.status,
+            record=self._participant.record,
+        )
+
+    def _report_workers(self, group: WorkerGroup, *, stopped: bool) -> None:
+        self._watchdog.report_now()
+        if stopped or group.progress is ExitProgress.ALL_SUCCEEDED:
+            self._reporter.workers_ended()
+        # Deaths that the reaper has caused are not the script's failures.
+        killed_by_reaper = self._spawner.reaper_killed(group.generation.ticket)
+        failures = () if killed_by_reaper else group.failures
+        _log.debug("workers: %s, %d failed, stopped: %s", group.progress, len(failures), stopped)
+        self._advertise_snapshots()
+        self._participant.report(group.progress, failures, stopped)
+
+    def _advertise_snapshots(self) -> None:
+        # A later generation may have no member that knows of this node.
+        if self._snapshots.holds_snapshots:
+            self._participant.set_snapshot_holder(SnapshotHolder(*self._snapshots.address))
+
+    # Callbacks
 
     def _on_message(self, message: Directive | JobEvent) -> None:
         if isinstance(message, JobEvent):
-            self._narrator.notice(message)
-        else:
-            self._participant.receive(message)
-            self._narrator.directive(message)
-            self._depot.on_directive(message)
-            self._watchdog.hear(message.hang)
-            set_aside = message.record.suspects.set_aside
-            self._probation.follow(next((e for e in set_aside if e.node_id == self._id), None))
-            if message.drain and self._stop_signal is None:
-                self._leave(signal.SIGTERM, "drained")
-            self._changed.set()
+            self._reporter.on_job_event(message)
+            return
+        self._participant.receive(message)
+        self._reporter.on_directive(message)
+        self._snapshots.on_directive(message)
+        if message.hang:
+            self._watchdog.on_verdict(message.hang)
+        own_entries = (e for e in message.record.suspects.set_aside if e.node_id == self._id)
+        self._quarantine.set_entry(next(own_entries, None))
+        if message.drain and self._stop_signal is None:
+            self._leave(signal.SIGTERM, "drained")
+        self._changed.set()
 
     def _on_health(self, ticket: str, problem: str) -> None:
         self._participant.report_health(ticket, problem)
         self._changed.set()
 
-    def _on_commit(self, step: int, taken: float | None) -> None:
-        if taken is not None:
-            self._watchdog.snapshot_committed(step, taken)
+    def _on_snapshot_commit(self, step: int, taken_at: float | None) -> None:
+        if taken_at is not None:
+            self._watchdog.note_snapshot(step, taken_at)
         if not self._participant.status.has_snapshot:
             self._participant.mark_has_snapshot()
             self._advertise_snapshots()
             self._changed.set()
 
-    def _on_workers(self) -> None:
+    def _on_workers_changed(self) -> None:
         assert self._group is not None
-        self._report(self._group, stopped=False)
-        self._depot.abandon_hand_over_in(0)
+        self._report_workers(self._group, stopped=False)
+        self._snapshots.abandon_hand_over_in(0)
         self._changed.set()
 
     def _on_signal(self, number: signal.Signals) -> None:
-        group = self._group if self._participant.working else None
-        if is_passed_on(self._config, number):
+        _log.debug("got %s", number.name)
+        if is_forwarded(self._config, number):
+            group = self._running_group()
             if group:
-                group.pass_on(number)
+                group.forward_signal(number)
         elif self._stop_signal is None:
             self._leave(number, number.name)
         elif number == signal.SIGINT:
-            self._depot.end_grace_period()
-            self._processes.stop_waiting_in(0)
+            # Ctrl-C while the node is leaving means now.
+            self._snapshots.end_grace_period()
+            self._spawner.stop_waiting_in(0)
             self._kill_workers()
         self._changed.set()
 
-    def _on_reclaim(self, source: str, time_left: float) -> None:
-        if self._stop_signal is None:
-            grace = min(self._config.shutdown_timeout, time_left)
-            self._config = dataclasses.replace(self._config, shutdown_timeout=grace)
-            self._depot.set_shutdown_timeout(grace)
-            self._leave(signal.SIGTERM, f"{source}; within {seconds(grace)}")
-            self._changed.set()
-
-    def _kill_workers(self) -> None:
-        if self._group and self._participant.working:
-            self._group.kill_now()
-
-    def _leave(self, stop_signal: int, why: str) -> None:
-        self._stop_signal = stop_signal
-        self._depot.begin_leaving()
-        # A hand-over takes part of the time, and exit handlers would get all of it anew.
-        asyncio.get_running_loop().call_later(self._config.shutdown_timeout, self._kill_workers)
-        # The other half may be needed for a checkpoint.
-        self._processes.stop_waiting_in(self._config.shutdown_timeout / 2)
-        self._participant.leave(why)
-        self._client.publish(self._participant.status)
-        self._narrator.leaving(why)
+    def _on_preemption(self, source: str, time_left: float) -> None:
+        if self._stop_signal is not None:
+            return
+        self._shutdown_timeout = min(self._shutdown_timeout, time_left)
+        self._snapshots.set_shutdown_timeout(self._shutdown_timeout)
+        self._leave(signal.SIGTERM, f"{source}; within {seconds(self._shutdown_timeout)}")
+        self._changed.set()

@@ -1,11 +1,12 @@
-"""How long a node trains without a coordinator, and how long it waits for a job."""
+"""Limits how long a node trains without a coordinator, and how long it waits for a job."""
 
+import logging
 import math
 import time
 
 from elastic.formatting import seconds
 from elastic.launcher.config.node import LaunchConfig
-from elastic.launcher.errors import ExitCode, GaveUpError, LauncherError
+from elastic.launcher.errors import GaveUpError, LauncherError, UnconfirmedFinishError
 from elastic.launcher.output.reporter import StatusReporter
 from elastic.launcher.process.spawner import ProcessSpawner
 from elastic.launcher.workers.group import WorkerGroup
@@ -15,135 +16,169 @@ from elastic.rendezvous.client.stream import RendezvousClient
 from elastic.rendezvous.options import EtcdSettings
 from elastic.rendezvous.protocol.messages import Directive, ExitProgress
 
-# A takeover is over before it is worth a line.
-_QUIET_TROUBLE = 2.0
+_log = logging.getLogger(__name__)
 
-
-class UnconfirmedFinishError(LauncherError):
-    """The job has finished, and no coordinator has said so."""
-
-    exit_code = ExitCode.FINISHED
+# A lost coordinator is not mentioned for this long: a takeover is over before it is worth a line.
+_QUIET_PERIOD = 2.0
+_SHORTEST_RECHECK = 0.1
+_SERVER_NAMES = {EtcdSettings: "etcd", DaemonEndpoint: "the daemon"}
+_WAIT_LONGER = "--rdzv-conf join_timeout=SECONDS waits longer."
 
 
 class Deadlines:
+    """Enforces the grace period and the join timeout. Times are from `time.monotonic`."""
+
     def __init__(
         self,
         config: LaunchConfig,
+        *,
         client: RendezvousClient,
         participant: Participant,
-        narrator: StatusReporter,
-        processes: ProcessSpawner,
+        reporter: StatusReporter,
+        spawner: ProcessSpawner,
     ) -> None:
         self._config = config
         self._client = client
-        self._processes = processes
         self._participant = participant
-        self._narrator = narrator
+        self._reporter = reporter
+        self._spawner = spawner
         self._waiting_since: float | None = None
-        # The ticket of the workers that the keeper has a deadline for.
-        self._kept = ""
+        # The ticket of the workers that the reaper has a deadline for, if any.
+        self._guarded_ticket = ""
         self._renew_at = math.inf
 
-    def check(self, group: WorkerGroup | None) -> float:
-        """Enforce the grace period and the join timeout. Returns when to check again."""
+    def enforce(self, group: WorkerGroup | None) -> float:
+        """Acts on any deadline that has passed, and returns when to call again.
+
+        Raises a `LauncherError` if the node has waited for too long.
+        """
         now = time.monotonic()
         training = group is not None and group.training
-        if self._kept and self._processes.killed_workers_of(self._kept):
-            self._narrator.overdue(self._kept)
+        if self._guarded_ticket and self._spawner.reaper_killed(self._guarded_ticket):
+            self._reporter.killed_while_frozen(self._guarded_ticket)
             self._participant.on_grace_expired()
         if self._client.stall:
-            self._narrator.stall(self._client.stall, training)
-        return min(self._check_grace(training, now), self._check_join_timeout(group, training, now))
+            self._reporter.coordinator_stalled(self._client.stall, workers_run_on=training)
+        return min(
+            self._report_disconnection(training, now),
+            self._enforce_grace_period(training, now),
+            self._enforce_join_timeout(group, training, now),
+        )
 
-    def renew_keepers_deadline(self) -> float:
-        """It enforces the grace period if this process is frozen. Returns when to renew again."""
-        spec = self._config.spec
-        work = self._participant.status.worker_group
+    def renew_reaper_deadline(self) -> float:
+        """Moves on the time at which the reaper kills the workers, should this process freeze.
+
+        Returns when to call again.
+        """
         now = time.monotonic()
-        ticket = ""
-        # No other node can take over a private job, so that may stay suspended.
-        is_private = spec.max_nodes == 1 and not self._config.flags.local_nodes
-        if work and not work.stopped and not is_private:
-            ticket = "" if work.progress is ExitProgress.ALL_SUCCEEDED else work.ticket
-        if ticket != self._kept or now >= self._renew_at:
+        ticket = self._ticket_to_guard()
+        if ticket == self._guarded_ticket and now < self._renew_at:
+            return self._renew_at
+        deadline = math.inf
+        self._renew_at = math.inf
+        if ticket:
+            spec = self._config.spec
             # Always ahead: while we run, it is we who stop the workers, and more gently.
-            limit = max(self._client.last_heard + spec.unattended_limit, now)
-            deadline = limit + spec.heartbeat_timeout if ticket else math.inf
-            self._processes.kill_workers_at(deadline, ticket)
-            self._kept = ticket
-            self._renew_at = now + spec.heartbeat_interval if ticket else math.inf
+            grace_ends = max(self._client.last_heard + spec.unattended_limit, now)
+            deadline = grace_ends + spec.heartbeat_timeout
+            self._renew_at = now + spec.heartbeat_interval
+        self._spawner.kill_workers_at(deadline, ticket)
+        self._guarded_ticket = ticket
         return self._renew_at
 
-    def _check_grace(self, training: bool, now: float) -> float:
-        client = self._client
-        spec = self._config.spec
-        deadline = math.inf
-        if client.last_error is None:
-            return deadline
-        if (
-            now < client.disconnected_since + _QUIET_TROUBLE
-            or client.last_error == client.CONNECTING
-        ):
-            deadline = max(client.disconnected_since + _QUIET_TROUBLE, now + 0.1)
-        elif not client.stall:
-            self._narrator.trouble(client.last_error, training)
-        # After a long freeze of its own, a node gets one chance to reconnect first.
-        limit = max(
-            client.last_heard + spec.unattended_limit,
-            client.disconnected_since + spec.heartbeat_timeout,
-        )
-        if training and now >= limit:
-            self._participant.on_grace_expired()
-        elif training:
-            deadline = min(deadline, limit)
-        return deadline
+    def _ticket_to_guard(self) -> str:
+        # No other node can take over from it, so it may stay suspended.
+        if self._config.is_single_node:
+            return ""
+        workers = self._participant.status.worker_group
+        if workers is None or workers.stopped or workers.progress is ExitProgress.ALL_SUCCEEDED:
+            return ""
+        return workers.ticket
 
-    def _check_join_timeout(self, group: WorkerGroup | None, training: bool, now: float) -> float:
-        trouble = self._client.stall or self._client.last_error
-        directive = self._participant.directive
-        wait = directive.wait if directive else None
-        if training or (directive and trouble is None and _job_is_running(directive)):
-            self._waiting_since = None
-        elif trouble is not None or (wait and wait.short_of_nodes):
-            self._waiting_since = self._waiting_since or now
-            if now < (deadline := self._waiting_since + self._config.flags.rdzv_conf.join_timeout):
-                return deadline
-            if trouble != self._client.CONNECTING:
-                if group and trouble:
-                    self._narrator.unreported(group.failures)
-                raise self._give_up(wait.reason if wait else "")
+    def _report_disconnection(self, training: bool, now: float) -> float:
+        client = self._client
+        if client.last_error is None:
+            return math.inf
+        quiet_until = client.disconnected_since + _QUIET_PERIOD
+        if now < quiet_until or client.last_error == client.CONNECTING:
+            return max(quiet_until, now + _SHORTEST_RECHECK)
+        if not client.stall:
+            self._reporter.coordinator_unreachable(client.last_error, workers_run_on=training)
         return math.inf
 
-    def _give_up(self, waiting_for: str) -> LauncherError:
+    def _enforce_grace_period(self, training: bool, now: float) -> float:
         client = self._client
-        meeting = self._config.rendezvous
+        if client.last_error is None or not training:
+            return math.inf
+        spec = self._config.spec
+        deadline = max(
+            client.last_heard + spec.unattended_limit,
+            # After a long freeze of its own, a node gets one chance to reconnect first.
+            client.disconnected_since + spec.heartbeat_timeout,
+        )
+        if now < deadline:
+            return deadline
+        _log.debug("the grace period is over, with no coordinator: %s", client.last_error)
+        self._participant.on_grace_expired()
+        return math.inf
+
+    def _enforce_join_timeout(self, group: WorkerGroup | None, training: bool, now: float) -> float:
+        error = self._client.stall or self._client.last_error
+        directive = self._participant.directive
+        if training or (directive and error is None and _job_is_running(directive)):
+            self._waiting_since = None
+            return math.inf
+        wait = directive.wait if directive else None
+        if error is None and not (wait and wait.short_of_nodes):
+            return math.inf
+
+        if self._waiting_since is None:
+            self._waiting_since = now
+        deadline = self._waiting_since + self._config.flags.rdzv_conf.join_timeout
+        if now < deadline:
+            return deadline
+        # The attempt that is under way may yet succeed, or tell why not.
+        if error == self._client.CONNECTING:
+            return math.inf
+        if error is None:
+            raise self._too_few_nodes(wait.reason if wait else "")
+        if group:
+            self._reporter.say_own_failure(group.failures)
+        raise self._no_coordinator()
+
+    def _too_few_nodes(self, waiting_for: str) -> LauncherError:
+        rendezvous = self._config.rendezvous
         waited = seconds(self._config.flags.rdzv_conf.join_timeout)
-        longer = "--rdzv-conf join_timeout=SECONDS waits longer."
-        if client.stall:
-            why = client.stall
+        advice = rendezvous.advice or "Check that the others have the same --rdzv-id and endpoint."
+        return GaveUpError(
+            f"job {rendezvous.job} gave up after {waited} of {waiting_for}. {advice} {_WAIT_LONGER}"
+        )
+
+    def _no_coordinator(self) -> LauncherError:
+        job = self._config.rendezvous.job
+        endpoint = self._config.rendezvous.endpoint
+        if self._client.stall:
+            why = self._client.stall
             advice = "Check the space and health of etcd, or the daemon's disk."
-        elif client.last_error is not None:
-            servers = {EtcdSettings: "etcd", DaemonEndpoint: "the daemon"}
-            server = servers.get(type(meeting.endpoint), "a launcher")
-            why = f"cannot reach the coordinator at {meeting.endpoint}: {client.last_error}"
+        else:
+            server = _SERVER_NAMES.get(type(endpoint), "a launcher")
+            why = f"cannot reach the coordinator at {endpoint}: {self._client.last_error}"
             advice = (
                 f"Check the address, that {server} runs on that machine, and that no firewall is "
                 "between."
             )
-        else:
-            advice = meeting.advice or "Check that the others have the same --rdzv-id and endpoint."
-            return GaveUpError(
-                f"job {meeting.job} gave up after {waited} of {waiting_for}. {advice} {longer}"
-            )
         if self._participant.finished_last:
             return UnconfirmedFinishError(
-                f"every worker of job {meeting.job} has exited 0, but that is not recorded: {why}."
+                f"every worker of job {job} has exited 0, but that is not recorded: {why}."
             )
-        finished = "this node's workers all exited 0, but whether the other nodes' did is unknown; "
-        return GaveUpError(
-            f"{finished if self._participant.finished else ''}gave up after {waited}: {why}. "
-            f"{advice} {longer}"
-        )
+        waited = seconds(self._config.flags.rdzv_conf.join_timeout)
+        message = f"gave up after {waited}: {why}. {advice} {_WAIT_LONGER}"
+        if self._participant.finished:
+            message = (
+                "this node's workers all exited 0, but whether the other nodes' did is unknown; "
+                + message
+            )
+        return GaveUpError(message)
 
 
 def _job_is_running(directive: Directive) -> bool:

@@ -13,7 +13,8 @@ class Part:
 # By the marker that picks each one's tests. Together they are a short cross-section.
 PARTS = {
     "any_stack": Part(
-        "Python", ("tests/stacks/test_launcher.py", "tests/unit/launcher/test_import_plan.py")
+        "Python",
+        ("tests/stacks/test_launcher.py", "tests/unit/launcher/forkserver/test_import_plan.py"),
     ),
     "torch_stack": Part(
         "torch 2.4 or later",

@@ -277,10 +277,10 @@ class Cluster:
                 return
             hello = json.loads(first)
             process = psutil.Process(hello["pid"])
-            keepers = [
+            reapers = [
                 p for p in process.parents() if "elastic.launcher.process.reaper" in p.cmdline()
             ]
-            launcher = keepers[0].ppid() if keepers else 0
+            launcher = reapers[0].ppid() if reapers else 0
             worker = Worker(
                 self, connection, process, launcher, hello["argv"], hello["environment"]
             )

@@ -7,14 +7,12 @@ import signal
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING
+from typing import IO
 
 from elastic.concurrency.exits import KEPT_BYTES, OutputTail, ProcessExit
 from elastic.descriptors import memfd_create
 from elastic.launcher.process import spawn_server
-
-if TYPE_CHECKING:
-    from elastic.launcher.process.spawner import ChildProcess
+from elastic.launcher.process.spawn_client import ChildProcess
 
 # New workers have the machine to themselves for this long.
 _HEAD_START = 2.0
@@ -24,7 +22,7 @@ _EXIT_TIMEOUT = 1.0
 
 @dataclass
 class _Standby:
-    child: "ChildProcess"
+    child: ChildProcess
     channel: socket.socket
     output: OutputTail
     # Its stderr during imports, which it prints once it is a worker.
@@ -47,7 +45,7 @@ class StandbyPool:
         modules: Sequence[str],
         variables: Sequence[dict[str, str]],
         *,
-        fork: Callable[[spawn_server.Message, Sequence[int]], Awaitable["ChildProcess"]],
+        fork: Callable[[spawn_server.Message, Sequence[int]], Awaitable[ChildProcess]],
         say: Callable[[str], None],
         timeout: float,
     ) -> None:
@@ -93,7 +91,7 @@ class StandbyPool:
 
     def wake(
         self, local_rank: int, request: spawn_server.Message, fds: Sequence[int]
-    ) -> "ChildProcess | None":
+    ) -> ChildProcess | None:
         if (standby := self._waiting.get(local_rank)) is None:
             return None
         try:

@@ -1,61 +1,72 @@
-"""A node that has been set aside: its cool-down, and then its health command."""
+"""Brings back a node that was set aside: after its cool-down, once its health command passes."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 
 from elastic.formatting import seconds
 from elastic.launcher.config.node import LaunchConfig
-from elastic.launcher.process.spawner import ProcessSpawner, run_errand
+from elastic.launcher.process.spawner import ProcessSpawner
 from elastic.rendezvous.protocol.messages import QuarantineEntry
+
+_log = logging.getLogger(__name__)
 
 _SHORTEST_RETRY = 1.0
 
 
 class QuarantineCheck:
+    """Checks this node's health in the background, while the coordinator has it set aside."""
+
     def __init__(
         self,
         config: LaunchConfig,
-        processes: ProcessSpawner,
+        spawner: ProcessSpawner,
+        *,
         say: Callable[[str], None],
-        report: Callable[[str, str], None],
+        on_result: Callable[[str, str], None],
     ) -> None:
-        """`report` takes the quarantine's ticket, and what is still wrong, if anything."""
-        self._config = config
-        self._processes = processes
+        """`on_result` takes the quarantine's ticket, and what is still wrong, if anything."""
+        self._command = config.flags.health_command
+        self._conf = config.flags.rdzv_conf
+        self._spawner = spawner
         self._say = say
-        self._report = report
+        self._on_result = on_result
         self._entry: QuarantineEntry | None = None
         self._task: asyncio.Task[None] | None = None
 
-    def follow(self, entry: QuarantineEntry | None) -> None:
-        if entry != self._entry:
-            if self._task is not None:
-                self._task.cancel()
-            self._entry = entry
-            self._task = asyncio.create_task(self._serve(entry.ticket)) if entry else None
+    def set_entry(self, entry: QuarantineEntry | None) -> None:
+        """Starts checking for a new entry of this node's, or stops if there is none."""
+        if entry == self._entry:
+            return
+        _log.debug("this node's quarantine is now %s", entry)
+        if self._task is not None:
+            self._task.cancel()
+        self._entry = entry
+        self._task = asyncio.create_task(self._check_until_healthy(entry.ticket)) if entry else None
 
-    def check(self) -> None:
+    def raise_if_failed(self) -> None:
+        """Raises the error of the background task, if it has ended with one."""
         if self._task is not None and self._task.done():
             self._task.result()
 
-    async def _serve(self, ticket: str) -> None:
-        cool_down = self._config.flags.rdzv_conf.cool_down
-        said = ""
-        await asyncio.sleep(cool_down)
-        while problem := await self._examine():
-            self._report(ticket, problem)
-            if problem != said:
+    async def _check_until_healthy(self, ticket: str) -> None:
+        last_problem = ""
+        await asyncio.sleep(self._conf.cool_down)
+        while True:
+            problem = await self._find_problem()
+            self._on_result(ticket, problem)
+            if not problem:
+                self._say("is no longer set aside")
+                return
+            if problem != last_problem:
                 self._say(f"stays set aside: {problem}")
-            said = problem
-            await asyncio.sleep(max(cool_down, _SHORTEST_RETRY))
-        self._report(ticket, "")
-        self._say("is no longer set aside")
+            last_problem = problem
+            await asyncio.sleep(max(self._conf.cool_down, _SHORTEST_RETRY))
 
-    async def _examine(self) -> str:
-        if not self._config.flags.health_command:
+    async def _find_problem(self) -> str:
+        if not self._command:
             return ""
-        timeout = self._config.flags.rdzv_conf.health_timeout
-        ending = await run_errand(self._processes, self._config.flags.health_command, timeout)
+        ending = await self._spawner.run_command(self._command, self._conf.health_timeout)
         if ending is None:
-            return f"its health command did not end in {seconds(timeout)}"
+            return f"its health command did not end in {seconds(self._conf.health_timeout)}"
         return f"its health command {ending.summary()}" if ending.code else ""

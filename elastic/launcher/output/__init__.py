@@ -1,1 +1,1 @@
-"""What a launcher writes: its messages, the workers' logs and events."""
+"""Writes all that a launcher puts out: its messages, the workers' logs, and `--events`."""

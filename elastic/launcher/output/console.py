@@ -1,4 +1,4 @@
-"""All that a launcher writes, on one thread for the screen and one for files.
+"""Does all of a launcher's writing, on one thread for the screen and one for files.
 
 A paused terminal, a full pipe or a slow disk holds up the workers that write to it, but never
 the heartbeats.
@@ -8,203 +8,156 @@ import asyncio
 import contextlib
 import functools
 import json
+import logging
 import os
-import queue
-import re
 import select
-import threading
 from collections.abc import Callable
 
+from elastic.concurrency.threads import SerialExecutor
 from elastic.formatting import seconds
+from elastic.launcher.errors import ERROR_PREFIX
+from elastic.launcher.output.lines import Screen
 
-# MERGED
-# Many workers' bytes on one screen: whole lines, a prefix on each, and progress bars in place.
+_log = logging.getLogger(__name__)
 
-
-_LONGEST_HELD = 1 << 20
-# Where a line begins or is drawn again, if anything follows.
-_LINE_START = re.compile(rb"(?<=\n)(?=[^\r])|(?<=\r)(?=[^\r\n])")
-
-
-class LineBuffer:
-    """Holds one stream's bytes back until their line is whole, or is a progress bar."""
-
-    def __init__(self) -> None:
-        self._held = b""
-        self._showing_line = False
-
-    @property
-    def holding(self) -> bool:
-        return bool(self._held)
-
-    def feed(self, data: bytes) -> bytes:
-        lines, newline, rest = (self._held + data).rpartition(b"\n")
-        continued = self._showing_line and not newline
-        self._showing_line = continued or b"\r" in rest or len(rest) > _LONGEST_HELD
-        if self._showing_line:
-            self._held = b""
-            return lines + newline + rest
-        self._held = rest
-        return lines + newline
-
-    def release(self) -> bytes:
-        """Give up waiting for the end of the line, as for a prompt."""
-        held = self._held
-        self._held = b""
-        self._showing_line |= bool(held)
-        return held
-
-
-class Screen:
-    """Knows who has left a line open, so that nobody else writes into it."""
-
-    def __init__(self, terminal: bool) -> None:
-        self._terminal = terminal
-        self._owner: object = None
-        self._at_column_zero = True
-        self._bar = False
-
-    def render(self, source: object, prefix: bytes, data: bytes) -> bytes:
-        start = b""
-        fresh = self._at_column_zero
-        if self._owner not in (None, source):
-            # Bars of several ranks take turns on one line of a terminal.
-            overwrite = self._terminal and self._bar and b"\r" in data.partition(b"\n")[0][:-1]
-            start = b"\r\x1b[K" if overwrite else b"\n"
-            fresh = True
-        elif self._owner is source and data.startswith((b"\n", b"\r")):
-            fresh = False
-
-        parts = _LINE_START.split(data)
-        for index, part in enumerate(parts):
-            begins_line = index > 0 or fresh
-            # torch puts the same prefix on its tracebacks.
-            if begins_line and part != b"\r" and not part.startswith(prefix):
-                parts[index] = prefix + part
-        last_line = data.rpartition(b"\n")[2]
-        self._owner = source if last_line else None
-        self._bar = b"\r" in last_line
-        self._at_column_zero = data.endswith((b"\n", b"\r"))
-        return start + b"".join(parts)
-
-    def end_line(self, source: object) -> bytes:
-        return self.render(source, b"", b"\n") if self._owner is source else b""
-
-
+STDOUT = 1
+STDERR = 2
 _BACKLOG_LIMIT = 1 << 20
 
 
-class _Lane:
-    """Jobs that may block, run in order."""
+class _WriteQueue:
+    """Runs writes in order on a thread, and counts their bytes."""
 
     def __init__(self, name: str) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], int]] = queue.SimpleQueue()
+        # The launcher must be able to say that the machine has run out of processes.
+        self._executor = SerialExecutor(name, keeps_thread=True)
         # Each is written by one thread only.
-        self.queued = self.done = 0
-        threading.Thread(target=self._work, name=name, daemon=True).start()
+        self.submitted = 0
+        self.written = 0
+
+    @property
+    def backlog(self) -> int:
+        return self.submitted - self.written
 
     def submit(self, job: Callable[[], object], size: int = 0) -> None:
-        self.queued += size
-        self._jobs.put((job, size))
+        self.submitted += size
+        self._executor.submit(functools.partial(self._run, job, size))
 
-    def _work(self) -> None:
-        while True:
-            job, size = self._jobs.get()
-            # A reader that has gone, as after `| head`, is no reason to stop training.
-            with contextlib.suppress(OSError, RuntimeError):
-                job()
-            self.done += size
+    def _run(self, job: Callable[[], object], size: int) -> None:
+        try:
+            job()
+        # A reader that has gone, as after `| head`, is no reason to stop training. And the event
+        # loop that a job reports to may have closed.
+        except (OSError, RuntimeError) as error:
+            _log.debug("a write failed: %s", error)
+        except Exception:
+            _log.exception("a write broke")
+        self.written += size
 
 
 class Console:
+    """Shows messages and workers' output, and writes files, without blocking the event loop."""
+
     def __init__(self, relay: int | None = None) -> None:
         """With `relay`, our own messages go to the launcher that started this node."""
         self._relay = relay
         self._loop = asyncio.get_running_loop()
-        self._screen = _Lane("screen")
-        self._files = _Lane("files")
-        self._when_drained: list[Callable[[], None]] = []
-        out = Screen(os.isatty(1))
-        shared = os.path.samestat(os.fstat(1), os.fstat(2))
-        self._screens = {1: out, 2: out if shared else Screen(os.isatty(2))}
+        self._screen_queue = _WriteQueue("screen")
+        self._file_queue = _WriteQueue("files")
+        self._drain_callbacks: list[Callable[[], None]] = []
+        stdout = Screen(os.isatty(STDOUT))
+        is_shared = os.path.samestat(os.fstat(STDOUT), os.fstat(STDERR))
+        self._screens = {STDOUT: stdout, STDERR: stdout if is_shared else Screen(os.isatty(STDERR))}
 
     @property
     def congested(self) -> bool:
-        return self._backlog > _BACKLOG_LIMIT
-
-    @property
-    def _backlog(self) -> int:
-        return sum(lane.queued - lane.done for lane in (self._screen, self._files))
-
-    def when_drained(self, callback: Callable[[], None]) -> None:
-        if not self._when_drained:
-            tell = functools.partial(self._loop.call_soon_threadsafe, self._drained)
-            after_files = functools.partial(self._screen.submit, tell)
-            self._files.submit(lambda: self._loop.call_soon_threadsafe(after_files))
-        self._when_drained.append(callback)
+        """Whether so much is waiting to be written that workers' output should be left unread."""
+        return self._screen_queue.backlog + self._file_queue.backlog > _BACKLOG_LIMIT
 
     def say(self, text: str, prefix: str = "[elastic] ") -> None:
-        if (relay := self._relay) is not None:
-            line = json.dumps([text, prefix]).encode() + b"\n"
-            self._screen.submit(lambda: write_lines(relay, line), len(line))
+        """Shows a message of the launcher's own."""
+        if self._relay is None:
+            data = f"{text}\n".encode(errors="backslashreplace")
+            self.show(STDERR, source=self, prefix=prefix.encode(), data=data)
         else:
-            self.show(2, self, prefix.encode(), f"{text}\n".encode(errors="backslashreplace"))
+            self._write(self._relay, json.dumps([text, prefix]).encode() + b"\n")
 
-    def show(self, fd: int, source: object, prefix: bytes, data: bytes) -> None:
+    def say_threadsafe(self, text: str) -> None:
+        """Does `say` from another thread, such as in a job of `submit`."""
+        self._loop.call_soon_threadsafe(self.say, text)
+
+    def show(self, fd: int, *, source: object, prefix: bytes, data: bytes) -> None:
+        """Shows output on stdout or stderr, apart from the lines of any other `source`."""
         if data:
             self._write(fd, self._screens[fd].render(source, prefix, data))
 
     def end_line(self, fd: int, source: object) -> None:
+        """Ends the line that `source` has left open, if any."""
         self._write(fd, self._screens[fd].end_line(source))
 
     def submit(self, job: Callable[[], object], size: int = 0) -> None:
-        """Run a job on files, in order with the others."""
-        self._files.submit(job, size + 1)
+        """Runs a job that writes `size` bytes to a file, in order with the others."""
+        # One more, so that `flush` sees progress in a job with no bytes.
+        self._file_queue.submit(job, size + 1)
 
-    def say_from_job(self, text: str) -> None:
-        self._loop.call_soon_threadsafe(self.say, text)
+    def when_drained(self, callback: Callable[[], None]) -> None:
+        """Calls back once all that was submitted so far has been written."""
+        if not self._drain_callbacks:
+            self._after(self._file_queue, lambda: self._after(self._screen_queue, self._on_drained))
+        self._drain_callbacks.append(callback)
 
-    async def flush(self, patience: float, patience_with_files: float) -> None:
-        """Gives up on a reader, and on files, that take nothing for so many seconds."""
-        if not await self._drain(self._files, patience_with_files):
-            stalled = f"their storage took nothing for {seconds(patience_with_files)}"
-            self.say(f"the log and event files are incomplete: {stalled}.", "elastic-run: ")
-        if not await self._drain(self._screen, patience) and select.select([], [2], [], 0)[1]:
-            lost = f"up to {self._screen.queued - self._screen.done:,} bytes of output are lost"
+    async def flush(self, screen_timeout: float, *, file_timeout: float) -> None:
+        """Waits for all to be written. Gives up on what takes nothing for so many seconds."""
+        files_done = await self._drain(self._file_queue, file_timeout)
+        if not files_done:
+            stalled = f"their storage took nothing for {seconds(file_timeout)}"
+            self.say(f"the log and event files are incomplete: {stalled}.", ERROR_PREFIX)
+        screen_done = await self._drain(self._screen_queue, screen_timeout)
+        if screen_done:
+            return
+        _, writable, _ = select.select([], [STDERR], [], 0)
+        if writable:
+            lost = f"up to {self._screen_queue.backlog:,} bytes of output are lost"
+            message = f"{ERROR_PREFIX}{lost}: none was taken for {seconds(screen_timeout)}.\n"
+            # There is nowhere else to say it.
             with contextlib.suppress(OSError):
-                os.write(
-                    2, f"elastic-run: {lost}: none was taken for {seconds(patience)}.\n".encode()
-                )
+                os.write(STDERR, message.encode())
 
-    async def _drain(self, lane: _Lane, patience: float) -> bool:
-        """Returns whether the lane has done its jobs, and not stood still for that long."""
+    async def _drain(self, queue: _WriteQueue, timeout: float) -> bool:
+        """Returns True once the queue is empty, or False if it stands still for `timeout`."""
         drained = asyncio.Event()
-        lane.submit(lambda: self._loop.call_soon_threadsafe(drained.set))
-        done = -1
-        while not drained.is_set() and lane.done != done:
-            done = lane.done
+        self._after(queue, drained.set)
+        while True:
+            written_before = queue.written
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(drained.wait(), patience)
-        return drained.is_set()
+                await asyncio.wait_for(drained.wait(), timeout)
+            if drained.is_set() or queue.written == written_before:
+                return drained.is_set()
+
+    def _after(self, queue: _WriteQueue, callback: Callable[[], None]) -> None:
+        """Calls back on the event loop, after the jobs that are in the queue now."""
+        queue.submit(lambda: self._loop.call_soon_threadsafe(callback))
 
     def _write(self, fd: int, data: bytes) -> None:
         if data:
-            self._screen.submit(lambda: write_lines(fd, data), len(data))
+            self._screen_queue.submit(lambda: _write_lines(fd, data), len(data))
 
-    def _drained(self) -> None:
-        callbacks = self._when_drained
-        self._when_drained = []
+    def _on_drained(self) -> None:
+        callbacks = self._drain_callbacks
+        self._drain_callbacks = []
         for callback in callbacks:
             callback()
 
 
-def write_lines(fd: int, data: bytes) -> None:
-    """In pieces that end with a line and that a pipe keeps whole, since nodes may share one."""
+def _write_lines(fd: int, data: bytes) -> None:
+    """Writes pieces that end with a line and that a pipe keeps whole, since nodes may share one."""
     start = 0
     while start < len(data):
-        end = data.rfind(b"\n", start, start + select.PIPE_BUF) + 1
-        if not end or len(data) - start <= select.PIPE_BUF:
-            end = data.find(b"\n", start + select.PIPE_BUF) + 1 or len(data)
+        limit = start + select.PIPE_BUF
+        end = data.rfind(b"\n", start, limit) + 1
+        if not end or len(data) <= limit:
+            # One line that is too long for that, or all the rest.
+            end = data.find(b"\n", limit) + 1 or len(data)
         try:
             start += os.write(fd, data[start:end])
         except BlockingIOError:

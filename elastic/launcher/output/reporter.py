@@ -1,10 +1,11 @@
-"""What a launcher tells its user about the job. It is quiet until something happens."""
+"""Tells the user, and `--events`, what happens to the job. It is quiet until something does."""
 
 import json
 from pathlib import Path
 
 from elastic.formatting import count, seconds
 from elastic.launcher.config.node import LaunchConfig
+from elastic.launcher.errors import ERROR_PREFIX
 from elastic.launcher.output.console import Console
 from elastic.launcher.output.events import EventLog, ProgressEvents
 from elastic.mesh import MeshSpec
@@ -22,158 +23,181 @@ from elastic.rendezvous.protocol.messages import (
 
 
 class StatusReporter:
+    """Turns the coordinator's messages and the agent's own findings into lines and events."""
+
     def __init__(self, config: LaunchConfig, node_name: str, console: Console) -> None:
         self._config = config
         self._node_name = node_name
         self._console = console
-        self._events = (
-            EventLog(config.flags.events, config.rendezvous.job, console)
-            if config.flags.events
-            else None
-        )
+        self._events: EventLog | None = None
+        if config.flags.events:
+            self._events = EventLog(config.flags.events, config.rendezvous.job, console)
         self._progress: ProgressEvents | None = None
-        self._last = Directive(JobState(run=""))
-        self._trouble: str | None = None
-        self._failure: Failure | None = None
-        self._heard: set[str] = set()
-        self._own_leave = ""
+        self._last_directive = Directive(JobState(run=""))
+        self._last_failure: Failure | None = None
+        # What we last said was wrong with the coordinator, while it still is.
+        self._coordinator_problem: str | None = None
+        self._said_keys: set[str] = set()
+        self._own_leave_message = ""
 
-    def directive(self, directive: Directive) -> None:
-        last = self._last
-        self._last = directive
+    # From the coordinator
+
+    def on_directive(self, directive: Directive) -> None:
+        """Says what has changed since the last directive."""
+        previous = self._last_directive
+        self._last_directive = directive
         record = directive.record
-        generation = directive.record.generation
-        if self._trouble is not None and last.record.run:
+        if self._coordinator_problem is not None and previous.record.run:
             self._console.say("the coordinator is back")
-        self._trouble = None
+        self._coordinator_problem = None
 
-        is_new = generation != last.record.generation
-        if generation and is_new and not (record.halt or record.settled):
-            self._announce(generation, first=last.record.generation is None)
-        if generation and record.halt and not record.settled:
-            key = f"{generation.ticket}/{record.halt.reason}"
-            self._say_once(
-                f"{record.run}/stop" if record.halt == STOP_ORDER else key, record.halt.reason
-            )
-        if directive.wait and directive.wait != last.wait:
-            reason = directive.wait.reason
-            if directive.wait.short_of_nodes:
-                limit = seconds(self._config.flags.rdzv_conf.join_timeout)
-                self._console.say(
-                    f"{reason} (job {self._config.rendezvous.job}, for up to {limit})"
-                )
+        generation = record.generation
+        if generation and not record.settled:
+            if record.halt == STOP_ORDER:
+                self._say_stop_order(record)
+            elif record.halt:
+                self._say_once(f"{generation.ticket}/{record.halt.reason}", record.halt.reason)
+            elif generation != previous.record.generation:
+                self._announce(generation, record, is_first=previous.record.generation is None)
+        wait = directive.wait
+        if wait and wait != previous.wait:
+            if wait.short_of_nodes:
+                job = self._config.rendezvous.job
+                self._console.say(f"{wait.reason} (job {job}, for up to {self._join_timeout()})")
             elif directive.assignment is None:
-                self.of_self(f"is {reason}")
-        if record.outcome and self._events:
-            outcome = record.outcome.name.lower()
-            self._events.write("end", f"{record.run}/end", outcome=outcome)
+                self.say_about_node(f"is {wait.reason}")
+        if record.outcome:
+            self.write_event("end", f"{record.run}/end", {"outcome": record.outcome.name.lower()})
 
-    def notice(self, notice: JobEvent) -> None:
+    def on_job_event(self, event: JobEvent) -> None:
+        """Writes the event, and says it if it is a failure or the coordinator wants it said."""
         if self._events:
-            self._events.notice(notice)
-        if notice.failure:
-            self._failure = notice.failure
-            lines = [_describe(notice.failure)]
-            if notice.followers:
-                lines.append(f"{notice.followers} failed after it")
-            if not notice.failure.lasting:
-                self._say_once(notice.id, "\n".join(lines))
-        elif notice.loud:
-            self._say_once(notice.id, notice.reason)
+            self._events.write_job_event(event)
+        if event.failure is None:
+            if event.loud:
+                self._say_once(event.id, event.reason)
+            return
+        self._last_failure = event.failure
+        # One that no restart can cure ends the job, and `job_ended` shows it.
+        if not event.failure.lasting:
+            text = _describe(event.failure)
+            if event.followers:
+                text += f"\n{event.followers} failed after it"
+            self._say_once(event.id, text)
 
-    def workers_start(self, generation: Generation, page: str) -> None:
-        """`page` is the first worker's, as its variable names it."""
+    def job_ended(self, record: JobState) -> None:
+        """Says why the job has ended, unless it has finished."""
+        if record.outcome is Outcome.STOPPED:
+            self._say_stop_order(record)
+        if record.outcome is not Outcome.FAILED:
+            return
+        failure = self._last_failure
+        cause = record.halt.reason if record.halt else "a worker failed"
+        limit = self._config.spec.max_restarts
+        if failure and failure.lasting:
+            why = failure.traceback
+        elif limit:
+            why = f"{cause}, and --max-restarts {limit} is spent."
+        else:
+            why = f"{cause}, and --max-restarts is 0."
+        self._console.say(f"the job failed: {why}", ERROR_PREFIX)
+        if failure:
+            self._write_error_file(cause, failure)
+
+    # From this node
+
+    def workers_started(self, generation: Generation, page_variable: str) -> None:
+        """Begins the `progress` events, from the first worker's page."""
         if self._events:
-            self._progress = ProgressEvents(self._events, generation, page)
+            self._progress = ProgressEvents(self._events, generation, page_variable)
 
     def workers_ended(self) -> None:
+        """Writes the generation's final `progress` event."""
         if self._progress:
             self._progress.close()
             self._progress = None
 
-    def trouble(self, why: str, workers_run_on: bool) -> None:
-        then = f"the workers run on for up to {seconds(self._config.spec.unattended_limit)}"
-        why = f"cannot reach the coordinator at {self._config.rendezvous.endpoint}: {why}"
-        self._say_trouble(why, then if workers_run_on else None)
+    def coordinator_unreachable(self, why: str, *, workers_run_on: bool) -> None:
+        """Says, once for each reason, that the coordinator cannot be reached."""
+        problem = f"cannot reach the coordinator at {self._config.rendezvous.endpoint}: {why}"
+        meanwhile = f"the workers run on for up to {seconds(self._config.spec.unattended_limit)}"
+        self._say_coordinator_problem(problem, meanwhile if workers_run_on else None)
 
-    def stall(self, why: str, workers_run_on: bool) -> None:
-        self._say_trouble(why, "the workers run on" if workers_run_on else None)
+    def coordinator_stalled(self, why: str, *, workers_run_on: bool) -> None:
+        """Says, once for each reason, that the coordinator answers but cannot go on."""
+        self._say_coordinator_problem(why, "the workers run on" if workers_run_on else None)
 
-    def overdue(self, ticket: str) -> None:
+    def killed_while_frozen(self, ticket: str) -> None:
+        """Says that the reaper has killed that generation's workers."""
         text = "this launcher was frozen past the grace period, so its workers were killed"
         self._say_once(f"{ticket}/overdue", text)
 
-    def say(self, text: str) -> None:
-        self._console.say(text)
-
-    def event(self, kind: str, event_id: str, fields: dict[str, object]) -> None:
-        if self._events:
-            self._events.write(kind, event_id, **fields)
-
-    def of_self(self, predicate: str) -> None:
-        self._console.say(f"{self._node_name} {predicate}")
-
     def leaving(self, why: str) -> None:
-        self._own_leave = f"{self._node_name} is leaving ({why})"
-        self._console.say(self._own_leave)
+        """Says that this node is leaving, which is then not repeated for the coordinator."""
+        self._own_leave_message = f"{self._node_name} is leaving ({why})"
+        self._console.say(self._own_leave_message)
 
-    def unreported(self, failures: tuple[Failure, ...]) -> None:
-        """With the coordinator away, this node's own failures are all there is to tell."""
+    def say_own_failure(self, failures: tuple[Failure, ...]) -> None:
+        """Shows this node's first failure, which with the coordinator away is all there is."""
         if failures:
             self._console.say(_describe(failures[0]))
 
-    def end(self, record: JobState) -> None:
-        if record.outcome is Outcome.STOPPED:
-            self._say_once(f"{record.run}/stop", STOP_ORDER.reason)
-        if record.outcome is not Outcome.FAILED:
-            return
-        limit = self._config.spec.max_restarts
-        cause = record.halt.reason if record.halt else "a worker failed"
-        spent = f"--max-restarts {limit} is spent" if limit else "--max-restarts is 0"
-        why = f"{cause}, and {spent}."
-        if self._failure and self._failure.lasting:
-            why = self._failure.traceback
-        self._console.say(f"the job failed: {why}", prefix="elastic-run: ")
-        path = self._config.environment.get("TORCHELASTIC_ERROR_FILE")
-        if path and self._failure:
-            # For a scheduler that wraps the launcher, in the format of torch's `@record`.
-            details = {
-                "py_callstack": self._failure.traceback,
-                "timestamp": str(int(self._failure.time)),
-            }
-            message = {"message": cause, "extraInfo": details, "errorCode": self._failure.exit_code}
-            text = json.dumps({"message": message})
-            self._console.submit(lambda: Path(path).write_text(text, encoding="utf-8"))
+    def say_about_node(self, predicate: str) -> None:
+        """Says a sentence whose subject is this node."""
+        self._console.say(f"{self._node_name} {predicate}")
 
-    def _announce(self, generation: Generation, first: bool) -> None:
-        config = self._config
-        if first and config.spec.max_nodes == 1:
+    def write_event(self, kind: str, event_id: str, fields: dict[str, object]) -> None:
+        """Writes an event, if there is an `--events` file."""
+        if self._events:
+            self._events.write(kind, event_id, fields)
+
+    def _announce(self, generation: Generation, record: JobState, *, is_first: bool) -> None:
+        spec = self._config.spec
+        if is_first and spec.max_nodes == 1:
             return
-        mesh = MeshSpec.parse(generation.mesh).resolve(generation.world_size)
         line = f"generation {generation.number}: {count(generation.nodes, 'node')}"
-        line += f", {mesh.describe()}" if mesh else ""
-        if spent := self._last.record.restarts_spent:
-            line += f"; {spent} of {count(config.spec.max_restarts, 'restart')} spent"
+        mesh = MeshSpec.parse(generation.mesh).resolve(generation.world_size)
+        if mesh:
+            line += f", {mesh.describe()}"
+        if record.restarts_spent:
+            line += f"; {record.restarts_spent} of {count(spec.max_restarts, 'restart')} spent"
         self._console.say(line)
-        endpoint = config.rendezvous.endpoint
-        embedded = bool(self._last.record.host_id)
-        if first and embedded and isinstance(endpoint, NetworkEndpoint) and not endpoint.private:
+        endpoint = self._config.rendezvous.endpoint
+        spans_machines = isinstance(endpoint, NetworkEndpoint) and not endpoint.private
+        is_embedded = bool(record.host_id)
+        if is_first and is_embedded and spans_machines:
             self._console.say(
                 f"the coordinator is at {endpoint}; if that machine is lost, the job waits for it "
                 "to come back. With etcd or elastic-rendezvous, any node may be lost"
             )
 
-    def _say_trouble(self, why: str, then: str | None) -> None:
-        if why != self._trouble:
-            self._trouble = why
-            then = then or f"waiting for up to {seconds(self._config.flags.rdzv_conf.join_timeout)}"
-            self._console.say(f"{why}; {then}")
+    def _write_error_file(self, cause: str, failure: Failure) -> None:
+        """Leaves the cause for a scheduler that wraps the launcher, as torch's `@record` would."""
+        path = self._config.environment.get("TORCHELASTIC_ERROR_FILE")
+        if not path:
+            return
+        details = {"py_callstack": failure.traceback, "timestamp": str(int(failure.time))}
+        message = {"message": cause, "extraInfo": details, "errorCode": failure.exit_code}
+        text = json.dumps({"message": message})
+        self._console.submit(lambda: Path(path).write_text(text, encoding="utf-8"))
+
+    def _say_coordinator_problem(self, problem: str, meanwhile: str | None) -> None:
+        if problem != self._coordinator_problem:
+            self._coordinator_problem = problem
+            meanwhile = meanwhile or f"waiting for up to {self._join_timeout()}"
+            self._console.say(f"{problem}; {meanwhile}")
+
+    def _say_stop_order(self, record: JobState) -> None:
+        self._say_once(f"{record.run}/stop", STOP_ORDER.reason)
 
     def _say_once(self, key: str, text: str) -> None:
-        """A new coordinator may repeat what the last one said."""
-        if key not in self._heard and text != self._own_leave:
-            self._heard.add(key)
+        # A new coordinator may repeat what the last one said.
+        if key not in self._said_keys and text != self._own_leave_message:
+            self._said_keys.add(key)
             self._console.say(text)
+
+    def _join_timeout(self) -> str:
+        return seconds(self._config.flags.rdzv_conf.join_timeout)
 
 
 def _describe(failure: Failure) -> str:

@@ -1,1 +1,1 @@
-"""What a node runs on: its devices, its scheduler and its cloud."""
+"""Adapts to what a node runs on: its devices, its scheduler and its cloud."""

@@ -1,5 +1,10 @@
-"""Counts the devices that workers will see, by each vendor's rules and with no framework."""
+"""Counts the devices that workers will see, by each vendor's rules and with no framework.
 
+NVIDIA's are listed by `nvidia-smi` and not through NVML: a broken driver hangs or crashes the
+process that calls it, and that must not be the agent. `root` stands in for `/` in tests.
+"""
+
+import logging
 import os
 import re
 import subprocess
@@ -11,6 +16,8 @@ from elastic import cgroups
 from elastic.concurrency.exits import ProcessExit, run_probe
 from elastic.launcher.errors import UsageError
 
+_log = logging.getLogger(__name__)
+
 # Without persistence mode, the driver takes seconds to wake each GPU.
 NVIDIA_SMI_SECONDS = 30.0
 
@@ -19,6 +26,13 @@ _HIP = "HIP_VISIBLE_DEVICES"
 _ROCR = "ROCR_VISIBLE_DEVICES"
 _LEVEL_ZERO = "ZE_AFFINITY_MASK"
 _INTEL_INTEGRATED_SLOT = "0000:00:02.0"
+_INTEL_VENDOR_ID = "0x8086"
+# For an error: what each kind of device is called, and the variables that may hide it.
+_KINDS = {
+    "gpu": ("NVIDIA or AMD GPU", (_CUDA, _HIP, _ROCR)),
+    "xpu": ("Intel GPU or Kunlunxin XPU", (_LEVEL_ZERO, "XPU_VISIBLE_DEVICES")),
+    "custom": ("device of a Paddle plug-in", ("CUSTOM_DEVICE_ROOT",)),
+}
 
 
 def count_workers(
@@ -28,7 +42,7 @@ def count_workers(
     root: Path = Path("/"),
     of_paddle: Callable[[str], int] = lambda _: 0,
 ) -> int:
-    """The number of workers that `--nproc-per-node VALUE` asks for on this machine.
+    """Returns the number of workers that `--nproc-per-node VALUE` asks for on this machine.
 
     `of_paddle` counts the kinds that only Paddle has: its `xpu`, and `custom`.
     """
@@ -42,26 +56,23 @@ def count_workers(
         # Most Intel desktops have integrated graphics, and few of their owners train on it.
         return count or _xpus(environ, root, integrated=False) or _cpus(root)
     if kind == "gpu":
-        if count := count_gpus(environ, root, required=True):
-            return count
-        raise _no_device(kind, "NVIDIA or AMD GPU", environ, (_CUDA, _HIP, _ROCR))
-    if kind == "xpu":
-        if count := of_paddle("xpu") or _xpus(environ, root, integrated=True):
-            return count
-        masks = (_LEVEL_ZERO, "XPU_VISIBLE_DEVICES")
-        raise _no_device(kind, "Intel GPU or Kunlunxin XPU", environ, masks)
-    if kind == "custom":
-        if count := of_paddle(kind):
-            return count
-        raise _no_device(kind, "device of a Paddle plug-in", environ, ("CUSTOM_DEVICE_ROOT",))
-    raise UsageError(
-        f"--nproc-per-node {value!r} is not a number of workers. "
-        "Use a whole number from 1 up, or auto, cpu, gpu, xpu or custom."
-    )
+        count = count_gpus(environ, root, required=True)
+    elif kind == "xpu":
+        count = of_paddle("xpu") or _xpus(environ, root, integrated=True)
+    elif kind == "custom":
+        count = of_paddle("custom")
+    else:
+        raise UsageError(
+            f"--nproc-per-node {value!r} is not a number of workers. "
+            "Use a whole number from 1 up, or auto, cpu, gpu, xpu or custom."
+        )
+    if not count:
+        raise _no_device(kind, environ)
+    return count
 
 
 def virtual_rank_environment(local_rank: int, environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables that show a worker only its own GPU, as device 0."""
+    """Returns the variables that show a worker only its own GPU, as device 0."""
     own = {}
     for name in (_CUDA, _HIP, _ROCR):
         if name not in environ:
@@ -81,9 +92,8 @@ def virtual_rank_environment(local_rank: int, environ: Mapping[str, str]) -> dic
     return {"LOCAL_RANK": "0", _CUDA: own.get(_HIP, str(local_rank)), **own}
 
 
-def _no_device(
-    kind: str, what: str, environ: Mapping[str, str], variables: Sequence[str]
-) -> UsageError:
+def _no_device(kind: str, environ: Mapping[str, str]) -> UsageError:
+    what, variables = _KINDS[kind]
     masks = " and ".join(f"{name}={environ[name]!r}" for name in variables if name in environ)
     return UsageError(
         f"--nproc-per-node {kind} found no {what} that this process may use. "
@@ -98,15 +108,20 @@ def _cpus(root: Path) -> int:
 
 
 def count_gpus(environ: Mapping[str, str], root: Path, *, required: bool = False) -> int:
-    """With none, a failure of nvidia-smi is an error if they are `required`, or if it crashed."""
+    """Counts the visible NVIDIA GPUs, or else AMD's.
+
+    With none, a failure of nvidia-smi is an error if they are `required`, or if it crashed.
+    """
     entries = _cuda_entries(environ[_CUDA]) if _CUDA in environ else None
     if entries == []:
         return _amd_gpus(environ, root)
     gpus, ending = _ask_nvidia_smi(environ)
     gpus = gpus or {uuid: [] for uuid in _nvidia_device_files(root)}
     count = _nvidia_gpus(gpus, entries) or _amd_gpus(environ, root)
+    crashed = ending.code < 0
     # It also exits with an error on a machine that was never meant to have a GPU.
-    if not (count or gpus) and (ending.code < 0 or (required and ending.code > 0)):
+    failed = crashed or (required and ending.code > 0)
+    if failed and not (count or gpus):
         raise UsageError(
             f"found no GPU, and nvidia-smi {ending.summary()}. "
             "Check the driver, or give --nproc-per-node a number."
@@ -114,7 +129,11 @@ def count_gpus(environ: Mapping[str, str], root: Path, *, required: bool = False
     return count
 
 
+# NVIDIA
+
+
 def _nvidia_gpus(gpus: dict[str, list[str]], entries: list[str] | None) -> int:
+    """Counts those that `entries` select. `gpus` has the MIG instances of each, by UUID."""
     uuids = list(gpus)
     if entries and entries[0].startswith("MIG-"):
         uuids = [instance for instances in gpus.values() for instance in instances]
@@ -127,19 +146,24 @@ def _nvidia_gpus(gpus: dict[str, list[str]], entries: list[str] | None) -> int:
 
 
 def _cuda_entries(mask: str) -> list[str]:
-    """The entries that CUDA reads: those before the first bad one, or none if one repeats."""
+    """Returns the entries that CUDA reads: those before a bad one, or none if one repeats."""
     # The first entry sets the kind. What follows an index is ignored, so "1gpu2" is device 1.
     pattern = f"({mask[:4]}.*)" if mask.startswith(("GPU-", "MIG-")) else r"\s*\+?0*([0-9]{1,9})"
-    matches = takewhile(bool, (re.match(pattern, entry) for entry in mask.split(",")))
-    entries = [match[1] for match in matches if match]
+    entries = []
+    for entry in mask.split(","):
+        match = re.match(pattern, entry)
+        if not match:
+            break
+        entries.append(match[1])
     return entries if len(set(entries)) == len(entries) else []
 
 
 def _ask_nvidia_smi(environ: Mapping[str, str]) -> tuple[dict[str, list[str]], ProcessExit]:
-    """The UUID of each GPU that this process may open, with those of its MIG instances."""
+    """Lists the UUID of each GPU that we may open, with those of its MIG instances."""
     try:
         listing, ending = run_probe(["nvidia-smi", "-L"], NVIDIA_SMI_SECONDS, environ)
-    except OSError:
+    except OSError as error:
+        _log.debug("cannot run nvidia-smi: %s", error)
         return {}, ProcessExit(0, "")
     except subprocess.TimeoutExpired:
         # Falling back to CPUs would hide a broken machine.
@@ -155,18 +179,22 @@ def _ask_nvidia_smi(environ: Mapping[str, str]) -> tuple[dict[str, list[str]], P
         if uuid.startswith("MIG-"):
             instances.append(uuid)
         else:
-            instances = gpus[uuid] = []
+            instances = []
+            gpus[uuid] = instances
     return gpus, ending
 
 
 def _nvidia_device_files(root: Path) -> Iterator[str]:
-    """The UUIDs of usable GPUs, for containers that have the driver but not nvidia-smi."""
+    """Yields the UUIDs of usable GPUs, for containers that have the driver but not nvidia-smi."""
     for gpu in sorted(root.glob("proc/driver/nvidia/gpus/*")):
         facts = dict(re.findall(r"^(.+?):[ \t]*(\S+)", read(gpu / "information"), re.MULTILINE))
         if may_open(root / f"dev/nvidia{facts.get('Device Minor')}"):
             uuid = facts.get("GPU UUID", "?")
             # The driver shows question marks for a GPU that it has not woken yet.
             yield gpu.name if "?" in uuid else uuid
+
+
+# AMD
 
 
 def _amd_gpus(environ: Mapping[str, str], root: Path) -> int:
@@ -184,11 +212,16 @@ def _amd_gpus(environ: Mapping[str, str], root: Path) -> int:
 
     # ROCr filters first and stops at a repeat. HIP then picks from what is left, and skips one.
     if _ROCR in environ:
-        chosen = list(_select(_rocm_entries(environ[_ROCR].upper()), gpus))
-        first_repeat = next((i for i, gpu in enumerate(chosen) if gpu in chosen[:i]), None)
-        gpus = [gpus[gpu] for gpu in chosen[:first_repeat]]
+        chosen: list[int] = []
+        for index in _select(_rocm_entries(environ[_ROCR].upper()), gpus):
+            if index in chosen:
+                break
+            chosen.append(index)
+        gpus = [gpus[index] for index in chosen]
     mask = environ.get(_HIP, environ.get(_CUDA))
-    return len(gpus if mask is None else set(_select(_rocm_entries(mask.upper()), gpus)))
+    if mask is None:
+        return len(gpus)
+    return len(set(_select(_rocm_entries(mask.upper()), gpus)))
 
 
 def _rocm_entries(mask: str) -> list[str]:
@@ -197,7 +230,7 @@ def _rocm_entries(mask: str) -> list[str]:
 
 
 def _select(entries: Sequence[str], uuids: Sequence[str]) -> Iterator[int]:
-    """The device that each index or UUID prefix names, until one names none or several."""
+    """Yields the device that each index or UUID prefix names, until one names none or several."""
     for entry in entries:
         if entry.isdigit():
             named = [int(entry)] if int(entry) < len(uuids) else []
@@ -208,14 +241,19 @@ def _select(entries: Sequence[str], uuids: Sequence[str]) -> Iterator[int]:
         yield named[0]
 
 
+# Intel
+
+
 def _xpus(environ: Mapping[str, str], root: Path, *, integrated: bool) -> int:
+    """Counts Level Zero's devices, with or without integrated graphics."""
     cards = {
         (node / "device").resolve()
         for node in root.glob("sys/class/drm/renderD*")
-        if read(node / "device/vendor").strip() == "0x8086"
+        if read(node / "device/vendor").strip() == _INTEL_VENDOR_ID
         and may_open(root / "dev/dri" / node.name)
     }
     discrete = sorted(card for card in cards if card.name != _INTEL_INTEGRATED_SLOT)
+    # For each of Level Zero's devices, its tiles. By default each tile is a device of its own.
     tiles = [_intel_tiles(card) for card in discrete]
     if environ.get("ZE_FLAT_DEVICE_HIERARCHY") != "COMPOSITE":
         tiles = [1] * sum(tiles)
@@ -224,13 +262,18 @@ def _xpus(environ: Mapping[str, str], root: Path, *, integrated: bool) -> int:
 
     # Level Zero skips an entry that names nothing, and reads an empty mask as no mask.
     visible = set(range(len(tiles)))
-    if (mask := environ.get(_LEVEL_ZERO, "")) not in ("", "default"):
+    mask = environ.get(_LEVEL_ZERO, "")
+    if mask not in ("", "default"):
         entries = {entry.strip() for entry in mask.split(",")}
-        names = [{f"{i}", *(f"{i}.{tile}" for tile in range(n))} for i, n in enumerate(tiles)]
-        visible = {device for device in visible if names[device] & entries}
+        for device, count in enumerate(tiles):
+            names = {str(device), *(f"{device}.{tile}" for tile in range(count))}
+            if not names & entries:
+                visible.remove(device)
     # As in torch, integrated graphics count only when no discrete card is visible.
     on_cards = sum(device < first_integrated for device in visible)
-    return on_cards or (len(visible) if integrated else 0)
+    if on_cards or not integrated:
+        return on_cards
+    return len(visible)
 
 
 def _intel_tiles(card: Path) -> int:
@@ -240,6 +283,7 @@ def _intel_tiles(card: Path) -> int:
 
 
 def may_open(device: Path) -> bool:
+    """Whether this process may use the device file."""
     # A device cgroup forbids a file without changing its mode, so try it for real.
     try:
         os.close(os.open(device, os.O_RDWR | os.O_NONBLOCK))
@@ -249,6 +293,7 @@ def may_open(device: Path) -> bool:
 
 
 def read(path: Path) -> str:
+    """Returns a file's text, or nothing if the machine lacks it."""
     try:
         return path.read_text(errors="replace")
     except OSError:

@@ -12,10 +12,10 @@ from collections.abc import Mapping
 
 from elastic.descriptors import memfd_create
 from elastic.formatting import count, seconds
-from elastic.launcher.cli import launch
 from elastic.launcher.config.command import WorkerCommand
 from elastic.launcher.config.node import LaunchConfig, LogConfig, read_config
 from elastic.launcher.errors import ExitCode, GaveUpError, UsageError
+from elastic.launcher.launch import launch
 from elastic.launcher.preflight.config import CheckConfig, ResultFile
 from elastic.rendezvous.coordinator.membership import MAX_NAME_LENGTH
 from elastic.rendezvous.protocol.messages import CHECK_ROLE, JobSpec

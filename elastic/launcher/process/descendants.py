@@ -1,4 +1,4 @@
-"""Keeping hold of every process below this one, however it detaches itself."""
+"""Finds, signals and kills every process below this one, however it detaches itself."""
 
 import contextlib
 import ctypes
@@ -9,6 +9,9 @@ import warnings
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from elastic.concurrency.backoff import Backoff
+
+# psutil is imported late throughout, since a fork server hands all its modules to the workers.
 if TYPE_CHECKING:
     import psutil
 
@@ -22,19 +25,22 @@ KILL_TIMEOUT = 30.0
 
 
 def adopt_orphans() -> None:
-    """Daemonized descendants become our children, not init's."""
+    """Makes descendants that lose their parent our children, and not init's."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def die_with_parent(parent: int) -> None:
-    """The parent must have forked us from its main thread: the kernel watches the thread."""
+    """Has the kernel kill this process when `parent` ends.
+
+    The parent must have forked us from its main thread, since the kernel watches the thread.
+    """
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != parent:
         os._exit(1)
 
 
 def fork() -> int:
-    """`os.fork`, for a process whose only other threads are known to cope with one.
+    """Calls `os.fork`, in a process whose only other threads are known to cope with it.
 
     Python 3.12 and later warn of any thread, and the user's filters may make that an error.
     """
@@ -43,22 +49,27 @@ def fork() -> int:
 
 
 def living_descendants(root: int, spare: Collection[int] = ()) -> list["psutil.Process"]:
-    # Imported late, since a fork server hands all its modules down to the workers.
+    """Returns the running processes below `root`, except those whose pid is in `spare`."""
     import psutil
 
+    # Any process may end between two calls.
+    try:
+        processes = psutil.Process(root).children(recursive=True)
+    except psutil.Error:
+        return []
     living = []
-    with contextlib.suppress(psutil.Error):
-        for process in psutil.Process(root).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                if process.pid in spare:
-                    continue
-                # A process shows as a zombie once its first thread has ended, whatever the rest do.
-                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
-                    living.append(process)
+    for process in processes:
+        if process.pid in spare:
+            continue
+        with contextlib.suppress(psutil.Error):
+            # A process shows as a zombie once its first thread has ended, whatever the rest do.
+            if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                living.append(process)
     return living
 
 
 def signal_each(processes: Collection["psutil.Process"], number: int) -> None:
+    """Sends the signal to those of the processes that are still there."""
     import psutil
 
     for process in processes:
@@ -67,20 +78,25 @@ def signal_each(processes: Collection["psutil.Process"], number: int) -> None:
 
 
 def kill_descendants(root: int, spare: Collection[int] = ()) -> list[int]:
-    """Kill until none is left, since they may be forking. Returns those that will not die."""
+    """Kills until none is left, since they may be forking. Returns the pids that will not die."""
     deadline = time.monotonic() + KILL_TIMEOUT
-    pause = 0.002
-    while (living := living_descendants(root, spare)) and time.monotonic() < deadline:
+    backoff = Backoff(0.002, 0.2, growth=2)
+    while True:
+        living = living_descendants(root, spare)
+        if not living or time.monotonic() >= deadline:
+            return [process.pid for process in living]
         signal_each(living, signal.SIGKILL)
-        time.sleep(pause)
-        pause = min(pause * 2, 0.2)
-    return [process.pid for process in living]
+        backoff.sleep()
 
 
 def reap_children() -> list[tuple[int, int]]:
-    """The pid and exit code of each child that has ended."""
-    ended = []
-    with contextlib.suppress(ChildProcessError):
-        while (child := os.waitpid(-1, os.WNOHANG))[0]:
-            ended.append((child[0], os.waitstatus_to_exitcode(child[1])))
-    return ended
+    """Returns the pid and exit code of each child that has ended."""
+    ended: list[tuple[int, int]] = []
+    while True:
+        try:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return ended
+        if pid == 0:
+            return ended
+        ended.append((pid, os.waitstatus_to_exitcode(status)))

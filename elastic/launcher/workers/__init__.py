@@ -1,1 +1,1 @@
-"""One generation's workers on this node."""
+"""Runs one generation's workers on this node: their variables, their store and their failures."""

@@ -1,11 +1,10 @@
-"""The variables that workers get: torchrun's, Paddle's and ours."""
+"""Makes the variables that workers get: torchrun's, Paddle's and ours."""
 
-import dataclasses
 import functools
 import os
 import socket
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import psutil
 
@@ -21,8 +20,22 @@ from elastic.runtime.monitor import progress_page
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
+@dataclass(frozen=True)
+class GenerationEnv:
+    """What this node's workers are told of their generation."""
+
+    generation: Generation
+    assignment: NodeAssignment
+    # None leaves the choice to gloo.
+    gloo_interface: str | None
+    # For each local rank, where it finds the page for its progress.
+    progress_pages: Sequence[str]
+    # For each rank of the generation, if the workers may use Paddle.
+    paddle_endpoints: Sequence[str]
+
+
 def node_environment(config: LaunchConfig) -> dict[str, str]:
-    """What is the same for every worker that this node will ever start."""
+    """Returns the variables that are the same for every worker that this node will ever start."""
     defaults = {
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
         # So that a crash in native code leaves a traceback for the failure report.
@@ -32,55 +45,43 @@ def node_environment(config: LaunchConfig) -> dict[str, str]:
         defaults["OMP_NUM_THREADS"] = "1"
     if config.spec.min_nodes < config.spec.max_nodes:
         defaults["ELASTIC_RESIZABLE"] = "1"
-    paddles_defaults, paddles = paddle_env.node_variables(config)
+    signal_names = [number.name for number in config.flags.signals_to_handle]
     return {
         **defaults,
-        **paddles_defaults,
+        **paddle_env.node_defaults(config),
         **config.environment,
-        **paddles,
-        "ELASTIC_LAUNCHER": "1",
+        **paddle_env.node_variables(config),
         **_security_variables(config.rendezvous.security),
+        "ELASTIC_LAUNCHER": "1",
         "LOCAL_WORLD_SIZE": str(config.workers),
         "ROLE_NAME": config.flags.role,
         "TORCHELASTIC_MAX_RESTARTS": str(config.spec.max_restarts),
         "TORCHELASTIC_RUN_ID": config.rendezvous.job,
-        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(
-            number.name for number in config.flags.signals_to_handle
-        ),
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(signal_names),
     }
 
 
-@functools.cache
-def _security_variables(security: Security) -> dict[str, str]:
-    """Not the token itself, since scripts log their environment."""
-    if security == Security():
-        return {}
-    if tls := security.tls:
-        paths = {name: getattr(tls, name) for name in ("ca", "cert", "key")}
-        absolute: dict[str, Any] = {k: path and os.path.abspath(path) for k, path in paths.items()}
-        security = dataclasses.replace(security, tls=dataclasses.replace(tls, **absolute))
-    fd = memfd_create("elastic-security")
-    os.write(fd, security.dump())
-    return {SECURITY_VARIABLE: f"/proc/{os.getpid()}/fd/{fd}"}
+def local_rank_variables(config: LaunchConfig, local_rank: int) -> dict[str, str]:
+    """Returns those of a worker's own variables that are the same in every generation."""
+    variables = {"LOCAL_RANK": str(local_rank)}
+    if config.flags.virtual_local_rank:
+        variables |= devices.virtual_rank_environment(local_rank, config.environment)
+    return variables | paddle_env.local_rank_variables(config, local_rank)
 
 
 def worker_variables(
-    config: LaunchConfig,
-    generation: Generation,
-    seat: NodeAssignment,
-    local_rank: int,
-    error_file: str,
-    interface: str | None,
-    progress: str,
-    endpoints: Sequence[str],
+    config: LaunchConfig, env: GenerationEnv, *, local_rank: int, error_file: str
 ) -> dict[str, str]:
+    """Returns what one worker of a generation gets beyond `node_environment`."""
+    generation = env.generation
+    assignment = env.assignment
     variables = {
-        "RANK": seat.first_rank + local_rank,
+        "RANK": assignment.first_rank + local_rank,
         "WORLD_SIZE": generation.world_size,
-        "GROUP_RANK": seat.group_rank,
+        "GROUP_RANK": assignment.group_rank,
         "GROUP_WORLD_SIZE": generation.nodes,
-        "ROLE_RANK": seat.role_first_rank + local_rank,
-        "ROLE_WORLD_SIZE": seat.role_world_size,
+        "ROLE_RANK": assignment.role_first_rank + local_rank,
+        "ROLE_WORLD_SIZE": assignment.role_world_size,
         "MASTER_ADDR": generation.store.address,
         "MASTER_PORT": generation.store.port,
         "TORCHELASTIC_RESTART_COUNT": generation.restart_count,
@@ -88,51 +89,54 @@ def worker_variables(
         "TORCHELASTIC_ERROR_FILE": error_file,
         "ELASTIC_GENERATION": generation.number,
         "ELASTIC_MESH": generation.mesh,
-        "ELASTIC_NODE_ADDRESS": seat.address,
-        progress_page.VARIABLE: progress,
+        "ELASTIC_NODE_ADDRESS": assignment.address,
+        progress_page.VARIABLE: env.progress_pages[local_rank],
     }
-    if interface and _GLOO_INTERFACE not in config.environment:
-        variables[_GLOO_INTERFACE] = interface
+    if env.gloo_interface and _GLOO_INTERFACE not in config.environment:
+        variables[_GLOO_INTERFACE] = env.gloo_interface
     variables |= local_rank_variables(config, local_rank)
     if config.paddle:
         variables |= paddle_env.worker_variables(
-            generation, seat, local_rank, endpoints, os.path.dirname(error_file)
+            generation,
+            assignment,
+            local_rank=local_rank,
+            endpoints=env.paddle_endpoints,
+            scratch=os.path.dirname(error_file),
         )
     return {name: str(value) for name, value in variables.items()}
 
 
-def local_rank_variables(config: LaunchConfig, local_rank: int) -> dict[str, str]:
-    """Those of a worker's that are the same in every generation."""
-    variables = {"LOCAL_RANK": str(local_rank)}
-    if config.flags.virtual_local_rank:
-        variables |= devices.virtual_rank_environment(local_rank, config.environment)
-    return variables | paddle_env.local_rank_variables(config, local_rank)
-
-
 def per_worker_names(config: LaunchConfig) -> list[str]:
-    """The variables whose values are not known until a worker starts."""
-    generation = Generation(0, "", 0, 0, "", StoreAddress("", 0, False), 0, "")
-    seat = NodeAssignment(0, 0, 0, 0, "")
-    return list(worker_variables(config, generation, seat, 0, "", "any", "", [""]))
+    """Returns the names of the variables whose values are not known until a worker starts."""
+    # Only the names matter, so any generation will do.
+    blank = GenerationEnv(
+        generation=Generation(0, "", 0, 0, "", StoreAddress("", 0, False), 0, ""),
+        assignment=NodeAssignment(0, 0, 0, 0, ""),
+        gloo_interface="any",
+        progress_pages=[""],
+        paddle_endpoints=[""],
+    )
+    return list(worker_variables(config, blank, local_rank=0, error_file=""))
 
 
 def gloo_interface(address: str, environ: Mapping[str, str]) -> str | None:
-    """The interface of this node's address, if gloo would not find a good one by itself.
+    """Returns the interface of this node's address, unless gloo would find a good one by itself.
 
     gloo advertises what the host name resolves to, which is often loopback or nothing. May block.
     """
     if _GLOO_INTERFACE in environ:
         return None
-    owners = {
+    interface_of = {
         entry.address.partition("%")[0]: name
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
     }
     if is_loopback(address):
-        return owners.get("127.0.0.1") or owners.get("::1")
-    if any(own in owners and not is_loopback(own) for own in _resolve(socket.gethostname())[:1]):
+        return interface_of.get("127.0.0.1") or interface_of.get("::1")
+    advertised = _resolve(socket.gethostname())
+    if advertised and advertised[0] in interface_of and not is_loopback(advertised[0]):
         return None
-    return next((owners[own] for own in _resolve(address) if own in owners), None)
+    return next((interface_of[ip] for ip in _resolve(address) if ip in interface_of), None)
 
 
 def _resolve(host: str) -> list[str]:
@@ -140,3 +144,13 @@ def _resolve(host: str) -> list[str]:
         return [str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
     except (OSError, UnicodeError):
         return []
+
+
+@functools.cache
+def _security_variables(security: Security) -> dict[str, str]:
+    """Names a file that has the token, and not the token itself: scripts log their environment."""
+    if security == Security():
+        return {}
+    fd = memfd_create("elastic-security")
+    os.write(fd, security.dump())
+    return {SECURITY_VARIABLE: f"/proc/{os.getpid()}/fd/{fd}"}

@@ -1,78 +1,107 @@
-"""One generation's workers on this node: started, watched and stopped together."""
+"""Starts, watches and stops one generation's workers on this node."""
 
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import signal
 import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from elastic import cgroups
 from elastic.launcher.config.node import LaunchConfig
+from elastic.launcher.errors import SIGNAL_EXIT_BASE
+from elastic.launcher.output.console import STDERR, STDOUT
 from elastic.launcher.output.worker_logs import WorkerLogs, WorkerStream
 from elastic.launcher.process import spawn_server
-from elastic.launcher.process.spawner import ChildProcess, ProcessSpawner, StoreServer
-from elastic.launcher.workers import failure as post_mortem
-from elastic.launcher.workers.env import worker_variables
-from elastic.launcher.workers.failure import RestartRequests
+from elastic.launcher.process.spawn_client import ChildProcess
+from elastic.launcher.process.spawner import ProcessSpawner, StoreServer
+from elastic.launcher.workers.env import GenerationEnv, worker_variables
+from elastic.launcher.workers.failure import (
+    LONGEST_TRACEBACK,
+    RestartRequests,
+    is_state_lost,
+    looks_secondary,
+    recorded_traceback,
+    traceback_in,
+    training_error_in,
+)
 from elastic.rendezvous.protocol.messages import ExitProgress, Failure, Generation, NodeAssignment
 
+_log = logging.getLogger(__name__)
+
 # A worker that has raised, and is still there after this long, is stuck on its way out.
-SLOW_EXIT = 5.0
+_SLOW_EXIT = 5.0
 # Whoever kills a whole node takes a moment to get from a worker to its launcher.
 _NODE_KILL_SPREAD = 0.1
+_LONGEST_KILL_WAIT = 1.0
 _KILLED_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 _RECHECK_INTERVAL = 0.02
 # A hung worker dies as soon as it has written its stacks, unless it is stuck in the kernel.
 _STACK_TIMEOUT = 2.0
+_LONGEST_NOTE = 1 << 18
+
+
+@dataclass(frozen=True)
+class _ExitNote:
+    """What a warm worker sends when its script raises or calls `sys.exit`, before it exits."""
+
+    code: int
+    traceback: str = ""
+    time: float | None = None
+
+
+@dataclass(frozen=True)
+class _Hang:
+    summary: str
+    # Called once the worker has written its stacks.
+    make_report: Callable[[], str]
 
 
 @dataclass
 class _Worker:
     local_rank: int
     child: ChildProcess
-    streams: tuple[WorkerStream, WorkerStream]
-    notes: socket.socket
+    stdout: WorkerStream
+    stderr: WorkerStream
+    note_socket: socket.socket
+    # Where torch's `@record` writes.
     error_file: str
-    # What it said when its script raised or called sys.exit; only a warm worker does.
-    last_note: dict[str, Any] | None = None
-    # How it hung, and what gives the rest of the report.
-    hang: tuple[str, Callable[[], str]] | None = None
+    note: _ExitNote | None = None
+    hang: _Hang | None = None
     failure: Failure | None = None
     succeeded: bool = False
 
 
 class WorkerGroup:
+    """The workers of one generation. It calls `on_change` when one of them fails or succeeds."""
+
     def __init__(
         self,
         config: LaunchConfig,
-        node_name: str,
-        processes: ProcessSpawner,
         generation: Generation,
-        seat: NodeAssignment,
-        requests: RestartRequests,
+        assignment: NodeAssignment,
+        *,
+        node_name: str,
+        spawner: ProcessSpawner,
+        restart_requests: RestartRequests,
         on_change: Callable[[], None],
     ) -> None:
         self.generation = generation
-        self.seat = seat
+        self.assignment = assignment
         self._config = config
         self._node_name = node_name
-        self._processes = processes
-        self._requests = requests
+        self._spawner = spawner
+        self._restart_requests = restart_requests
         self._on_change = on_change
         self._workers: list[_Worker] = []
-        # For each worker, where it finds the page for its progress.
-        self.pages: list[str] = []
-        # For each rank of the generation, if the workers may use Paddle.
-        self.endpoints: list[str] = []
         self._store: ChildProcess | None = None
-        self._oom_kills = cgroups.oom_kills()
+        self._oom_kills_at_start = cgroups.oom_kills()
         self._stopping = False
-        self._kill_at = 0.0
+        self._grace_ended = False
         self._loop = asyncio.get_running_loop()
 
     @property
@@ -84,195 +113,248 @@ class WorkerGroup:
 
     @property
     def training(self) -> bool:
+        """Whether workers are running, and nothing is about to stop them."""
         return bool(self._running()) and not self.failures and not self._stopping
 
     @property
     def failures(self) -> tuple[Failure, ...]:
-        """Only the first keeps its traceback: a thousand would not fit a message."""
-        found = sorted((w.failure for w in self._workers if w.failure), key=Failure.order)
-        return (*found[:1], *(replace(failure, traceback="") for failure in found[1:]))
+        """The likeliest cause first. Only it has its traceback: a thousand would fit no message."""
+        failures = [worker.failure for worker in self._workers if worker.failure]
+        if not failures:
+            return ()
+        first, *others = sorted(failures, key=Failure.order)
+        return (first, *(replace(failure, traceback="") for failure in others))
+
+    def pid_of(self, local_rank: int) -> int | None:
+        """Returns the worker's pid while it runs."""
+        for worker in self._running():
+            if worker.local_rank == local_rank:
+                return worker.child.pid
+        return None
+
+    def _running(self) -> list[_Worker]:
+        return [worker for worker in self._workers if not worker.child.exit_code.done()]
+
+    # Starting
 
     async def start(
-        self, logs: WorkerLogs, run: str, interface: str | None, store: StoreServer | None
+        self, env: GenerationEnv, *, logs: WorkerLogs, run: str, store: StoreServer | None
     ) -> None:
-        self._requests.workers_start()
+        """Starts the workers. If this node serves their `store`, its death is their failure."""
+        self._restart_requests.on_workers_start()
         for local_rank in range(self._config.workers):
-            await self._start_worker(local_rank, logs, run, interface)
+            await self._start_worker(local_rank, env=env, logs=logs, run=run)
         if store is not None:
             self._store = store.child
             store.child.exit_code.add_done_callback(lambda _: self._on_store_exit(store))
 
-    def pass_on(self, number: int) -> None:
+    async def _start_worker(
+        self, local_rank: int, *, env: GenerationEnv, logs: WorkerLogs, run: str
+    ) -> None:
+        number = self.generation.number
+        rank = self.assignment.first_rank + local_rank
+        error_file = os.path.join(self._spawner.scratch, f"error-{number}-{rank}.json")
+        variables = worker_variables(
+            self._config, env, local_rank=local_rank, error_file=error_file
+        )
+        stdout, stderr = (
+            logs.open(fd, run=run, generation=number, rank=rank, local_rank=local_rank)
+            for fd in (STDOUT, STDERR)
+        )
+        output = [stdout.worker_end, stderr.worker_end]
+        note_socket, worker_end = spawn_server.channel_pair()
+        try:
+            child = await self._spawner.start_worker(
+                local_rank, variables, output=output, exit_notes=worker_end.fileno()
+            )
+        finally:
+            worker_end.close()
+            for fd in output:
+                os.close(fd)
+        _log.debug("rank %d has pid %d", rank, child.pid)
+        worker = _Worker(
+            local_rank=local_rank,
+            child=child,
+            stdout=stdout,
+            stderr=stderr,
+            note_socket=note_socket,
+            error_file=error_file,
+        )
+        self._workers.append(worker)
+        note_socket.setblocking(False)
+        self._loop.add_reader(note_socket, self._read_note, worker)
+        child.exit_code.add_done_callback(lambda code: self._on_exit(worker, code.result()))
+
+    # Stopping
+
+    def forward_signal(self, number: int) -> None:
+        """Sends the signal to each worker, and not to its children."""
         for worker in self._running():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(worker.child.pid, number)
 
-    def pid_of(self, local_rank: int) -> int | None:
-        """While it runs."""
-        return next((w.child.pid for w in self._running() if w.local_rank == local_rank), None)
-
-    def fail_as_hung(self, local_rank: int, how: str, report: Callable[[], str]) -> None:
-        """The caller then kills it. `report` is called once it has ended, or should have."""
-        worker = self._workers[local_rank]
-        if worker.hang is None:
-            worker.hang = how, report
-            self._loop.call_later(_STACK_TIMEOUT, self._fail, worker, -signal.SIGKILL)
-
-    def kill_now(self) -> None:
-        self._kill_at = -1.0
+    def end_grace(self) -> None:
+        """Makes `stop` kill the workers at once, whether or not it has begun."""
+        self._grace_ended = True
 
     async def stop(self, number: int, grace: float) -> None:
-        """Signal the workers, give them `grace` seconds, and leave nothing of theirs running."""
+        """Signals the workers, gives them `grace` seconds, and leaves nothing of theirs running."""
+        exiting = self._record_pending_failures()
+        if exiting:
+            # Their exit handlers may be saving something.
+            grace = max(grace, self._config.shutdown_timeout)
+        self._stopping = True
+        spare = [*exiting, self._store.pid] if self._store else exiting
+        groups = self._spawner.signal_workers(number, spare) | set(exiting)
+        groups &= {worker.child.pid for worker in self._workers}
+        await self._wait_for_exits(groups, deadline=time.monotonic() + grace)
+        await self._spawner.kill_workers()
+        await self._wait_in_case_node_is_killed()
+        self.close()
+
+    def close(self) -> None:
+        """Takes in the last of the workers' output, and releases their files."""
+        self._stopping = True
+        for worker in self._workers:
+            self._close_note_socket(worker)
+            worker.stdout.close()
+            worker.stderr.close()
+            # Most workers write none.
+            with contextlib.suppress(OSError):
+                os.remove(worker.error_file)
+
+    def _record_pending_failures(self) -> list[int]:
+        """Counts as failed the workers that have hung or raised, and have not exited yet.
+
+        Returns the pids of those that are exiting for a reason other than a lost peer.
+        """
         exiting = []
         for worker in self._running():
             self._read_note(worker)
             if worker.hang:
                 self._fail(worker, -signal.SIGKILL)
             # A new interpreter sends no note, and may exit well after a peer that it broke.
-            if self.failures and post_mortem.recorded_traceback(worker.error_file):
-                worker.last_note = worker.last_note or {"code": 1}
-            if worker.last_note:
-                self._fail(worker, worker.last_note["code"])
-                # Its exit handlers may be saving something. One that only lost a peer need not.
+            if worker.note is None and self.failures and recorded_traceback(worker.error_file):
+                worker.note = _ExitNote(code=1)
+            if worker.note:
+                self._fail(worker, worker.note.code)
                 if worker.failure and not worker.failure.secondary:
                     exiting.append(worker.child.pid)
-                    grace = max(grace, self._config.shutdown_timeout)
-        self._stopping = True
-        spare = exiting + ([self._store.pid] if self._store else [])
-        groups = self._processes.signal_all(number, spare) | set(exiting)
-        groups &= {worker.child.pid for worker in self._workers}
-        if self._kill_at >= 0:
-            self._kill_at = time.monotonic() + grace
+        return exiting
 
+    async def _wait_for_exits(self, groups: set[int], deadline: float) -> None:
         # A wrapper script dies at once, while the program that it started is still saving.
-        while (self._running() or any(map(_group_exists, groups))) and not self._out_of_time():
-            await self._next_exit()
-        await self._processes.sweep()
+        while self._running() or any(_group_exists(group) for group in groups):
+            if self._grace_ended or time.monotonic() >= deadline:
+                _log.debug("%d workers have not stopped in time", len(self._running()))
+                return
+            exits = [worker.child.exit_code for worker in self._running()]
+            if exits:
+                await asyncio.wait(
+                    exits, timeout=_RECHECK_INTERVAL, return_when=asyncio.FIRST_COMPLETED
+                )
+            else:
+                # Nothing announces that a process group has emptied.
+                await asyncio.sleep(_RECHECK_INTERVAL)
+
+    async def _wait_in_case_node_is_killed(self) -> None:
+        """Gives whoever killed a worker time to kill us too, so that the script is not blamed."""
         for failure in self.failures:
             if failure.exit_code in _KILLED_FROM_OUTSIDE and not failure.out_of_memory:
-                await asyncio.sleep(min(failure.time + _NODE_KILL_SPREAD - time.time(), 1))
-        self.close()
+                remaining = failure.time + _NODE_KILL_SPREAD - time.time()
+                await asyncio.sleep(min(remaining, _LONGEST_KILL_WAIT))
 
-    def close(self) -> None:
-        self._stopping = True
-        for worker in self._workers:
-            self._close_notes(worker)
-            for stream in worker.streams:
-                stream.close()
-            with contextlib.suppress(OSError):
-                os.remove(worker.error_file)
+    # Exits and failures
 
-    async def _start_worker(
-        self, local_rank: int, logs: WorkerLogs, run: str, interface: str | None
-    ) -> None:
-        generation = self.generation
-        rank = self.seat.first_rank + local_rank
-        error_file = os.path.join(self._processes.scratch, f"error-{generation.number}-{rank}.json")
-        page = self.pages[local_rank]
-        seat = self.seat
-        variables = worker_variables(
-            self._config, generation, seat, local_rank, error_file, interface, page, self.endpoints
-        )
-        out, err = (logs.open(run, generation.number, rank, local_rank, fd) for fd in (1, 2))
-        notes, their_notes = spawn_server.channel_pair()
-        try:
-            child = await self._processes.start_worker(
-                local_rank, variables, [out.worker_end, err.worker_end], their_notes.fileno()
-            )
-        finally:
-            for fd in (out.worker_end, err.worker_end, their_notes.detach()):
-                os.close(fd)
-        worker = _Worker(local_rank, child, (out, err), notes, error_file)
-        self._workers.append(worker)
-        notes.setblocking(False)
-        self._loop.add_reader(notes, self._read_note, worker)
-        child.exit_code.add_done_callback(lambda code: self._on_exit(worker, code.result()))
+    def mark_hung(self, local_rank: int, summary: str, make_report: Callable[[], str]) -> None:
+        """Counts a worker as hung. The caller then kills it.
 
-    def _running(self) -> list[_Worker]:
-        return [worker for worker in self._workers if not worker.child.exit_code.done()]
-
-    def _out_of_time(self) -> bool:
-        return time.monotonic() >= self._kill_at
-
-    async def _next_exit(self) -> None:
-        # Nothing announces that a process group has emptied.
-        exits = [worker.child.exit_code for worker in self._running()]
-        await asyncio.wait(
-            exits or [self._loop.create_future()],
-            timeout=_RECHECK_INTERVAL,
-            return_when=asyncio.FIRST_COMPLETED,
-        )
+        `make_report` is called once it has ended, or should have.
+        """
+        worker = self._workers[local_rank]
+        if worker.hang is None:
+            worker.hang = _Hang(summary, make_report)
+            self._loop.call_later(_STACK_TIMEOUT, self._fail, worker, -signal.SIGKILL)
 
     def _read_note(self, worker: _Worker) -> None:
         try:
-            data = worker.notes.recv(1 << 18)
+            data = worker.note_socket.recv(_LONGEST_NOTE)
+        # None has come yet, or the socket has been read and closed.
         except OSError:
             return
-        self._close_notes(worker)
-        with contextlib.suppress(ValueError):
-            worker.last_note = note = json.loads(data)
-            self._loop.call_later(SLOW_EXIT, self._on_slow_exit, worker, note["code"])
+        self._close_note_socket(worker)
+        try:
+            worker.note = _ExitNote(**json.loads(data))
+        # The worker has closed its end with no note.
+        except ValueError:
+            return
+        self._loop.call_later(_SLOW_EXIT, self._on_slow_exit, worker, worker.note.code)
 
-    def _close_notes(self, worker: _Worker) -> None:
-        if worker.notes.fileno() >= 0:
-            self._loop.remove_reader(worker.notes)
-            worker.notes.close()
+    def _close_note_socket(self, worker: _Worker) -> None:
+        if worker.note_socket.fileno() >= 0:
+            self._loop.remove_reader(worker.note_socket)
+            worker.note_socket.close()
 
     def _on_slow_exit(self, worker: _Worker, code: int) -> None:
         if not worker.child.exit_code.done():
+            _log.debug("local rank %d is stuck on its way out", worker.local_rank)
             self._fail(worker, code)
 
     def _on_exit(self, worker: _Worker, code: int) -> None:
+        _log.debug("local rank %d has exited with %d", worker.local_rank, code)
         self._read_note(worker)
         if code != 0 or worker.hang:
             self._fail(worker, code)
+        # Exit code 0 in answer to our signal does not mean that the work is done.
         elif not self._stopping and worker.failure is None:
-            # Exit code 0 in answer to our signal does not mean that the work is done.
             worker.succeeded = True
             self._on_change()
 
     def _on_store_exit(self, store: StoreServer) -> None:
-        """Ranks would wait half an hour for a store that is gone."""
-        if running := self._running():
+        # Ranks would wait half an hour for a store that is gone.
+        running = self._running()
+        if running:
             ending = store.ending()
             name = f"The store that this node serves to the workers (pid {store.child.pid})"
             self._fail(running[0], ending.code, f"{name} {ending.report()}")
 
-    def _fail(self, worker: _Worker, code: int, text: str = "") -> None:
+    def _fail(self, worker: _Worker, code: int, report: str = "") -> None:
+        """Records a worker's first failure, unless we are stopping it anyway."""
         if self._stopping or worker.failure:
             return
-        note = worker.last_note or {}
-        stderr = worker.streams[1]
-        stderr.drain()
+        worker.stderr.drain()
         if worker.hang:
             code = -signal.SIGKILL
-            text = worker.hang[1]()
-        text = (
-            text
-            or note.get("traceback")
-            or post_mortem.recorded_traceback(worker.error_file)
-            or post_mortem.traceback_in(stderr.tail, code)
+            report = worker.hang.make_report()
+        note = worker.note or _ExitNote(code)
+        report = (
+            report
+            or note.traceback
+            or recorded_traceback(worker.error_file)
+            or traceback_in(worker.stderr.tail, code)
         )
         # A shell reports its child's signal as 128 plus the number.
-        killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not worker.hang
-        message = post_mortem.training_error_in(text) if code == 1 else ""
-        asks_restart = self._requests.grants(code)
-        is_own = worker.hang or message or asks_restart
+        killed = code in (-signal.SIGKILL, SIGNAL_EXIT_BASE + signal.SIGKILL) and not worker.hang
+        # It would be raised again after a restart.
+        training_error = training_error_in(report) if code == 1 else ""
+        asks_restart = self._restart_requests.grant(code)
+        has_own_cause = worker.hang or training_error or asks_restart
         worker.failure = Failure(
             node=self._node_name,
-            rank=self.seat.first_rank + worker.local_rank,
+            rank=self.assignment.first_rank + worker.local_rank,
             local_rank=worker.local_rank,
             pid=worker.child.pid,
             exit_code=code,
-            out_of_memory=killed and cgroups.oom_kills() > self._oom_kills,
-            traceback=(message or text).rstrip()[-post_mortem.LONGEST_TRACEBACK :],
-            time=note.get("time", time.time()),
-            secondary=post_mortem.looks_secondary(text) and not is_own,
-            lasting=bool(message),
-            hang=worker.hang[0] if worker.hang else "",
+            out_of_memory=killed and cgroups.oom_kills() > self._oom_kills_at_start,
+            traceback=(training_error or report).rstrip()[-LONGEST_TRACEBACK:],
+            time=note.time or time.time(),
+            secondary=looks_secondary(report) and not has_own_cause,
+            lasting=bool(training_error),
+            hang=worker.hang.summary if worker.hang else "",
             asks_restart=asks_restart,
-            state_lost=bool(message) and post_mortem.tells_of_lost_state(text),
+            state_lost=bool(training_error) and is_state_lost(report),
         )
+        _log.debug("%s", replace(worker.failure, traceback=""))
         self._on_change()
 
 

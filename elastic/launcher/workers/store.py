@@ -1,6 +1,7 @@
-"""The address at which one generation's workers meet, on the node of rank 0."""
+"""Opens a generation's store on the node of rank 0, and reserves ports for Paddle's workers."""
 
 import contextlib
+import logging
 import os
 import signal
 import socket
@@ -12,35 +13,114 @@ from elastic.launcher.process.spawner import ProcessSpawner, StoreServer
 from elastic.net.address import is_loopback
 from elastic.rendezvous.protocol.messages import StoreAddress
 
-# MERGED
-# The ports that this node sets aside for one generation's workers.
+_log = logging.getLogger(__name__)
+
+_REMEMBERED_PORTS = 256
+_RESERVE_ATTEMPTS = 200
 
 
-_ATTEMPTS = 200
+class StoreHost:
+    """Serves the store if torch is warm, and otherwise holds a port on which rank 0 serves it."""
+
+    def __init__(self, config: LaunchConfig, spawner: ProcessSpawner) -> None:
+        self.server: StoreServer | None = None
+        # 0 for any.
+        self._port = config.rendezvous.store_port
+        self._spawner = spawner
+        self._reservation: socket.socket | None = None
+        # A straggler from an old generation must find nobody at its port.
+        self._recent_ports: deque[int] = deque(maxlen=_REMEMBERED_PORTS)
+
+    async def open(self, address: str) -> StoreAddress:
+        """Replaces the last store with a new one, which other nodes reach at `address`."""
+        self.close()
+        # The coordinator gives a loopback address only if every member is on this machine.
+        private = is_loopback(address)
+        listener = self._bind(address if private else None)
+        port = listener.getsockname()[1]
+        self._recent_ports.append(port)
+        if not self._spawner.can_serve_store:
+            _log.debug("rank 0 is to serve the store, on port %d", port)
+            # Bound but not listening, which keeps the port from everyone but rank 0.
+            self._reservation = listener
+            return StoreAddress(address, port, served=False)
+        _log.debug("serving the store on port %d", port)
+        with listener:
+            # Already listening, since a client that is refused once backs off for a second.
+            listener.listen(socket.SOMAXCONN)
+            own_address = address if private else "127.0.0.1"
+            self.server = await self._spawner.start_store(listener, own_address)
+        return StoreAddress(address, port, served=True)
+
+    def close(self) -> None:
+        """Kills the store, or releases its port."""
+        if self._reservation is not None:
+            self._reservation.close()
+        if self.server is not None and not self.server.child.exit_code.done():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.server.child.pid, signal.SIGKILL)
+        self._reservation = None
+        self.server = None
+
+    def _bind(self, address: str | None) -> socket.socket:
+        # A recent port is held until another is found, so that the kernel cannot offer it again.
+        with contextlib.ExitStack() as rejected:
+            while True:
+                try:
+                    listener = _bound_socket(address, self._port)
+                except OSError as error:
+                    raise self._cannot_bind(error) from None
+                if self._port or listener.getsockname()[1] not in self._recent_ports:
+                    return listener
+                rejected.enter_context(listener)
+
+    def _cannot_bind(self, error: OSError) -> UsageError:
+        advice = "Give another --master-port, or none." if self._port else "Check --local-addr."
+        return UsageError(
+            f"cannot open the workers' store on port {self._port}: {error.strerror}. {advice}"
+        )
+
+
+def _bound_socket(address: str | None, port: int) -> socket.socket:
+    """Binds a socket to the address or, with none, to all of them."""
+    is_ipv6 = socket.has_dualstack_ipv6() if address is None else ":" in address
+    listener = socket.socket(socket.AF_INET6 if is_ipv6 else socket.AF_INET)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if is_ipv6:
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        listener.bind((address or "", port))
+    except OSError:
+        listener.close()
+        raise
+    return listener
 
 
 class WorkerPorts:
+    """A range of consecutive ports that this node holds for one generation."""
+
     def __init__(self, count: int) -> None:
         self._count = count
         self._held = contextlib.ExitStack()
 
     def renew(self) -> int:
-        """The first of a run of ports. The last run is held until then, so that this is another."""
-        why = ""
-        for _ in range(_ATTEMPTS):
+        """Reserves a new range, and returns its first port."""
+        last_error = ""
+        for _ in range(_RESERVE_ATTEMPTS):
             with contextlib.ExitStack() as held:
                 try:
                     first = _reserve(0, held)
                     for port in range(first + 1, first + self._count):
                         _reserve(port, held)
                 except (OSError, OverflowError) as error:
-                    why = str(error)
+                    last_error = str(error)
                     continue
+                # The old range was held until now, so that this is another.
                 self.close()
                 self._held = held.pop_all()
                 return first
         raise BrokenNodeError(
-            f"found no {self._count} free ports in a row for Paddle's workers ({why}). "
+            f"found no {self._count} free ports in a row for Paddle's workers ({last_error}). "
             "Check the limit on open files, and net.ipv4.ip_local_port_range."
         )
 
@@ -49,80 +129,10 @@ class WorkerPorts:
 
 
 def _reserve(port: int, held: contextlib.ExitStack) -> int:
-    """It never listens. Only a server that asks to share the port, as Paddle's do, can have it."""
+    """Holds a port without listening. Only a server that shares it, as Paddle's do, can have it."""
     reservation = held.enter_context(socket.socket())
     reservation.bind(("", port))
     # After the bind, or another node of this machine could reserve it too.
     for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
         reservation.setsockopt(socket.SOL_SOCKET, option, 1)
     return int(reservation.getsockname()[1])
-
-
-class StoreHost:
-    def __init__(self, config: LaunchConfig, processes: ProcessSpawner) -> None:
-        self.server: StoreServer | None = None
-        self._port = config.rendezvous.store_port
-        self._processes = processes
-        self._reservation: socket.socket | None = None
-        # A straggler from an old generation must find nobody at its port.
-        self._recent_ports: deque[int] = deque(maxlen=256)
-
-    async def open(self, address: str) -> StoreAddress:
-        self.close()
-        # The coordinator gives a loopback address only if every member is on this machine.
-        private = is_loopback(address)
-        listener = self._bind(address if private else None)
-        port = listener.getsockname()[1]
-        self._recent_ports.append(port)
-        if not (self._processes.warm and self._processes.serves_store):
-            # Bound but not listening, which keeps the port from everyone but rank 0.
-            self._reservation = listener
-            return StoreAddress(address, port, served=False)
-        with listener:
-            # Already listening, since a client that is refused once backs off for a second.
-            listener.listen(socket.SOMAXCONN)
-            own = address if private else "127.0.0.1"
-            self.server = await self._processes.start_store(listener, own)
-        return StoreAddress(address, port, served=True)
-
-    def close(self) -> None:
-        if self._reservation is not None:
-            self._reservation.close()
-        if self.server is not None and not self.server.child.exit_code.done():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.server.child.pid, signal.SIGKILL)
-        self._reservation = self.server = None
-
-    def _bind(self, address: str | None) -> socket.socket:
-        port = self._port
-        with contextlib.ExitStack() as rejected:
-            while True:
-                try:
-                    listener = _bound_socket(address, port)
-                except OSError as error:
-                    raise UsageError(
-                        f"cannot open the workers' store on port {port}: {error.strerror}. "
-                        + (
-                            "Give another --master-port, or none."
-                            if port
-                            else "Check --local-addr."
-                        )
-                    ) from None
-                if port or listener.getsockname()[1] not in self._recent_ports:
-                    return listener
-                rejected.enter_context(listener)
-
-
-def _bound_socket(address: str | None, port: int) -> socket.socket:
-    """With no address, on all of them."""
-    six = socket.has_dualstack_ipv6() if address is None else ":" in address
-    listener = socket.socket(socket.AF_INET6 if six else socket.AF_INET)
-    try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if six:
-            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        listener.bind((address or "", port))
-    except OSError:
-        listener.close()
-        raise
-    return listener

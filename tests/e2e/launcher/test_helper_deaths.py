@@ -128,8 +128,8 @@ if 'FLAGS_selected_gpus' in os.environ:
 
 
 @each_death
-def test_the_keeper(cluster, death):
-    dies_on_import(cluster, death, process="launcher.keeper", module="elastic.descriptors")
+def test_the_reaper(cluster, death):
+    dies_on_import(cluster, death, process="process.reaper", module="elastic.descriptors")
 
     node = cluster.run(PUPPET, env=LIBRARIES, code=4)
 

@@ -82,12 +82,12 @@ def test_a_process_whose_first_thread_has_ended_is_killed_too(cluster):
     assert not headless.is_running()
 
 
-def test_a_node_whose_keeper_is_killed_cleans_up_and_leaves(cluster):
+def test_a_node_whose_reaper_is_killed_cleans_up_and_leaves(cluster):
     conf = "last_call_timeout=600"
     _, b = cluster.start(2, "1:2", "--max-restarts=0", conf=conf)
     daemon = start_daemon(cluster.wait_for_generation(1).on(b)[0])
 
-    b.helper("keeper").kill()
+    b.helper("reaper").kill()
 
     assert b.wait() == 4
     assert "was killed by SIGKILL. Start the launcher again" in b.stderr

@@ -31,7 +31,7 @@ if "elastic.snapshot.persist.writer" in sys.orig_argv:
             yield lambda data: (time.sleep(float(os.environ["DELAY"])), write(data))
 
     StoragePath.writing = troubled
-elif sys.orig_argv[1].endswith("elastic-run") or "elastic.launcher.local_nodes" in sys.orig_argv:
+elif sys.orig_argv[1].endswith("elastic-run") or "elastic.launcher.launch" in sys.orig_argv:
     from elastic.snapshot.server import writer_process
 
     writer_process._LEAST_STALL_LIMIT = {STALL_LIMIT}

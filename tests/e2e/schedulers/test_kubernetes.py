@@ -51,7 +51,7 @@ def test_the_dockerfile_copies_all_that_the_wheel_needs(tmp_path):
     subprocess.run(build, cwd=tmp_path, check=True, timeout=DEADLINE)
 
     with zipfile.ZipFile(*tmp_path.glob("dist/*.whl")) as wheel:
-        assert "elastic/launcher/init.py" in wheel.namelist()
+        assert "elastic/launcher/signals.py" in wheel.namelist()
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = re.search(r"\)\[(.*)\]", text)[1].split(",")
     assert set(extras) <= project["optional-dependencies"].keys()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from elastic.launcher.workers import paddle_env
-from elastic.launcher.workers.failure import MOST_IN_A_ROW
+from elastic.launcher.workers.failure import MOST_FREE_RESTARTS
 from elastic.rendezvous.protocol.messages import Generation, NodeAssignment, StoreAddress
 from tests.support.cluster import PUPPET, read_events
 
@@ -90,7 +90,11 @@ def test_a_list_of_endpoints_that_no_variable_holds_reaches_paddle_in_a_file(tmp
     generation = Generation(1, "", 1024, 8192, "", StoreAddress("192.0.2.0", 1, False), 0, "")
 
     variables = paddle_env.worker_variables(
-        generation, NodeAssignment(0, 0, 0, 0, ""), 0, endpoints, str(tmp_path)
+        generation,
+        NodeAssignment(0, 0, 0, 0, ""),
+        local_rank=0,
+        endpoints=endpoints,
+        scratch=str(tmp_path),
     )
 
     monkeypatch.setattr(backup_env, "g_backup_envs", None)
@@ -127,7 +131,7 @@ def test_exit_code_101_restarts_every_worker_and_spends_no_restart(cluster):
 def test_a_script_that_only_ever_asks_for_a_restart_fails(cluster):
     node = cluster.run(cluster.write("again.py", "print('ran'); raise SystemExit(101)"), code=1)
 
-    assert node.stdout.count(": ran") == MOST_IN_A_ROW + 1
+    assert node.stdout.count(": ran") == MOST_FREE_RESTARTS + 1
     assert "exited with code 101, and --max-restarts is 0" in node.stderr
 
 
@@ -165,7 +169,7 @@ def test_data_parallel_survives_a_join_and_a_kill_with_the_losses_of_one_process
     first = cluster.add_node("1:2", script=script)
     wait_for_steps(1, world=1)
     # Or it would do many steps while the other node warms up, and all are done again below.
-    (server,) = first.helper("keeper").children()
+    (server,) = first.helper("reaper").children()
     (worker,) = server.children()
     worker.suspend()
     second = cluster.add_node("1:2", script=script)

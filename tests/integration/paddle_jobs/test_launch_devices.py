@@ -7,7 +7,7 @@ import pytest
 from elastic.launcher.errors import UsageError
 from elastic.launcher.platform import devices, paddle_devices
 from elastic.launcher.platform.paddle_devices import PaddleDevices, Selection, installed_paddle
-from tests.unit.launcher.test_devices import FOUR_GPUS, Machine
+from tests.unit.launcher.platform.test_devices import FOUR_GPUS, Machine
 
 CUDA = "CUDA_VISIBLE_DEVICES"
 XPU = "XPU_VISIBLE_DEVICES"

@@ -1,6 +1,6 @@
 import random
 
-from elastic.launcher.output.console import LineBuffer, Screen
+from elastic.launcher.output.lines import LineBuffer, Screen
 
 
 def shown(writes, terminal=False):

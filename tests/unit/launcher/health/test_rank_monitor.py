@@ -22,11 +22,11 @@ class Rank:
 
     def __init__(self, given=None):
         self.now = 0.0
-        self.watch = RankMonitor(0, HangLimits(given), 0.0)
-        self.pulse = ProgressReporter()
-        self.cells = self.pulse._cells = self.watch.page.cells
+        self.monitor = RankMonitor(0, HangLimits(given), 0.0)
+        self.reporter = ProgressReporter()
+        self.cells = self.reporter._cells = self.monitor.page.cells
         steps = (SimpleNamespace(index=index, global_index=index) for index in range(10**9))
-        self.steps = self.pulse.loop(steps)
+        self.steps = self.reporter.loop(steps)
 
     def step(self, *durations):
         for duration in durations:
@@ -37,9 +37,9 @@ class Rank:
         began = self.now
         while True:
             self.cells[at.ANSWERED] = self.cells[at.ASKED]
-            self.watch.look(self.now, step_time=1.0)
-            if self.watch.overdue or self.now >= began + limit:
-                return self.now - began if self.watch.overdue else None
+            self.monitor.poll(self.now, step_time=1.0)
+            if self.monitor.overdue or self.now >= began + limit:
+                return self.now - began if self.monitor.overdue else None
             meanwhile()
             self.now += 1
 
@@ -50,7 +50,7 @@ def make_rank():
     yield lambda *given: made.append(Rank(*given)) or made[-1]
     for rank in made:
         rank.steps.close()
-        rank.watch.close()
+        rank.monitor.close()
 
 
 @pytest.fixture
@@ -108,9 +108,9 @@ def test_a_phase_has_its_own_limit_and_teaches_nothing(make_rank):
     rank = make_rank()
     rank.step(1, 1)
 
-    with rank.pulse.phase("evaluation", None):
+    with rank.reporter.phase("evaluation", None):
         assert rank.overdue_after(5000) is None
-        with rank.pulse.phase("one part", 7):
+        with rank.reporter.phase("one part", 7):
             assert rank.overdue_after() == 7
         assert rank.overdue_after(500) is None
 
@@ -130,7 +130,7 @@ def test_a_rank_that_keeps_calling_collectives_gets_an_hour(make_rank):
 @pytest.mark.parametrize("waits", [False, True])
 def test_a_rank_gets_longer_while_it_computes_unless_that_is_a_wait(make_rank, process, waits):
     rank = make_rank()
-    rank.watch.process = process
+    rank.monitor.process = process
     rank.step(1, 1, 0)
     rank.cells[at.BLOCKED] = waits
     began = rank.now
@@ -146,23 +146,23 @@ def test_a_rank_gets_longer_while_it_computes_unless_that_is_a_wait(make_rank, p
 
 def test_a_stopped_rank_is_overdue_soon_even_in_a_phase(make_rank, process):
     rank = make_rank()
-    rank.watch.process = process
+    rank.monitor.process = process
     process.suspend()
     os.waitpid(process.pid, os.WUNTRACED)
 
-    with rank.pulse.phase("evaluation", None):
-        assert 30 <= rank.overdue_after() <= 31 and rank.watch.overdue.stopped
+    with rank.reporter.phase("evaluation", None):
+        assert 30 <= rank.overdue_after() <= 31 and rank.monitor.overdue.stopped
 
 
 def test_a_rank_is_not_charged_for_a_wait_that_has_ended(make_rank):
     rank = make_rank(5)
     rank.step(0, 0)
     rank.cells[at.BLOCKED] = 1
-    assert rank.overdue_after() == 5 and rank.watch.overdue.waiting
+    assert rank.overdue_after() == 5 and rank.monitor.overdue.waiting
 
     rank.cells[at.BLOCKED] = 0
 
-    assert rank.overdue_after() == 5 and not rank.watch.overdue.waiting
+    assert rank.overdue_after() == 5 and not rank.monitor.overdue.waiting
 
 
 def test_a_wait_for_another_ranks_phase_teaches_nothing(make_rank):

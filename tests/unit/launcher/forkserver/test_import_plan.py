@@ -195,7 +195,7 @@ def test_inductor_is_warm_only_for_a_script_that_may_compile(plan, statement, wa
 
 
 def test_the_example_is_wholly_warm():
-    script = Path(__file__).parents[3] / "examples" / "ddp.py"
+    script = Path(__file__).parents[4] / "examples" / "ddp.py"
 
     found = plan_imports(WorkerCommand("script", str(script), ()), {})
 
