@@ -41,12 +41,15 @@ def free_port():
 
 
 class Node:
+    """A launcher, or any other program that a test has started, with its output so far."""
+
     def __init__(self, cluster, process):
         self.cluster = cluster
         self.process = process
         self.pid = process.pid
         self.name = f"{socket.gethostname()}-{process.pid}"
-        self.stdout = self.stderr = ""
+        self.stdout = ""
+        self.stderr = ""
         self._readers = [
             cluster.in_thread(self._read, name)
             for name in ("stdout", "stderr")
@@ -65,7 +68,20 @@ class Node:
     def output(self):
         return self.stdout + self.stderr
 
+    @property
+    def events_file(self):
+        """The file of its `--events`, which `Cluster.start` gives to every node."""
+        words = [part for word in self.process.args for part in str(word).split("=", 1)]
+        paths = [path for flag, path in itertools.pairwise(words) if flag == "--events"]
+        assert paths, "start the node with --events"
+        return self.cluster.folder / paths[-1]
+
+    def wait_for_event(self, kind, **fields):
+        """Returns its first such event, as in `wait_for_event("leave", node=b.name)`."""
+        return self.cluster.wait_for_event(self.events_file, kind, **fields)
+
     def wait_for(self, pattern):
+        """For what a worker prints, or a message that is itself under test. Else use an event."""
         return self.cluster.wait_until(lambda: re.search(pattern, self.output), repr(pattern))
 
     def wait(self):
@@ -92,6 +108,8 @@ class Node:
 
 @dataclass(eq=False)
 class Worker:
+    """A worker that runs `puppet.py`: it executes what the test sends, and reports back."""
+
     cluster: "Cluster"
     connection: socket.socket
     process: psutil.Process
@@ -128,6 +146,8 @@ class Worker:
 
 
 class Generation:
+    """All the workers of one generation, in rank order."""
+
     def __init__(self, workers):
         self.workers = sorted(workers, key=lambda worker: worker.rank)
         assert [worker.rank for worker in self.workers] == list(range(len(workers)))
@@ -149,6 +169,8 @@ class Generation:
 
 
 class Cluster:
+    """Starts launchers on loopback, and checks at the end that they have left nothing behind."""
+
     program = (ELASTIC_RUN,)
     python = sys.executable
 
@@ -206,8 +228,8 @@ class Cluster:
     def add_node(self, nnodes, *flags, conf="", script=(PUPPET,), **options):
         # No last call unless the test is about it: it could only make a test slower.
         conf = f"last_call_timeout=0,{conf}"
-        meeting = ["--rdzv-endpoint", self.endpoint, "--rdzv-id", "job", "--rdzv-conf", conf]
-        return self.launch("--nnodes", nnodes, *meeting, *flags, *script, **options)
+        rendezvous = ["--rdzv-endpoint", self.endpoint, "--rdzv-id", "job", "--rdzv-conf", conf]
+        return self.launch("--nnodes", nnodes, *rendezvous, *flags, *script, **options)
 
     def start(self, count, nnodes, *flags, conf="", **options):
         """Nodes in rank order, all in generation 1. The first hosts the coordinator."""
@@ -216,16 +238,8 @@ class Cluster:
             events = self.folder / f"events-{len(self.nodes)}.jsonl"
             nodes.append(self.add_node(nnodes, "--events", events, *flags, conf=conf, **options))
             if index < count - 1:
-                self._wait_for_join(events, nodes[-1])
+                nodes[-1].wait_for_event("join", node=nodes[-1].name)
         return nodes
-
-    def _wait_for_join(self, events, node):
-        # Its own event log says when the coordinator has it. A file has no event to wait on.
-        self.wait_until(
-            lambda: any(e.get("node") == node.name for e in read_events(events)),
-            f"{node.name} to join",
-            recheck=0.01,
-        )
 
     # Waiting
 
@@ -242,6 +256,17 @@ class Cluster:
 
         return Generation(self.wait_until(whole, f"generation {number}"))
 
+    def wait_for_event(self, path, kind, **fields):
+        """Returns the first event of that kind, with those fields, in a file of `--events`."""
+        wanted = {"event": kind, **fields}
+
+        def first_match():
+            events = read_events(self.folder / path)
+            return next((event for event in events if wanted.items() <= event.items()), None)
+
+        # Nothing announces that a file has grown.
+        return self.wait_until(first_match, f"the event {wanted}", recheck=0.01)
+
     def wait_until(self, condition, what, recheck=None):
         with self._condition:
             for _ in range(int(DEADLINE / (recheck or DEADLINE))):
@@ -252,8 +277,8 @@ class Cluster:
     def take_reports(self, timeout):
         """The next of each worker that has one, with that worker."""
         with self._condition:
-            self._condition.wait_for(lambda: any(it.reports for it in self.workers), timeout)
-            return [(it, it.reports.pop(0)) for it in self.workers if it.reports]
+            self._condition.wait_for(lambda: any(w.reports for w in self.workers), timeout)
+            return [(worker, worker.reports.pop(0)) for worker in self.workers if worker.reports]
 
     @contextlib.contextmanager
     def changing(self):

@@ -244,7 +244,7 @@ def test_a_node_that_hangs_is_named_and_holds_nobody(cluster):
     conf = "heartbeat_timeout=3,join_timeout=15"
     a = add(cluster, 2, 0, conf=conf)
     b = held_in_its_survey(cluster, 2, 1, conf=conf)
-    (checker,) = (it for it in b.descendants() if "elastic.launcher.preflight.node" in it.cmdline())
+    (checker,) = (p for p in b.descendants() if "elastic.launcher.preflight.node" in p.cmdline())
 
     checker.suspend()
 

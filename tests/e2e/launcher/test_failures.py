@@ -7,14 +7,26 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import PUPPET, wait_until_gone
+from elastic.concurrency.backoff import wait_until
+from tests.support.cluster import DEADLINE, PUPPET, wait_until_gone
+from tests.support.daemon import jobs_in, operate, states
+
+
+def wait_until_finished(cluster, node):
+    """No event tells that the coordinator has heard of a node's success, but the status does."""
+
+    def is_finished():
+        status = operate(cluster, "status", "--json", "--endpoint", cluster.endpoint)
+        return states(jobs_in(status)["job"])[node.name] == "finished"
+
+    assert wait_until(is_finished, DEADLINE)
 
 
 def test_a_fixed_size_job_fails_at_once_and_every_node_names_the_cause(cluster):
     a, b = cluster.start(2, "2", "--nproc-per-node=2")
     first = cluster.wait_for_generation(1)
-    spare = cluster.add_node("2", "--nproc-per-node=2")
-    spare.wait_for("waiting as a spare")
+    spare = cluster.add_node("2", "--nproc-per-node=2", "--events=spare.jsonl")
+    spare.wait_for_event("join", node=spare.name)
     culprit = first.workers[3]
 
     culprit.do("raise ValueError('the loss is NaN')")
@@ -74,7 +86,8 @@ def test_a_lost_node_spends_no_restart_though_the_survivors_crash_first(cluster)
 
     c.signal(signal.SIGSTOP)
     first.workers[0].do("raise RuntimeError('an error that nobody would recognise')")
-    a.wait_for("a worker failed")
+    # The other node stops its worker once the coordinator has heard of the failure.
+    first.workers[1].wait_for_exit()
     c.kill()
 
     assert len(cluster.wait_for_generation(2).workers) == 2
@@ -91,10 +104,12 @@ def test_a_preempted_node_whose_worker_exited_0_excuses_a_broken_connection(
     a, b = cluster.start(2, "1:2", "--max-restarts=0", conf="last_call_timeout=600")
     first = cluster.wait_for_generation(1)
     first.on(b)[0].do("sys.exit(0)")
-    cluster.add_node("1:2", "--max-restarts=0", conf="last_call_timeout=600").wait_for("finishing")
+    wait_until_finished(cluster, b)
+    spare = cluster.add_node("1:2", "--max-restarts=0", conf="last_call_timeout=600")
+    a.wait_for_event("join", node=spare.name)
 
     b.signal(signal.SIGTERM)
-    a.wait_for(f"{b.name} is leaving")
+    a.wait_for_event("leave", node=b.name)
     first.on(a)[0].do(f"raise RuntimeError({error!r})")
 
     if excused:
@@ -133,8 +148,8 @@ def test_ranks_that_lost_their_peer_take_one_line_even_if_they_fail_first(cluste
 
 
 def test_the_first_to_raise_is_the_cause_though_it_exits_last(cluster):
-    node = cluster.launch("--nproc-per-node=2", PUPPET)
-    slow, quick = cluster.wait_for_generation(1).workers
+    node = cluster.launch("--nproc-per-node=3", PUPPET)
+    slow, quick, bystander = cluster.wait_for_generation(1).workers
     gate = cluster.folder / "gate"
     os.mkfifo(gate)
 
@@ -145,7 +160,8 @@ def test_the_first_to_raise_is_the_cause_though_it_exits_last(cluster):
     """)
     assert slow.next_report() == "exiting"
     quick.do("raise ValueError('second')")
-    node.wait_for("a worker failed")
+    # So the launcher has begun to stop the workers.
+    bystander.wait_for_exit()
     gate.write_text("the exit handler ran to its end")
 
     assert node.wait() == 1

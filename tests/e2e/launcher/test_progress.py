@@ -25,7 +25,7 @@ SLOW_DDP = """
         model(torch.ones(2, 4)).sum().backward()
 """
 
-KEPT = """
+HANGS_IN_A_PHASE = """
     import time
     import torch
     import elastic
@@ -57,7 +57,7 @@ def test_a_slow_node_is_named_and_no_step_is_saved(cluster):
     record = saved(daemon)
 
     for node in nodes:
-        node.wait_for(rf"{nodes[1].name} is slower than the other nodes: it works .*s a step")
+        node.wait_for_event("straggler", node=nodes[1].name)
 
     job = daemon.jobs()["job"]
     assert [node["slow"] for node in job["nodes"]] == [False, True]
@@ -69,6 +69,10 @@ def test_a_slow_node_is_named_and_no_step_is_saved(cluster):
     assert 'elastic_job_slow_nodes{elastic_job="job"} 1' in daemon.get("/metrics")
     cluster.write("finish", "")
     assert [node.wait() for node in nodes] == [0, 0]
+    for node in nodes:
+        assert re.search(
+            rf"{nodes[1].name} is slower than the other nodes: it works .*s a step", node.stderr
+        )
     events = read_events(cluster.folder / "events-1.jsonl")
     assert [event["node"] for event in events if event["event"] == "straggler"] == [nodes[1].name]
     assert daemon.jobs()["job"]["training"]["step"] >= job["training"]["step"]
@@ -81,21 +85,23 @@ def test_a_slow_node_is_named_under_ddp(cluster, backend):
 
     fast, slow = cluster.start(2, 2, script=script)
 
-    assert fast.wait_for(r"(\S+) is slower than the other nodes")[1] == slow.name
+    assert fast.wait_for_event("straggler")["node"] == slow.name
 
 
 @pytest.mark.long
 def test_a_hung_job_resumes_from_its_snapshot_whose_age_shows(cluster):
     daemon = Daemon(cluster)
-    script = [cluster.write("train.py", KEPT)]
-    node = daemon.add_node("job", "1:2", "--snapshot-every=5", script=script)
+    script = [cluster.write("train.py", HANGS_IN_A_PHASE)]
+    node = daemon.add_node("job", "1:2", "--snapshot-every=5", "--events=events", script=script)
 
-    node.wait_for(r"(?s)hung in phase 'evaluation' of step 11.*resuming at step \d+, from memory")
+    node.wait_for_event("failure", hung=True, generation=1)
+    node.wait_for_event("resume", source="memory", generation=2)
     daemon.wait_for_job("job", past(11))
     job = daemon.wait_for_job("job", lambda job: (job["training"]["snapshot_age"] or 0) > 1)
 
     assert 0 < job["training"]["snapshot_step"] <= job["training"]["step"] == 12
     assert job["restarts_spent"] == 1
+    assert "hung in phase 'evaluation' of step 11" in node.stderr
 
 
 def test_repeated_steps_are_no_goodput_even_for_a_new_coordinator(cluster):

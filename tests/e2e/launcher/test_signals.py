@@ -127,16 +127,17 @@ def test_a_stop_signal_reaches_the_workers_which_get_time_to_finish(cluster, fla
 
 
 def test_workers_get_their_time_when_a_scheduler_signals_every_process(cluster):
-    node = cluster.launch(PUPPET)
+    node = cluster.launch("--events=events", PUPPET)
     worker = cluster.wait_for_generation(1).workers[0]
     worker.run(REPORT_SIGNALS)
 
     for process in [*node.descendants(), psutil.Process(node.pid)]:
         process.terminate()
 
-    node.wait_for(r"is leaving \(SIGTERM\)")
+    node.wait_for_event("leave", node=node.name)
     worker.do("print('saved'); sys.exit(0)")
     assert node.wait() == 128 + signal.SIGTERM
+    assert "is leaving (SIGTERM)" in node.stderr
     assert "saved" in node.stdout
 
 

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import json
+import re
 import socket
 import sys
 import threading
@@ -106,6 +107,22 @@ def test_help_imports_nothing_heavy(cluster):
     assert "--nproc-per-node" in node.stdout
 
 
+def test_elastic_log_shows_the_decisions_of_the_agent_and_its_helpers(cluster):
+    command = ("--local-nodes=1", "--no-python", "true")
+
+    logged = cluster.run(*command, env={"ELASTIC_LOG": "debug"})
+
+    loggers = set(re.findall(r" DEBUG elastic\.launcher\.([\w.]+)\[\d+\]: ", logged.stderr))
+    assert loggers >= {"local_nodes", "agent", "workers.group", "process.reaper"}
+    assert "DEBUG" not in cluster.run(*command).stderr
+
+
+def test_a_bad_elastic_log_exits_2_with_one_line(cluster):
+    node = cluster.run(PUPPET, env={"ELASTIC_LOG": "loud"}, code=2)
+
+    assert one_line(node).endswith("cannot be 'loud'. Use one of debug, info, warning, error.")
+
+
 def test_bad_flags_exit_2_with_one_line(cluster):
     node = cluster.run("--nnodes=4:2", PUPPET, code=2)
 
@@ -140,8 +157,8 @@ def test_a_node_that_disagrees_is_refused_and_the_job_goes_on(cluster, flag, min
 
 
 def test_a_node_rank_given_twice_is_refused(cluster):
-    first = cluster.add_node("2", "--node-rank=0")
-    first.wait_for("waiting for nodes")
+    first = cluster.add_node("2", "--node-rank=0", "--events=events")
+    first.wait_for_event("join", node=first.name)
 
     second = cluster.add_node("2", "--node-rank=0")
 
@@ -150,7 +167,7 @@ def test_a_node_rank_given_twice_is_refused(cluster):
 
 
 @contextlib.contextmanager
-def stranger(kind, port):
+def other_server(kind, port):
     if kind == "grpc":
         server = grpc.server(concurrent.futures.ThreadPoolExecutor(1))
         server.add_insecure_port(f"127.0.0.1:{port}")
@@ -179,7 +196,7 @@ def stranger(kind, port):
 @pytest.mark.parametrize("kind", ["silent", "http", "grpc", "bound"])
 @pytest.mark.long_except("http", "grpc", "bound")
 def test_a_port_that_another_program_holds_is_named(cluster, kind):
-    with stranger(kind, int(cluster.endpoint.split(":")[1])):
+    with other_server(kind, int(cluster.endpoint.split(":")[1])):
         node = cluster.add_node("2", conf="heartbeat_timeout=2")
         assert node.wait() == 2
 

@@ -237,7 +237,7 @@ def test_a_job_that_has_lost_its_memory_does_not_fall_back_to_anothers_checkpoin
     member.wait_for("hanging")
     events = cluster.folder / "events.jsonl"
     spare = cluster.add_node("1:2", *flags, "--events", events, script=script)
-    cluster._wait_for_join(events, spare)
+    cluster.wait_for_event(events, "join", node=spare.name)
     shutil.copytree(
         cluster.folder / "other",
         cluster.folder / "saved",

@@ -26,7 +26,7 @@ with grpc.insecure_channel(sys.argv[1], [("grpc.enable_http_proxy", 0)]) as chan
 
 
 def manifest(kind, name):
-    (found,) = (it for it in MANIFESTS if (it["kind"], it["metadata"]["name"]) == (kind, name))
+    (found,) = (doc for doc in MANIFESTS if (doc["kind"], doc["metadata"]["name"]) == (kind, name))
     return found
 
 
@@ -56,29 +56,34 @@ class Pod:
         (self._container,) = template["spec"]["containers"]
         fields = {"metadata.name": self.name, "metadata.labels['job-name']": owner}
         self._variables = {
-            it["name"]: it.get("value") or fields[it["valueFrom"]["fieldRef"]["fieldPath"]]
-            for it in self._container.get("env", [])
+            variable["name"]: variable.get("value")
+            or fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
+            for variable in self._container.get("env", [])
         }
         volumes = {
-            it["metadata"]["name"]: self.name
-            for it in workload["spec"].get("volumeClaimTemplates", [])
+            claim["metadata"]["name"]: self.name
+            for claim in workload["spec"].get("volumeClaimTemplates", [])
         }
-        for it in template["spec"].get("volumes", []):
-            if claim := it.get("persistentVolumeClaim"):
+        for volume in template["spec"].get("volumes", []):
+            if claim := volume.get("persistentVolumeClaim"):
                 assert manifest("PersistentVolumeClaim", claim["claimName"])
-                volumes[it["name"]] = claim["claimName"]
+                volumes[volume["name"]] = claim["claimName"]
             else:
-                volumes[it["name"]] = it["secret"]["secretName"] if "secret" in it else self.name
+                volumes[volume["name"]] = (
+                    volume["secret"]["secretName"] if "secret" in volume else self.name
+                )
         self._mounts = {
-            it["mountPath"]: cluster.folder / volumes[it["name"]]
-            for it in self._container["volumeMounts"]
+            mount["mountPath"]: cluster.folder / volumes[mount["name"]]
+            for mount in self._container["volumeMounts"]
         }
         for folder in self._mounts.values():
             folder.mkdir(exist_ok=True)
 
     def start(self, script=None):
         words = [*self._container["command"], *self._container["args"]]
-        words = [re.sub(r"\$\((\w+)\)", lambda it: self._variables[it[1]], word) for word in words]
+        words = [
+            re.sub(r"\$\((\w+)\)", lambda match: self._variables[match[1]], word) for word in words
+        ]
         words = [self._mounted(word) for word in words]
         if script:
             words[-1:] = script
@@ -93,8 +98,8 @@ class Pod:
 
     def passes(self, name):
         probe = self._container[name]
-        ports = {it["name"]: it["containerPort"] for it in self._container.get("ports", [])}
-        ((kind, how),) = (it for it in probe.items() if isinstance(it[1], dict))
+        ports = {port["name"]: port["containerPort"] for port in self._container.get("ports", [])}
+        ((kind, how),) = (item for item in probe.items() if isinstance(item[1], dict))
         port = ports.get(how.get("port"), how.get("port"))
         target = f"{self._address}:{port}"
         command = {

@@ -25,8 +25,8 @@ in_containers = pytest.mark.root("namespaces")
 
 @pytest.mark.parametrize("version", ["1.31", "1.37"])
 def test_the_manifests_fit_kubernetes_schemas(version):
-    for it in MANIFESTS:
-        assert kubernetes_validate.validate(it, version, strict=True) == version
+    for document in MANIFESTS:
+        assert kubernetes_validate.validate(document, version, strict=True) == version
 
     with pytest.raises(kubernetes_validate.utils.ValidationError):
         kubernetes_validate.validate(MANIFESTS[0] | {"spec": {"port": 1}}, version, strict=True)
@@ -90,7 +90,7 @@ def test_the_job_of_the_manifests_outlives_a_daemon_and_a_pod(cluster, hosts, da
     pods[2].start(script)
     train(cluster, 1)
 
-    (leader,) = (it for it in daemons if "generation 1" in it.node.output)
+    (leader,) = (pod for pod in daemons if "generation 1" in pod.node.output)
     leader.delete()
     assert leader.node.wait() == 0
     pods[0].delete()
@@ -141,6 +141,7 @@ def kubeflows_variables(kind, index):
 def test_a_kubeflow_job_needs_no_flags_and_outlives_its_first_pod(cluster, hosts, kind):
     def start(index):
         variables = kubeflows_variables(kind, index) | {"ELASTIC_CHECKPOINT_DIR": "saved"}
+        variables["PET_EVENTS"] = "events.jsonl"
         return hosts.launch(f"pod-{index}", ELASTIC_RUN, *learner(), env=variables)
 
     hosts.add("pod-0"), hosts.add("pod-1")
@@ -155,7 +156,7 @@ def test_a_kubeflow_job_needs_no_flags_and_outlives_its_first_pod(cluster, hosts
     assert first.wait() == 143
     again = start(0)
 
-    again.wait_for(r"resuming at step [1-9]")
+    assert cluster.wait_for_event("events.jsonl", "resume")["step"] > 0
     finish(cluster, again, second)
     assert no_step_was_repeated(cluster)
 

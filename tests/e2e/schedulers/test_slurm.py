@@ -66,14 +66,14 @@ def test_the_first_of_a_compressed_list_is_the_one_that_slurm_gives(slurm):
     shapes = ["gpu{}", "rack{}-gpu{}", "a_b.c-d{}", "10.0.0.{}", "x1c{}s0n{}"]
     ranges = ["[1-3]", "[008-011,14]", "[9,2-4]", "[09-10]", "[7]", "[0,00]", "[99-101]"]
     choose = random.Random(0).choice
-    parts = [shape.format(it, choose(ranges)) for shape in shapes for it in ranges]
+    parts = [shape.format(first, choose(ranges)) for shape in shapes for first in ranges]
     lists = [",".join([part, *[choose(parts)] * choose([0, 1])]) for part in parts]
     lists += ["login", "login,gpu[1-2]", "gpu5,gpu[1-2]"]
     first_of_each = 'for list; do scontrol show hostnames "$list" | sed -n 1p; done'
 
     expected = slurm.ask("sh", "-c", first_of_each, "-", *lists).split()
 
-    assert [first_host(it) for it in lists] == expected
+    assert [first_host(hosts) for hosts in lists] == expected
 
 
 @pytest.mark.long
@@ -204,7 +204,8 @@ def test_at_the_time_limits_warning_the_job_saves_requeues_and_resumes(cluster, 
     job.wait_for_state("PENDING")
     done = saved_step(cluster)
     job.start_soon()
-    job.log.wait_for(f"resuming at step {done}, from {cluster.folder}/saved/")
+    resumed = cluster.wait_for_event("events.jsonl", "resume")
+    assert resumed["step"] == done and resumed["source"].startswith(f"{cluster.folder}/saved/")
     job.log.wait_for("has finished")
     job.wait_for_state("COMPLETED")
     assert no_step_was_repeated(cluster) and "failure" not in job.output
@@ -276,6 +277,7 @@ def test_slurm_itself_ends_a_job_and_loses_no_step(cluster, slurm, script, how):
 @pytest.mark.long
 def test_with_no_kill_the_job_outlives_a_machine(cluster, slurm):
     flags = "--nnodes 2:3 --snapshot-every 1 --rdzv-conf last_call_timeout=600,heartbeat_timeout=2"
+    flags += " --events events.jsonl"
     job = slurm.submit(
         f"srun --no-kill --kill-on-bad-exit=0 elastic-run {flags} {trainee()}", "-N3", "--no-kill"
     )
@@ -284,8 +286,8 @@ def test_with_no_kill_the_job_outlives_a_machine(cluster, slurm):
     slurm.machines["gpu11"].kill()
     slurm.ask("scontrol", "update", "NodeName=gpu11", "State=DOWN", "Reason=test")
 
-    job.log.wait_for("generation 2: 2 nodes")
-    job.log.wait_for(r"resuming at step \d+, from memory")
+    assert len(cluster.wait_for_event("events.jsonl", "generation", generation=2)["nodes"]) == 2
+    cluster.wait_for_event("events.jsonl", "resume", source="memory")
     train(cluster, 2)
     (cluster.folder / "finish").touch()
     job.log.wait_for("(?s)(has finished.*){2}")

@@ -73,7 +73,7 @@ def test_a_node_with_a_notice_hands_over_and_the_job_goes_on(cluster, flag):
     os.rename(cluster.write("draft", "25s"), cluster.folder / "notice")
 
     assert spot.wait() == 143
-    step = int(stays.wait_for(r"resuming at step (\d+), from memory")[1])
+    step = stays.wait_for_event("resume", source="memory")["step"]
     assert step_in(elastic.checkpoint.latest(cluster.folder / "saved")) == step
     train(cluster, 2)
     finish(cluster, stays)

@@ -206,7 +206,7 @@ def test_the_example_is_wholly_warm():
 def test_what_transformers_imports_on_first_use_of_a_name_comes_ahead(plan):
     found = plan("import transformers as hf\ndef main(): hf.Trainer(hf.logging).train()\nmain()")
 
-    names = [it.names for it in found.imports if it.module == "transformers"]
+    names = [planned.names for planned in found.imports if planned.module == "transformers"]
     assert names == [(), ("Trainer",)]
 
 

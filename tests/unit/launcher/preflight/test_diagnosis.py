@@ -47,7 +47,7 @@ class Simulated:
 
     def read(self, rank, ranks):
         own = self.own_folder
-        return {"seen": [it for it in ranks if rank not in own and it not in own]}
+        return {"seen": [peer for peer in ranks if rank not in own and peer not in own]}
 
     def sweep(self, rank):
         return {}
@@ -66,7 +66,7 @@ class Simulated:
         leader.CheckLeader(self, results).run(list(range(self.size)))
         findings = find(results, brief)
         self.table = Table(results, findings, brief)
-        return {(it.rank, it.topic) for it in findings}
+        return {(finding.rank, finding.topic) for finding in findings}
 
 
 def test_a_thousand_nodes_take_a_few_rounds_and_only_the_bad_ones_are_named():
