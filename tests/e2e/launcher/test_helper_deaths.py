@@ -140,7 +140,7 @@ def test_the_reaper(cluster, death):
 @each_death
 def test_the_coordinator_as_it_starts(cluster, death):
     dies_on_import(
-        cluster, death, process="rendezvous.host", module="elastic.rendezvous.server.job_registry"
+        cluster, death, process="embedded.host", module="elastic.rendezvous.server.job_registry"
     )
 
     node = cluster.run("--standalone", PUPPET, env=LIBRARIES, code=4)
@@ -163,7 +163,7 @@ def test_the_coordinator_during_the_job(cluster):
 
 @each_death
 def test_the_writer_of_checkpoints(cluster, death):
-    dies_on_import(cluster, death, process="recovery.scribe", module="numpy")
+    dies_on_import(cluster, death, process="persist.writer", module="numpy")
 
     node = cluster.run(*FOLDER, *learner(settings="total = 2"), env=LIBRARIES, code=4)
 
