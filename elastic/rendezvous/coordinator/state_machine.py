@@ -9,17 +9,17 @@ everywhere, and its failure is attributed). Then the next is proposed.
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from elastic.formatting import count, listed, seconds
 from elastic.rendezvous.coordinator import attribution, membership, scheduling, size_trial
 from elastic.rendezvous.coordinator.assignment import RankAssignment, assign_ranks
+from elastic.rendezvous.coordinator.directives import DirectiveSender, ProposedGeneration
 from elastic.rendezvous.coordinator.generation import GenerationState
 from elastic.rendezvous.coordinator.membership import Node, NodeTable
 from elastic.rendezvous.coordinator.scheduling import Candidate, Deferral
 from elastic.rendezvous.protocol.messages import (
     STOP_ORDER,
-    Directive,
     Generation,
     GoodputTotals,
     Halt,
@@ -32,7 +32,6 @@ from elastic.rendezvous.protocol.messages import (
     NodeAssignment,
     Outcome,
     ProgressReport,
-    Proposal,
     Quarantine,
     QuarantineEntry,
     Reconnect,
@@ -47,22 +46,8 @@ from elastic.rendezvous.protocol.messages import (
 
 _log = logging.getLogger(__name__)
 
-# A thousand arrivals must not each send a new count to every node. So the reason for a wait is
-# updated once in this many seconds, and in a larger job that much less often.
-WAIT_UPDATE_INTERVAL = 0.5
-_NODES_PER_WAIT_UPDATE = 32
+# Further losses go only to the event logs.
 LOUD_LOSSES_PER_GENERATION = 8
-
-
-@dataclass(frozen=True)
-class _ProposedGeneration:
-    number: int
-    ticket: str
-    ranks: RankAssignment
-    # By node id.
-    assignments: dict[str, NodeAssignment]
-    # The ids of the nodes that have yet to acknowledge it.
-    awaited: set[str]
 
 
 class Coordinator:
@@ -80,11 +65,10 @@ class Coordinator:
         # The latest generation, even if it has ended, and its members in rank order.
         self.current: GenerationState | None = None
         self.members: tuple[Member, ...] = ()
-        # What the nodes that run no workers are told.
-        self.wait: Wait | None = None
         # Whether the job has a past under this spec: it has started, or a survivor is here.
         self.established = False
 
+        self._directives = DirectiveSender(self.table)
         self._identity = identity
         self._host_id = host_id
         self._sole_host = sole_host
@@ -98,17 +82,11 @@ class Coordinator:
         # Fields of the record that an operator has set here, which no inherited record knows of.
         self._admin_changes: dict[str, object] = {}
 
-        self._proposed: _ProposedGeneration | None = None
+        self._proposed: ProposedGeneration | None = None
         self._highest_number = 0
         self._has_started_one = False
         self._form_after = -math.inf
         self._wants_last_call = True
-
-        self._wait_changed_at = -math.inf
-        # What all nodes' directives had in common when they were last sent.
-        self._last_broadcast: object = None
-        self._owed_a_directive: list[str] = []
-        self._holders_changed = False
 
     @property
     def spec(self) -> JobSpec:
@@ -138,6 +116,11 @@ class Coordinator:
     def running(self) -> GenerationState | None:
         """The latest generation, unless it is known to have stopped everywhere."""
         return None if self.record.settled else self.current
+
+    @property
+    def wait(self) -> Wait | None:
+        """What the nodes that run no workers are told."""
+        return self._directives.wait
 
     @property
     def abandoned(self) -> bool:
@@ -187,7 +170,7 @@ class Coordinator:
             node = self.table.add(hello.node, announce, now)
             _log.debug("admitted %s", hello.node.name)
         node.last_directive = None
-        self._owed_a_directive.append(hello.node.id)
+        self._directives.mark(hello.node.id)
         if record is not None:
             if record.generation is not None:
                 self.established = True
@@ -215,7 +198,7 @@ class Coordinator:
 
         group = self._reclaim_assignment(node)
         if status.holder != before.holder and node_id not in self.assignments:
-            self._holders_changed = True
+            self._directives.mark_all()
         if status.leaving and not before.leaving:
             why = status.leaving[: membership.MAX_NAME_LENGTH]
             self._on_leave(node, how=f"is leaving ({why})", urgency=Urgency.PLANNED, now=now)
@@ -241,7 +224,7 @@ class Coordinator:
             self.table.publish(event)
         hung_node = current.training.find_hang(current.assignments, now)
         if hung_node:
-            self._owed_a_directive.append(hung_node)
+            self._directives.mark(hung_node)
         has_passed_trial = size_trial.passes_at(self.record, current) <= now
         return bool(events or hung_node or has_passed_trial)
 
@@ -252,7 +235,7 @@ class Coordinator:
     def drain(self, node_id: str) -> None:
         """Tells a node to stop its workers and leave."""
         self.table.nodes[node_id].drain = True
-        self._owed_a_directive.append(node_id)
+        self._directives.mark(node_id)
 
     def resize(self, size: Size) -> None:
         """Changes `--nnodes`, and has the job try again the sizes that it has given up."""
@@ -276,9 +259,11 @@ class Coordinator:
             deferral = self._supervise(self.running, now)
         if self.record.outcome is None and self.running is None:
             deferral = self._form_next(now)
-        next_wait_update = self._set_wait(deferral.wait, now)
+        next_wait_update = self._directives.set_wait(deferral.wait, now)
         self._refresh_record()
-        self._send_directives()
+        self._directives.send(
+            self.record, assignments=self.assignments, running=self.running, proposed=self._proposed
+        )
         return min(next_expiry, deferral.until, next_wait_update)
 
     # Nodes that go
@@ -564,7 +549,7 @@ class Coordinator:
             self._wants_last_call = True
             return self._retry_sizes(plan, now) if plan.wait else plan
         assignments = plan.by_node()
-        self._proposed = _ProposedGeneration(
+        self._proposed = ProposedGeneration(
             number=self._highest_number + 1,
             ticket=self.table.new_id(),
             ranks=plan,
@@ -600,7 +585,7 @@ class Coordinator:
         self._amend(sizes=replace(self.sizes, given_up=()))
         return Deferral(until=now)
 
-    def _start(self, proposed: _ProposedGeneration, now: float) -> None:
+    def _start(self, proposed: ProposedGeneration, now: float) -> None:
         nodes = proposed.ranks.nodes
         totals = None
         pause = None
@@ -643,7 +628,7 @@ class Coordinator:
         )
         self.table.publish_generation(event, first_node=nodes[0])
 
-    def _describe_generation(self, proposed: _ProposedGeneration) -> Generation:
+    def _describe_generation(self, proposed: ProposedGeneration) -> Generation:
         nodes = proposed.ranks.nodes
         previous = self.record.generation
         restart_count = 0
@@ -672,7 +657,7 @@ class Coordinator:
             relaunched_at=relaunched_at,
         )
 
-    # Telling the nodes
+    # The record
 
     def _amend(self, **changes: object) -> None:
         """Sets fields of the record, and raises its version if that changes any."""
@@ -680,19 +665,6 @@ class Coordinator:
         if any(getattr(self.record, name) != value for name, value in changes.items()):
             changes["version"] = self.record.version + 1
             self.record = replace(self.record, **changes)  # type: ignore[arg-type]
-
-    def _set_wait(self, wait: Wait | None, now: float) -> float:
-        """Changes what waiting nodes are told. If it is too soon for that, returns when to."""
-        if wait == self.wait:
-            return math.inf
-        slowdown = max(1, len(self.table.nodes) / _NODES_PER_WAIT_UPDATE)
-        due = self._wait_changed_at + WAIT_UPDATE_INTERVAL * slowdown
-        if wait and self.wait and now < due:
-            return due
-        _log.debug("%s", wait.reason if wait else "no longer waiting")
-        self.wait = wait
-        self._wait_changed_at = now
-        return math.inf
 
     def _refresh_record(self) -> None:
         """Puts into the record what a successor needs to know of the host and the generation."""
@@ -712,57 +684,3 @@ class Coordinator:
             has_changed = published != (running.halt, running.some_stopped)
             if running.halt is None or has_changed or running.all_gone:
                 self._amend(**running.record_fields())
-
-    def _send_directives(self) -> None:
-        """Queues a directive for each node whose own has changed."""
-        nodes = self.table.nodes
-        running = self.running
-        proposed_ticket = self._proposed.ticket if self._proposed else None
-        all_heard = running and not running.unheard
-        broadcast = (self.record, proposed_ticket, self.wait, all_heard)
-        # Most turns change nothing for most nodes, and must not cost time for each.
-        affects_all = broadcast != self._last_broadcast or self._holders_changed
-        affected = nodes if affects_all else self._owed_a_directive
-        self._last_broadcast = broadcast
-        self._owed_a_directive = []
-        self._holders_changed = False
-
-        quarantined = self.quarantined()
-        for node_id in affected:
-            node = nodes.get(node_id)
-            if node is None:
-                continue
-            directive = self._directive_for(node, is_quarantined=node_id in quarantined)
-            if directive != node.last_directive:
-                node.last_directive = directive
-                self.table.outbox.append((node_id, directive))
-
-    def _directive_for(self, node: Node, is_quarantined: bool) -> Directive:
-        node_id = node.info.id
-        running = self.running
-        assignment = self.assignments.get(node_id)
-
-        proposal = None
-        proposed = self._proposed
-        if proposed and node_id in proposed.assignments:
-            proposal = Proposal(proposed.number, proposed.ticket, proposed.assignments[node_id])
-
-        wait = self.wait
-        if is_quarantined and wait and not wait.short_of_nodes:
-            wait = None
-        ports = ""
-        is_first_node = False
-        if running and assignment:
-            wait = None
-            ports = running.ports_for(node.status)
-            is_first_node = assignment.group_rank == 0
-        return Directive(
-            record=self.record,
-            assignment=assignment,
-            proposal=proposal,
-            wait=wait,
-            drain=node.drain,
-            hang=running.training.hang_on(node_id) if running else None,
-            ports=ports,
-            holders=self.table.snapshot_holders(self.assignments) if is_first_node else (),
-        )

@@ -24,7 +24,9 @@ class Timeline {
   constructor(section) {
     this.data = JSON.parse(section.querySelector("script").textContent);
     this.job = section.closest("article").id;
-    [this.top, this.rows, this.reset] = [".top", ".rows", "button"].map((it) => section.querySelector(it));
+    this.top = section.querySelector(".top");
+    this.rows = section.querySelector(".rows");
+    this.reset = section.querySelector("button");
     this.all = [0, Math.max(this.data.length, 0.1)];
     this.view = this.all;
     this.reset.addEventListener("click", () => this.show(this.all));
@@ -85,7 +87,7 @@ class Timeline {
   ticks() {
     const [from, to] = this.view, origin = this.data.origin;
     const least = ((to - from) * 95) / Math.max(this.right - this.left, 95);
-    const step = TICKS.find((it) => it >= least) ?? least;
+    const step = TICKS.find((tick) => tick >= least) ?? least;
     const [start, end] = step < 1 ? [11, 22] : step < 60 ? [11, 19] : step < 3600 ? [11, 16] : step < 86400 ? [5, 16] : [0, 10];
     const ticks = [];
     for (let n = Math.ceil((origin + from) / step); n * step - origin <= to; n++) {
@@ -130,7 +132,7 @@ class Timeline {
       if (!box) return;
       box.tip = `Generation ${number}: ${size}\nBecause ${cause}`;
       const x = Number(box.getAttribute("x")) + 5, room = box.getAttribute("width") - 8;
-      const label = [`${number} · ${size}`, `${number}`].find((it) => it.length * 7 <= room);
+      const label = [`${number} · ${size}`, `${number}`].find((text) => text.length * 7 <= room);
       if (label) add(svg, "text", { x, y: lane + 15, class: "number" }, label);
     });
     if (hasCurve) this.drawCurve(svg);
@@ -150,7 +152,7 @@ class Timeline {
   }
 
   drawCurve(svg) {
-    const lines = this.data.steps.map((points) => this.clip(points)).filter((it) => it.length);
+    const lines = this.data.steps.map((points) => this.clip(points)).filter((line) => line.length);
     const saved = this.data.checkpoints.filter(([time]) => this.view[0] <= time && time <= this.view[1]);
     const values = [...lines.flat(), ...saved].map((point) => point[1]);
     add(svg, "text", { x: 0, y: AXIS + CURVE / 2 }, "Step");

@@ -171,7 +171,8 @@ class Nodes {
         ),
       ),
     ]);
-    this.axes.hidden = this.readout.hidden = !all.length;
+    this.axes.hidden = !all.length;
+    this.readout.hidden = !all.length;
     this.find.hidden = !job.nodes.length;
 
     const widest = job.nodes.reduce((most, node) => Math.max(most, node.workers), 1);

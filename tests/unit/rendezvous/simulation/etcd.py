@@ -15,7 +15,8 @@ class Store:
         self.world = world
         self.entries = {}
         self.revision = 1
-        self.down_until = self.flaky_until = 0.0
+        self.down_until = 0.0
+        self.flaky_until = 0.0
         self._on_put = on_put
         self._on_expiry = on_expiry
         self._ttls = {}

@@ -48,7 +48,8 @@ class Invariants:
         self.era = 0
         self._last_numbers = {}
         self._sizes = {spec.size}
-        self._told = self._last_registry = None
+        self._told = None
+        self._last_registry = None
 
     def published(self, record, registry):
         generation = record.generation

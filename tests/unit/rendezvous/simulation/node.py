@@ -38,9 +38,11 @@ class Node(Process):
         # Its workers always fail, and so does its health command.
         self.faulty = False
         self.last_heard = self.world.now
-        self._disconnected_since = self._waiting_since = self.world.now
+        self._disconnected_since = self.world.now
+        self._waiting_since = self.world.now
         self._quiet = []
-        self._sent = self._quarantine_entry = None
+        self._sent = None
+        self._quarantine_entry = None
         self._busy = False
         self._failures = ()
 
@@ -145,7 +147,8 @@ class Node(Process):
                 self.world.tell(f"{self.name}'s stream to {stream.server.process.name} ends")
             self._lose_stream(closed=True)
         else:
-            self.last_heard = self._waiting_since = self.world.now
+            self.last_heard = self.world.now
+            self._waiting_since = self.world.now
             while self._quiet:
                 self._quiet.pop().send_up(None)
             if isinstance(message, Directive):

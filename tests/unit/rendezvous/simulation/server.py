@@ -22,7 +22,8 @@ class Stream:
         self.node = node
         self.server = server
         self.session = session
-        self.registry = self.job = None
+        self.registry = None
+        self.job = None
         self.ended = False
         self._world = node.world
         self._up = deque()
