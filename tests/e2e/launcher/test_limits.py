@@ -310,7 +310,7 @@ def test_a_client_that_says_nothing_is_dropped(monkeypatch):
 
     async def stay_mute():
         host = service.RendezvousServer(Security())
-        holding = asyncio.create_task(host.hold(JobRegistry("")))
+        serving = asyncio.create_task(host.serve(JobRegistry("")))
         port = host.grpc.add_insecure_port("127.0.0.1:0")
         await host.grpc.start()
         try:
@@ -319,7 +319,7 @@ def test_a_client_that_says_nothing_is_dropped(monkeypatch):
                 assert await call.details() == "a stream starts with a Hello"
                 await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
         finally:
-            holding.cancel()
+            serving.cancel()
             await host.stop()
 
     asyncio.run(stay_mute())

@@ -43,7 +43,7 @@ def page(browser, site):
 def show(page, site, *jobs):
     site.overview = Overview(jobs)
     page.goto(site.url)
-    expect(page.resolver("#link")).to_have_text("live")
+    expect(page.locator("#link")).to_have_text("live")
 
 
 def overflows(page):
@@ -60,14 +60,14 @@ def test_the_grid_agrees_with_the_mesh(page, site, mesh):
     def title(rank):
         return f"rank {rank}: " + " ".join(f"{a}={mesh.coordinates(rank)[a]}" for a in axes)
 
-    titles = page.resolver(".node").evaluate_all(
+    titles = page.locator(".node").evaluate_all(
         "nodes => nodes.map(node => [...node.querySelectorAll('.rank')].map(rank => rank.title))"
     )
     assert titles == [[title(r + i) for i in range(4)] for r in range(0, mesh.world_size, 4)]
 
     for axis in axes:
         page.get_by_role("button", name=f"{axis}=").click()
-        colours = page.resolver(".rank").evaluate_all(
+        colours = page.locator(".rank").evaluate_all(
             "ranks => ranks.map(rank => getComputedStyle(rank).backgroundColor)"
         )
         groups = defaultdict(list)
@@ -75,45 +75,45 @@ def test_the_grid_agrees_with_the_mesh(page, site, mesh):
             groups[colour].append(rank)
         assert tuple(map(tuple, groups.values())) == mesh.groups(axis)
 
-    page.resolver(".rank").nth(5).hover()
-    expect(page.resolver(".readout")).to_have_text(title(5))
-    expect(page.resolver(".peer")).to_have_text([str(rank) for rank in mesh.group("ep", 5)])
+    page.locator(".rank").nth(5).hover()
+    expect(page.locator(".readout")).to_have_text(title(5))
+    expect(page.locator(".peer")).to_have_text([str(rank) for rank in mesh.group("ep", 5)])
 
 
 def test_a_lost_node_and_its_replacement_show_without_a_reload(page, site):
     job = made_up_job(others=[SPARE])
     show(page, site, job)
-    expect(page.resolver(".other")).to_contain_text(["the job has its 2 nodes"])
+    expect(page.locator(".other")).to_contain_text(["the job has its 2 nodes"])
 
     restarting = replace(job, state="restarting", reason="node-0 was lost", nodes=job.nodes[1:])
     site.overview = Overview((restarting,))
 
-    expect(page.resolver("summary")).to_contain_text("node-0 was lost")
-    expect(page.resolver(".node .name")).to_have_text(["no node", "node-1"])
+    expect(page.locator("summary")).to_contain_text("node-0 was lost")
+    expect(page.locator(".node .name")).to_have_text(["no node", "node-1"])
 
     third = replace(job.generations[1], number=3, started=STARTED + 7290, reason="node-0 was lost")
     nodes = (replace(SPARE, state="member", reason="", first_rank=0), job.nodes[1])
     site.overview = Overview((replace(job, nodes=nodes, generations=(*job.generations, third)),))
 
-    expect(page.resolver(".node .name")).to_have_text(["extra", "node-1"])
-    expect(page.resolver(".other")).to_have_count(0)
+    expect(page.locator(".node .name")).to_have_text(["extra", "node-1"])
+    expect(page.locator(".other")).to_have_count(0)
     causes = ["node-0 was lost", "node-9 was lost", "the job started"]
-    expect(page.resolver(".cause")).to_have_text(causes)
-    expect(page.resolver(".lasted")).to_contain_text(["so far", "2 h 0 min", "1 min"])
+    expect(page.locator(".cause")).to_have_text(causes)
+    expect(page.locator(".lasted")).to_contain_text(["so far", "2 h 0 min", "1 min"])
 
 
 def test_steps_and_a_slow_node_show(page, site):
     job = made_up_job(mesh=Mesh(dp=6))
     page.set_viewport_size({"width": 360, "height": 700})
     show(page, site, job)
-    expect(page.resolver(".figures")).to_be_hidden()
+    expect(page.locator(".figures")).to_be_hidden()
 
     site.overview = Overview((replace(job, training=TRAINING, nodes=(*job.nodes[:2], SLOW)),))
 
     figures = ["step 1,200", "step time 413 ms", "snapshot 4 s ago, at step 1,190", "goodput 97.3%"]
-    expect(page.resolver(".figures > span")).to_have_text(figures)
-    expect(page.resolver(".node[data-state=slow] .name")).to_have_text(["gpu7"])
-    expect(page.resolver(".other")).to_contain_text(["works 400 ms a step"])
+    expect(page.locator(".figures > span")).to_have_text(figures)
+    expect(page.locator(".node[data-state=slow] .name")).to_have_text(["gpu7"])
+    expect(page.locator(".other")).to_contain_text(["works 400 ms a step"])
     assert not overflows(page)
 
 
@@ -129,7 +129,7 @@ def test_a_change_of_another_job_leaves_the_reader_in_place(page, site):
 
     expect(page.get_by_text("news")).to_be_attached()
     assert page.evaluate("[getSelection().toString(), scrollY]") == ["node-30", 200]
-    expect(page.resolver(".job[open] h2")).to_have_text(["large"])
+    expect(page.locator(".job[open] h2")).to_have_text(["large"])
 
 
 def test_hostile_names_stay_text_and_fit_a_narrow_window(page, site):
@@ -141,9 +141,9 @@ def test_hostile_names_stay_text_and_fit_a_narrow_window(page, site):
 
     show(page, site, made_up_job(text, nodes=nodes, generations=generations, **fields))
 
-    expect(page.resolver(".name")).to_have_text([text] * 4)
-    expect(page.resolver(".reason, .cause")).to_have_text([text] * 4)
-    expect(page.resolver("main img")).to_have_count(0)
+    expect(page.locator(".name")).to_have_text([text] * 4)
+    expect(page.locator(".reason, .cause")).to_have_text([text] * 4)
+    expect(page.locator("main img")).to_have_count(0)
     assert not overflows(page)
 
 
@@ -152,37 +152,37 @@ def test_the_page_says_when_the_daemon_is_away_or_a_standby(page, site):
 
     site.stop()
 
-    expect(page.resolver("#event")).to_contain_text("unreachable")
-    expect(page.resolver(".rank")).to_have_count(4)
+    expect(page.locator("#event")).to_contain_text("unreachable")
+    expect(page.locator(".rank")).to_have_count(4)
 
     site.overview = Overview((), standby="b:29400 leads")
     site.start()
 
-    expect(page.resolver("#event")).to_contain_text("standby, and has no jobs: b:29400 leads")
-    expect(page.resolver(".job")).to_have_count(0)
+    expect(page.locator("#event")).to_contain_text("standby, and has no jobs: b:29400 leads")
+    expect(page.locator(".job")).to_have_count(0)
 
     site.overview = Overview(())
 
-    expect(page.resolver("#empty")).to_contain_text("no jobs")
-    expect(page.resolver("#event")).to_be_hidden()
+    expect(page.locator("#empty")).to_contain_text("no jobs")
+    expect(page.locator("#event")).to_be_hidden()
     page.errors[:] = [error for error in page.errors if "net::ERR_CONNECTION" not in error]
 
 
 def test_any_rank_of_a_huge_job_among_many_is_within_reach(page, site):
     huge = made_up_job("huge", Mesh(dp=512, pp=8, tp=8), workers=8)
     show(page, site, *(made_up_job(f"job-{i}") for i in range(199)), huge)
-    expect(page.resolver(".job")).to_have_count(200)
+    expect(page.locator(".job")).to_have_count(200)
 
     page.get_by_placeholder("Filter jobs").fill("huge")
-    page.resolver("summary:visible").click()
-    page.resolver(".pages button").last.click()
+    page.locator("summary:visible").click()
+    page.locator(".pages button").last.click()
 
-    expect(page.resolver(".rank").last).to_have_text("32767")
-    assert page.resolver("*").count() < 10_000
+    expect(page.locator(".rank").last).to_have_text("32767")
+    assert page.locator("*").count() < 10_000
 
     page.get_by_placeholder("Find a node or rank").fill("20001")
 
-    expect(page.resolver(".node .name")).to_have_text(["node-2500"])
+    expect(page.locator(".node .name")).to_have_text(["node-2500"])
 
 
 def test_the_page_works_behind_a_path_prefix(page, site):
@@ -195,7 +195,7 @@ def test_the_page_works_behind_a_path_prefix(page, site):
     page.route("**/*", proxy)
     page.goto(f"{site.url}team/elastic/")
 
-    expect(page.resolver(".rank")).to_have_count(4)
+    expect(page.locator(".rank")).to_have_count(4)
     assert all(path.startswith("team/elastic/") for path in paths)
 
 
@@ -204,5 +204,5 @@ def test_a_browser_gives_the_token_as_a_password(browser):
     with serving(token="s3cret") as site, browser.new_page(http_credentials=credentials) as page:
         page.goto(site.url)
 
-        expect(page.resolver(".rank")).to_have_count(4)
+        expect(page.locator(".rank")).to_have_count(4)
         assert "s3cret" not in page.content()
