@@ -152,19 +152,19 @@ def test_the_page_says_when_the_daemon_is_away_or_a_standby(page, site):
 
     site.stop()
 
-    expect(page.locator("#event")).to_contain_text("unreachable")
+    expect(page.locator("#notice")).to_contain_text("unreachable")
     expect(page.locator(".rank")).to_have_count(4)
 
     site.overview = Overview((), standby="b:29400 leads")
     site.start()
 
-    expect(page.locator("#event")).to_contain_text("standby, and has no jobs: b:29400 leads")
+    expect(page.locator("#notice")).to_contain_text("standby, and has no jobs: b:29400 leads")
     expect(page.locator(".job")).to_have_count(0)
 
     site.overview = Overview(())
 
     expect(page.locator("#empty")).to_contain_text("no jobs")
-    expect(page.locator("#event")).to_be_hidden()
+    expect(page.locator("#notice")).to_be_hidden()
     page.errors[:] = [error for error in page.errors if "net::ERR_CONNECTION" not in error]
 
 
