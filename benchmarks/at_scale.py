@@ -46,12 +46,14 @@ from elastic.runtime.recovery.state.rng import RngState
 from elastic.snapshot.checkpoint_id import CheckpointId
 from elastic.snapshot.client import catalog
 from elastic.snapshot.client import writer as taking
-from elastic.snapshot.client.agent import BufferGrant, NodeInfo
+from elastic.snapshot.client.agent import BufferGrant
 from elastic.snapshot.client.finite import FiniteChecker
 from elastic.snapshot.client.placement import PlacementPlan
 from elastic.snapshot.config import read_recovery_config
 from elastic.snapshot.persist import writer
 from elastic.snapshot.persist.checkpoint_dir import CheckpointDir
+from elastic.snapshot.protocol.channel import Channel
+from elastic.snapshot.protocol.messages import NodeInfo, WriterTask, WriteShare
 
 # Each with its stage.
 MESHES = {
@@ -115,7 +117,7 @@ def without_data() -> Iterator[None]:
         mock.patch.multiple(live._NumPyAccess, **cast(Any, hollow)),
         mock.patch("elastic.checkpoint.writer.write_file", write_file),
         mock.patch.object(reader, "TensorFile", open_file),
-        mock.patch.object(taking, "_Buffer", map_buffer),
+        mock.patch.object(taking, "MappedBuffer", map_buffer),
     ):
         yield
 
@@ -125,10 +127,7 @@ def in_a_new_process(dial: Callable[..., object]) -> Iterator[None]:
     for name, module in list(sys.modules.items()):
         for value in vars(module).values() if name.startswith("elastic.") else ():
             getattr(value, "cache_clear", lambda: None)()
-    with (
-        mock.patch.multiple(catalog, dial_agent=dial, dial_peer=dial),
-        mock.patch.object(writer, "dial_peer", dial),
-    ):
+    with mock.patch.multiple(Channel, to_agent=dial, to_peer=dial):
         yield
 
 
@@ -170,7 +169,7 @@ def take_snapshots(results: Results, setting: Setting) -> PlacementPlan:
     slots = [taker.plan.slots(rank) for rank in range(WORKERS)]
     results[TAKE]["plan"] = len(taker.plan.text)
     results[TAKE]["held"] = sum(len(taker.plan.text) + it.end for it in slots)
-    results[TAKE]["sent"] = sum(it.end - it.scarce_at for it in slots)
+    results[TAKE]["sent"] = sum(it.end - it.under_replicated_at for it in slots)
     return taker.plan
 
 
@@ -228,21 +227,32 @@ def restore(results: Results, agents: Agents, after: Setting) -> None:
 
 
 def save_and_load(results: Results, agents: Agents, after: Setting, scratch: str) -> None:
-    def memory_of(node: int) -> catalog.SnapshotCatalog:
-        return catalog.SnapshotCatalog(
+    def writer_on(node: int, share: WriteShare | None = None) -> writer.CheckpointWriter:
+        own = catalog.SnapshotCatalog(
             "own", contact_of(node).id, Security(), [agents.inventories[node]]
         )
+        task = WriterTask(
+            agent_socket="own",
+            security=Security().dump(),
+            directory=scratch,
+            keep=1,
+            is_private=False,
+            snapshot=SNAPSHOT,
+            share=share,
+        )
+        return writer.CheckpointWriter(task, own)
 
     folder = CheckpointDir(scratch)
     draft = StagedCheckpoint.begin(folder.path_of(CheckpointId.of(PROGRESS)))
     with in_a_new_process(agents.dialler(0, None)), measured(results, LEAD):
-        snapshot = writer._find(SNAPSHOT, leader := memory_of(0), folder)
+        leader = writer_on(0)
+        snapshot = leader.find_snapshot(folder)
         assert snapshot is not None
-        written = writer._fill(draft, snapshot, leader, Security())
+        written = leader.write_files(draft, snapshot)
         (draft.folder / index.NAME).replace_with(text := written.to_bytes())
     results[LEAD]["index"] = len(text)
     with in_a_new_process(agents.dialler(1, None)), measured(results, HELP):
-        assert "seals" in writer._help(agents.last_order, memory_of(1), folder)
+        assert writer_on(1, agents.last_share).run().files
 
     size = after.mesh.world_size
     saved_at = index.saved_time(draft.folder)

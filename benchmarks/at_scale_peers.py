@@ -16,10 +16,11 @@ from elastic.checkpoint.state.entries import Entries, TensorEntry, Value
 from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.tensors import Frameworks
-from elastic.net.rpc import AgentAddress, Message
+from elastic.net.rpc import AgentAddress
 from elastic.runtime.data.streams.positions import KEY as STREAM
 from elastic.snapshot.client.placement import PlacementPlan
 from elastic.snapshot.metadata import Inventory, PartMetadata, SnapshotId, TrainingProgress
+from elastic.snapshot.protocol import codec, messages
 
 SNAPSHOT = SnapshotId(1, 2)
 _ORDER = {"shards": 1024, "global_batch": 4096, "micro_batch": 1, "seed": 0, "shuffle": True}
@@ -113,8 +114,8 @@ class Agents:
         self.plan = plan
         self._setting = setting
         self.inventories = list(map(self._inventory_of, range(setting.nodes)))
-        self.listed = [json.dumps({"inventory": it}) for it in self.inventories]
-        self.last_order: Message = {}
+        self.listed = [codec.encode(it) for it in self.inventories]
+        self.last_share: messages.WriteShare | None = None
 
     def values_of(self, rank: int) -> list[tuple[int, Any]]:
         own = STREAM, "positions", self._setting.data_rank(rank)
@@ -122,20 +123,20 @@ class Agents:
 
     def sharing(self, size: int) -> list[Round]:
         """The rounds of `Snapshot.share`."""
-        first, *others = (team[0] for team in self.plan.teams)
+        first, *others = (team[0] for team in self.plan.value_groups)
         read: dict[int, list[object]] = {}
         for team, speaker in enumerate(others):
             read.setdefault(speaker % size, []).append((team, self.values_of(speaker)[-1:]))
         values = self.values_of(first), None
         return [lambda rank: values if rank == 0 else None, lambda rank: read.get(rank, [])]
 
-    def dialler(self, own: int, lost: int | None) -> Callable[..., "_Line"]:
-        def dial(contact: AgentAddress | str, *_: object) -> _Line:
+    def dialler(self, own: int, lost: int | None) -> Callable[..., "_Channel"]:
+        def dial(contact: AgentAddress | str, *_: object) -> _Channel:
             node = own if isinstance(contact, str) else int(contact.id)
             if node == lost:
                 raise ConnectionRefusedError
             count("connections", node != own)
-            return _Line(self, node, node == own)
+            return _Channel(self, node, node == own)
 
         return dial
 
@@ -166,7 +167,7 @@ class Agents:
         return Inventory(contact_of(node), labels, SnapshotId(1, 1), 999)
 
 
-class _Line:
+class _Channel:
     """To an agent. It gives plans and values, and leaves a tensor's buffer as it is."""
 
     is_local = False
@@ -175,20 +176,29 @@ class _Line:
         self._agents = agents
         self._node = node
         self._is_own = is_own
-        self._asked: Message = {}
+        self._read = messages.ReadPart(SNAPSHOT, rank=0, start=0, size=0)
+        self.connection = self
 
-    def ask(self, request: str, **fields: Any) -> Any:
-        self._asked = fields
-        if request == "list":
+    def call(self, request: messages.Message, *_: object, **__: object) -> messages.Message:
+        if isinstance(request, messages.GetInventory):
             count("agreed bytes", len(self._agents.listed[self._node]))
-            return json.loads(self._agents.listed[self._node])
-        count("remote reads", request == "read" and not self._is_own)
-        return {"is_here": True}
+            return codec.decode(self._agents.listed[self._node])
+        if isinstance(request, messages.WriteShare):
+            count("agreed bytes", len(codec.encode(request)))
+            if self._node == 1:
+                self._agents.last_share = request
+            files = [messages.RankFile(rank, _TENSORS, "0" * 16) for rank in request.ranks]
+            return messages.WriterResult(files=files)
+        if isinstance(request, messages.ReadPart):
+            count("remote reads", not self._is_own)
+            self._read = request
+            return messages.Done()
+        return messages.PartOpened(is_here=True)
 
     def read_into(self, out: memoryview) -> None:
         count("own bytes" if self._is_own else "remote bytes", len(out))
-        rank = self._asked["rank"]
-        start = self._asked["start"]
+        rank = self._read.rank
+        start = self._read.start
         text = self._agents.plan.text
         if rank // WORKERS != self._node:
             start += len(text)
@@ -198,15 +208,6 @@ class _Line:
             out[:_VALUES] = json.dumps(self._agents.values_of(rank)).encode().ljust(_VALUES)
         if start >= _TENSORS and len(out) >= _GENERATORS:
             out[-_GENERATORS:] = b"none %d " % _GENERATORS + bytes(_GENERATORS - 11)
-
-    def tell(self, request: str, **fields: Any) -> None:
-        self._asked = fields
-        count("agreed bytes", len(text := json.dumps(fields, separators=(",", ":"))))
-        if self._node == 1:
-            self._agents.last_order = json.loads(text)
-
-    def outlast(self, on_sign_of_life: object = None) -> Message:
-        return {"seals": [(rank, (_TENSORS, "0" * 16)) for rank in self._asked["ranks"]]}
 
     def close(self) -> None:
         pass

@@ -1,6 +1,7 @@
-"""A connection to an agent's snapshots: JSON messages, each of which raw bytes may follow.
+"""Connections to an agent: frames, each of which raw bytes or a file descriptor may follow.
 
-Not gRPC, which would copy every byte through Python objects in the agent.
+Not gRPC, which would copy every byte of a snapshot through Python objects in the agent.
+`rpc_server.py` is the other end.
 """
 
 import json
@@ -16,20 +17,23 @@ from elastic.net.security import Security
 
 # Names the abstract socket on which a node's agent serves its workers.
 AGENT_VARIABLE = "ELASTIC_AGENT"
-# For an agent that may have gone, where giving up on it costs little; and where that loses steps.
+# In seconds. For an agent that may have gone: where giving up on it costs little, and where that
+# loses steps.
 SHORT_CONNECT_TIMEOUT = 3.0
 LONG_CONNECT_TIMEOUT = 10.0
 SILENCE_TIMEOUT = 20.0
 SIGN_OF_LIFE_INTERVAL = 1.0
-LOCAL_TIMEOUT = 600.0
+_LOCAL_TIMEOUT = 600.0
 
 Message = dict[str, Any]
 _LENGTH = struct.Struct("!I")
-_CHUNK = 4 << 20
+_LONGEST_FRAME = 64 << 20
+_CHUNK_BYTES = 4 << 20
+_CREDENTIALS = struct.Struct("iII")
 
 
 class AgentAddress(NamedTuple):
-    """Where an agent keeps snapshots. Only who knows the id is let in."""
+    """Where an agent listens. It lets in only those who know its id."""
 
     id: str
     address: str
@@ -37,18 +41,86 @@ class AgentAddress(NamedTuple):
 
 
 class RpcRefusedError(ConnectionError):
-    """The other end has said why."""
+    """The other end has refused a request, and said why."""
+
+
+class ProtocolError(ConnectionError):
+    """The other end has broken the protocol."""
+
+    def __init__(self, reason: str = "it sent what is no message of ours") -> None:
+        super().__init__(reason)
 
 
 class RpcConnection:
-    """Methods raise `OSError`. One thread may use it at a time, and a second may `tell`."""
+    """Either end of a connection. Methods raise `OSError`.
+
+    One thread may receive at a time, and any may send a frame.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self.is_local = connection.family == socket.AF_UNIX
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
         if not self.is_local:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def send_frame(self, data: bytes) -> None:
+        with self._send_lock:
+            self.socket.sendall(_LENGTH.pack(len(data)) + data)
+
+    def receive_frame(self, longest: int = _LONGEST_FRAME) -> bytes:
+        """Returns the next frame. Raises `ProtocolError` for one of more than `longest` bytes."""
+        header = bytearray(_LENGTH.size)
+        self.read_into(memoryview(header))
+        (length,) = _LENGTH.unpack(header)
+        if length > longest:
+            raise ProtocolError
+        data = bytearray(length)
+        self.read_into(memoryview(data))
+        return bytes(data)
+
+    def write(self, data: memoryview) -> None:
+        """Sends raw bytes."""
+        # In chunks, since the timeout is for a whole call.
+        for start in range(0, len(data), _CHUNK_BYTES):
+            self.socket.sendall(data[start : start + _CHUNK_BYTES])
+
+    def read_into(self, out: memoryview) -> None:
+        """Fills `out` with raw bytes."""
+        while out:
+            received = self.socket.recv_into(out[:_CHUNK_BYTES])
+            if not received:
+                raise ConnectionResetError("connection closed by peer")
+            out = out[received:]
+
+    def send_file(self, fd: int) -> None:
+        """Passes a file descriptor, on a local connection."""
+        socket.send_fds(self.socket, [b"f"], [fd])
+
+    def receive_file(self) -> int:
+        """Returns the file descriptor that the other end passes. The caller closes it."""
+        _, fds, _, _ = socket.recv_fds(self.socket, bufsize=1, maxfds=1)
+        if not fds:
+            raise ConnectionResetError("connection closed by peer")
+        os.set_inheritable(fds[0], False)
+        return fds[0]
+
+    def close(self) -> None:
+        self.socket.close()
+
+    # Frames of JSON, for the handshake and for `--check`
+
+    def send(self, message: Message) -> None:
+        self.send_frame(json.dumps(message, separators=(",", ":")).encode())
+
+    def receive(self, longest: int = _LONGEST_FRAME) -> Message:
+        try:
+            message = json.loads(self.receive_frame(longest))
+        except (ValueError, RecursionError):
+            raise ProtocolError from None
+        if not isinstance(message, dict):
+            raise ProtocolError
+        return message
 
     def ask(self, request: str, **fields: object) -> Message:
         self.tell(request, **fields)
@@ -58,86 +130,58 @@ class RpcConnection:
         self.send({"request": request, **fields})
 
     def answer(self) -> Message:
-        if "error" in (message := self.receive()):
+        message = self.receive()
+        if "error" in message:
             raise RpcRefusedError(message["error"])
         return message
 
     def outlast(self, on_sign_of_life: Callable[[], None] = lambda: None) -> Message:
-        """The answer to a request that takes long."""
+        """Returns the answer to a request that takes long."""
         while "is_working" in (message := self.answer()):
             on_sign_of_life()
         return message
 
-    def send(self, message: Message) -> None:
-        text = json.dumps(message, separators=(",", ":")).encode()
-        with self._sending:
-            self.socket.sendall(_LENGTH.pack(len(text)) + text)
-
-    def receive(self, longest: int = 64 << 20) -> Message:
-        self.read_into(memoryview(head := bytearray(_LENGTH.size)))
-        if (length := _LENGTH.unpack(head)[0]) <= longest:
-            self.read_into(memoryview(text := bytearray(length)))
-            try:
-                if isinstance(message := json.loads(text), dict):
-                    return message
-            except (ValueError, RecursionError):
-                pass
-        raise ConnectionError("it sent what is no message of ours")
-
-    def write(self, data: memoryview) -> None:
-        # In chunks, since the timeout is for a whole call.
-        for start in range(0, len(data), _CHUNK):
-            self.socket.sendall(data[start : start + _CHUNK])
-
-    def read_into(self, out: memoryview) -> None:
-        while out:
-            if not (got := self.socket.recv_into(out[:_CHUNK])):
-                raise ConnectionResetError("connection closed by peer")
-            out = out[got:]
-
-    def send_file(self, fd: int) -> None:
-        socket.send_fds(self.socket, [b"f"], [fd])
-
-    def receive_file(self) -> int:
-        if not (fds := socket.recv_fds(self.socket, 1, 1)[1]):
-            raise ConnectionResetError("connection closed by peer")
-        os.set_inheritable(fds[0], False)
-        return fds[0]
-
-    def close(self) -> None:
-        self.socket.close()
-
 
 def dial_agent(name: str) -> RpcConnection:
+    """Connects to this node's agent, by the name of its abstract socket."""
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(f"\0{name}")
     except OSError:
         connection.close()
         raise
-    connection.settimeout(LOCAL_TIMEOUT)
+    connection.settimeout(_LOCAL_TIMEOUT)
     return RpcConnection(connection)
 
 
 def dial_peer(
-    contact: AgentAddress, security: Security, patience: float = SILENCE_TIMEOUT
+    agent: AgentAddress, security: Security, timeout: float = SILENCE_TIMEOUT
 ) -> RpcConnection:
-    connection = socket.create_connection((contact.address, contact.port), patience)
+    """Connects to an agent over TCP, and presents its id and the job's token."""
+    tcp = socket.create_connection((agent.address, agent.port), timeout)
     try:
-        if tls := security.tls:
+        tls = security.tls
+        if tls:
             context = ssl.create_default_context(cafile=tls.ca)
             if tls.cert:
                 context.load_cert_chain(tls.cert, tls.key, password="")
-            name = tls.server_name or contact.address
-            connection = context.wrap_socket(connection, server_hostname=name)
-        line = RpcConnection(connection)
-        line.ask("greet", id=contact.id, token=security.token or "")
+            tcp = context.wrap_socket(tcp, server_hostname=tls.server_name or agent.address)
+        connection = RpcConnection(tcp)
+        connection.ask("greet", id=agent.id, token=security.token or "")
     except OSError:
-        connection.close()
+        tcp.close()
         raise
-    connection.settimeout(SILENCE_TIMEOUT)
-    return line
+    tcp.settimeout(SILENCE_TIMEOUT)
+    return connection
 
 
-def trouble_with(contact: AgentAddress, error: OSError) -> str:
-    return f"the agent at {contact.address} port {contact.port}: {error.strerror or error}"
+def peer_pid_and_uid(local: socket.socket) -> tuple[int, int]:
+    """Asks the kernel which process and user are at the other end of a Unix socket."""
+    credentials = local.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, uid, _ = _CREDENTIALS.unpack(credentials)
+    return pid, uid
+
+
+def describe_failure(agent: AgentAddress, error: OSError) -> str:
+    """Words a failed connection for the user."""
+    return f"the agent at {agent.address} port {agent.port}: {error.strerror or error}"

@@ -1,110 +1,157 @@
-"""Where workers and other agents reach this one. Each connection gets a thread, as bytes move."""
+"""Accepts connections from this node's workers and from other agents, and checks who they are."""
 
 import asyncio
 import contextlib
 import hmac
+import logging
 import os
 import secrets
 import socket
 import ssl
-import struct
 import threading
 from collections.abc import Callable
 
+from elastic.concurrency.threads import in_thread
 from elastic.net.address import is_loopback
-from elastic.net.rpc import LONG_CONNECT_TIMEOUT, AgentAddress, RpcConnection
+from elastic.net.rpc import (
+    LONG_CONNECT_TIMEOUT,
+    AgentAddress,
+    ProtocolError,
+    RpcConnection,
+    peer_pid_and_uid,
+)
 from elastic.net.security import Security
 
-_LONGEST_GREETING = 16 << 10
-_MOST_STRANGERS = 512
+log = logging.getLogger(__name__)
+
+_LONGEST_HANDSHAKE = 16 << 10
+_MOST_UNAUTHENTICATED = 512
+_LOCAL_BACKLOG = 1024
 # A peer that has vanished must not hold a thread and a buffer for ever: about a minute.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
 
 
 class RpcServer:
+    """Accepts on the running event loop, and calls `serve` on a thread for each connection.
+
+    Threads, since a connection may move gigabytes. A local client must be our own user or root.
+    One from the network must know the server's id and the job's token.
+    """
+
     def __init__(
         self, security: Security, serve: Callable[[RpcConnection], None], known_id: str = ""
     ) -> None:
+        # Of the abstract socket.
         self.name = f"elastic-agent/{secrets.token_hex(8)}"
         self._id = known_id or secrets.token_hex(16)
         self._security = security
         self._serve = serve
         self._loop = asyncio.get_running_loop()
-        self._strangers = threading.Semaphore(_MOST_STRANGERS)
+        self._handshake_slots = threading.Semaphore(_MOST_UNAUTHENTICATED)
         self._tls: ssl.SSLContext | None = None
         # By the address that they are bound to, or "" for all.
-        self._ports: dict[str, socket.socket] = {}
-        self._opening = threading.Lock()
-        self._local = socket.create_server(f"\0{self.name}", family=socket.AF_UNIX, backlog=1024)
+        self._listeners: dict[str, socket.socket] = {}
+        self._listeners_lock = threading.Lock()
+        self._local = socket.create_server(
+            f"\0{self.name}", family=socket.AF_UNIX, backlog=_LOCAL_BACKLOG
+        )
         self._watch(self._local)
 
     def contact_at(self, address: str, port: int = 0) -> AgentAddress:
-        """The port opens only now, so a script with no `job.steps` has none."""
+        """Opens a TCP port, once, and returns how to reach it. Any thread may call it.
+
+        It opens only now, so that a script with no `job.steps` has none.
+        """
         tls = self._security.tls
-        bound = address if is_loopback(address) else ""
         if tls and not tls.cert:
             # Its workers cannot serve either, so the job has only this node.
             return AgentAddress(self._id, address, 0)
-        with self._opening:
-            if bound not in self._ports:
+        bound = address if is_loopback(address) else ""
+        with self._listeners_lock:
+            if bound not in self._listeners:
                 self._tls = tls.server_context() if tls else None
-                both = not bound and socket.has_dualstack_ipv6()
-                family = socket.AF_INET6 if both or ":" in bound else socket.AF_INET
-                self._ports[bound] = listener = socket.create_server(
-                    (bound, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
-                )
-                self._loop.call_soon_threadsafe(self._watch, listener)
-            return AgentAddress(self._id, address, self._ports[bound].getsockname()[1])
+                self._listeners[bound] = _tcp_listener(bound, port)
+                self._loop.call_soon_threadsafe(self._watch, self._listeners[bound])
+            return AgentAddress(self._id, address, self._listeners[bound].getsockname()[1])
 
     def close(self) -> None:
-        for listener in (self._local, *self._ports.values()):
-            self._loop.remove_reader(listener)
-            listener.close()
+        """Stops accepting. The connections that are open go on."""
+        with self._listeners_lock:
+            for listener in (self._local, *self._listeners.values()):
+                self._loop.remove_reader(listener)
+                listener.close()
 
     def _watch(self, listener: socket.socket) -> None:
         listener.setblocking(False)
         self._loop.add_reader(listener, self._accept, listener)
 
     def _accept(self, listener: socket.socket) -> None:
-        with contextlib.suppress(OSError):
-            connection = listener.accept()[0]
-            if self._strangers.acquire(blocking=False):
-                threading.Thread(target=self._attend, args=(connection,), daemon=True).start()
-            else:
-                connection.close()
+        try:
+            client, _ = listener.accept()
+        except OSError as error:
+            log.debug("cannot accept a connection: %s", error)
+            return
+        if self._handshake_slots.acquire(blocking=False):
+            in_thread(self._run, client, name="rpc connection")
+        else:
+            log.debug("turning a connection away, since too many have yet to authenticate")
+            client.close()
 
-    def _attend(self, connection: socket.socket) -> None:
-        # What is not our protocol ends its own connection, and no more.
-        malformed = (OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError)
-        with connection, contextlib.suppress(*malformed):
-            try:
-                line = self._admit(connection)
-            finally:
-                self._strangers.release()
-            with contextlib.closing(line):
-                self._serve(line)
+    def _run(self, client: socket.socket) -> None:
+        # Whatever goes wrong ends its own connection, and no more.
+        try:
+            with client, contextlib.closing(self._authenticate(client)) as connection:
+                self._serve(connection)
+        except OSError as error:
+            log.debug("a connection has ended: %s", error)
+        except Exception:
+            log.exception("a connection has ended on an unexpected error")
 
-    def _admit(self, connection: socket.socket) -> RpcConnection:
-        if connection.family == socket.AF_UNIX:
-            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            if struct.unpack("iII", credentials)[1] not in (os.geteuid(), 0):
-                raise PermissionError
-            return RpcConnection(connection)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    def _authenticate(self, client: socket.socket) -> RpcConnection:
+        try:
+            if client.family != socket.AF_UNIX:
+                return self._handshake(client)
+            _, uid = peer_pid_and_uid(client)
+            if uid not in (os.geteuid(), 0):
+                raise PermissionError("it is another user's")
+            return RpcConnection(client)
+        finally:
+            self._handshake_slots.release()
+
+    def _handshake(self, client: socket.socket) -> RpcConnection:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _KEEPALIVE.items():
-            connection.setsockopt(socket.IPPROTO_TCP, option, value)
-        connection.settimeout(LONG_CONNECT_TIMEOUT)
-        line = RpcConnection(
-            self._tls.wrap_socket(connection, server_side=True) if self._tls else connection
-        )
-        with contextlib.ExitStack() as refused:
-            refused.callback(line.close)
-            greeting = line.receive(_LONGEST_GREETING)
-            is_for_us = hmac.compare_digest(greeting["id"].encode(), self._id.encode())
-            if not (self._security.accepts(greeting["token"].encode()) and is_for_us):
-                line.send({"error": "it has another token, or is another agent"})
-                raise PermissionError
-            line.send({})
-            refused.pop_all()
-        line.socket.settimeout(None)
-        return line
+            client.setsockopt(socket.IPPROTO_TCP, option, value)
+        client.settimeout(LONG_CONNECT_TIMEOUT)
+        if self._tls:
+            client = self._tls.wrap_socket(client, server_side=True)
+        try:
+            connection = RpcConnection(client)
+            greeting = connection.receive(_LONGEST_HANDSHAKE)
+            if not self._accepts(greeting.get("id"), greeting.get("token")):
+                refusal = "it has another token, or is another agent"
+                connection.send({"error": refusal})
+                raise PermissionError(refusal)
+            connection.send({})
+        except OSError:
+            client.close()
+            raise
+        client.settimeout(None)
+        return connection
+
+    def _accepts(self, agent_id: object, token: object) -> bool:
+        if not (isinstance(agent_id, str) and isinstance(token, str)):
+            raise ProtocolError
+        # JSON can carry lone surrogates.
+        is_for_us = hmac.compare_digest(agent_id.encode(errors="surrogatepass"), self._id.encode())
+        has_token = self._security.accepts(token.encode(errors="surrogatepass"))
+        return is_for_us and has_token
+
+
+def _tcp_listener(address: str, port: int) -> socket.socket:
+    """Listens on that address, or if it is empty on all of both families."""
+    is_dual_stack = not address and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if is_dual_stack or ":" in address else socket.AF_INET
+    return socket.create_server(
+        (address, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=is_dual_stack
+    )

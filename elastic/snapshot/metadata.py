@@ -1,4 +1,4 @@
-"""What is known of a snapshot without opening it. All of it travels as JSON."""
+"""What is known of a snapshot without opening it."""
 
 import enum
 from collections.abc import Sequence
@@ -6,12 +6,9 @@ from typing import Any, NamedTuple
 
 from elastic.net.rpc import AgentAddress
 
-# Rises when workers and agents of one release cannot work with those of the last.
-PROTOCOL_VERSION = 3
-
 
 class SnapshotId(NamedTuple):
-    """A later snapshot has a greater one."""
+    """Names a snapshot. A later snapshot has a greater one."""
 
     generation: int
     number: int
@@ -20,8 +17,15 @@ class SnapshotId(NamedTuple):
 NO_SNAPSHOT = SnapshotId(0, 0)
 
 
+class SnapshotStep(NamedTuple):
+    """A snapshot, and how many steps it had done."""
+
+    snapshot: SnapshotId
+    step: int
+
+
 class SaveRequest(enum.IntEnum):
-    """For a checkpoint of one step, and of no other."""
+    """A request for a checkpoint of one step, and of no other. `KEEP` is never pruned."""
 
     NONE = 0
     SAVE = 1
@@ -52,22 +56,27 @@ class Boundary(NamedTuple):
 
     @classmethod
     def read(cls, fields: Sequence[Any]) -> "Boundary":
+        """Rebuilds one from the list that JSON has made of it."""
         boundary = cls(*fields)
-        return boundary._replace(snapshot=boundary.snapshot and SnapshotId(*boundary.snapshot))
+        snapshot = SnapshotId(*boundary.snapshot) if boundary.snapshot else None
+        return boundary._replace(snapshot=snapshot)
 
 
 class TrainingProgress(NamedTuple):
-    """How far a state has been trained, and by whom."""
+    """How far a state has been trained, and by whom.
+
+    Checkpoints store most of these fields under their names, so those must not change.
+    """
 
     run: str
     generation: int
-    # The generation, counted on from earlier runs in the same checkpoint folder.
+    # The global generation: counted on from earlier runs in the same checkpoint folder.
     era: int
     # Which of the script's loops, from 0.
     loop: int
     # How many steps are done.
     step: int
-    # The fields of its `Order`, if it has data.
+    # The fields of its `GlobalBatchSampler`, if it has data.
     order: dict[str, Any] | None
     # Seconds of training since the last checkpoint, so that restarts do not put the next off.
     unsaved: float = 0.0
@@ -75,14 +84,15 @@ class TrainingProgress(NamedTuple):
     skipped: Sequence[Sequence[int]] = ()
     # The `--resume-from` that has been obeyed.
     resumed_from: str | None = None
-    # `Guard.exempt`, and None in a checkpoint that does not say.
+    # `FiniteChecker.exempt`, and None in a checkpoint that does not say.
     exempt: Sequence[int] | None = None
     # The name of the frozen weights.
     frozen: str | None = None
     save_request: int = SaveRequest.NONE
     # The configs of the state's PEFT models, which only `elastic-ckpt` reads.
     peft: Sequence[dict[str, Any]] = ()
-    # The checkpoints that have fallen due and are not yet known to be written: a wish and a stamp.
+    # The checkpoints that have fallen due and are not yet known to be written: each a
+    # `SaveRequest` and the fields of a `CheckpointId`.
     pending: Sequence[Sequence[int]] = ()
     # What `job.steps` was given.
     total: int | None = None
@@ -101,23 +111,29 @@ class TrainingProgress(NamedTuple):
 
     @property
     def kept_boundaries(self) -> list[Boundary]:
+        """Those of which the whole state is kept."""
         boundaries = map(Boundary.read, self.boundaries)
         return [boundary for boundary in boundaries if boundary.checkpoint]
 
     @property
     def position(self) -> tuple[int, int]:
+        """The loop and the step."""
         return self.loop, self.step
 
 
 class PartMetadata(NamedTuple):
-    """One rank's part of a snapshot: the plan, tensors, values and generators, end to end."""
+    """Describes one rank's part of a snapshot.
+
+    A part is one buffer. End to end it holds the plan, the shards that enough nodes have, the
+    under-replicated shards, the plain values and the random generators.
+    """
 
     snapshot: SnapshotId
     rank: int
     progress: TrainingProgress
     plan_size: int
-    # From here on is what too few nodes hold, which is all that a peer's copy has.
-    scarce_at: int
+    # From this offset on is what too few nodes hold, which is all that another node's copy has.
+    under_replicated_at: int
     values_at: int
     generators_at: int
     size: int
@@ -128,13 +144,18 @@ class PartMetadata(NamedTuple):
     base: SnapshotId | None = None
 
     @classmethod
-    def read(cls, fields: list[Any]) -> "PartMetadata":
-        name, rank, progress, *rest, base = fields
-        label = cls(SnapshotId(*name), rank, TrainingProgress(*progress), *rest)
-        return label._replace(base=base and SnapshotId(*base))
+    def read(cls, fields: Sequence[Any]) -> "PartMetadata":
+        """Rebuilds one from the list that JSON has made of it."""
+        part = cls(*fields)
+        return part._replace(
+            snapshot=SnapshotId(*part.snapshot),
+            progress=TrainingProgress(*part.progress),
+            base=SnapshotId(*part.base) if part.base else None,
+        )
 
     @property
     def is_base(self) -> bool:
+        """Whether its snapshot holds only frozen weights, for other snapshots to refer to."""
         return self.base == self.snapshot
 
     @property
@@ -143,12 +164,14 @@ class PartMetadata(NamedTuple):
         return not (self.is_base or self.progress.is_boundary_copy)
 
     @property
-    def origin(self) -> int:
-        """The offset of its first byte."""
-        return self.scarce_at if self.is_copy else 0
+    def first_byte(self) -> int:
+        """The offset, in the whole part, at which the buffer begins."""
+        return self.under_replicated_at if self.is_copy else 0
 
 
 class Inventory(NamedTuple):
+    """What one agent holds."""
+
     agent: AgentAddress
     parts: list[PartMetadata]
     # The newest snapshot that it knows to have been whole, and how many steps that had done.
@@ -158,26 +181,46 @@ class Inventory(NamedTuple):
     is_leaving: bool = False
 
     @classmethod
-    def read(cls, fields: list[Any]) -> "Inventory":
-        labels = [PartMetadata.read(label) for label in fields[1]]
-        return cls(AgentAddress(*fields[0]), labels, SnapshotId(*fields[2]), *fields[3:])
+    def read(cls, fields: Sequence[Any]) -> "Inventory":
+        """Rebuilds one from the list that JSON has made of it."""
+        agent, parts, committed, committed_step, is_leaving = fields
+        return cls(
+            agent=AgentAddress(*agent),
+            parts=[PartMetadata.read(part) for part in parts],
+            committed=SnapshotId(*committed),
+            committed_step=committed_step,
+            is_leaving=is_leaving,
+        )
 
     def to_json(self) -> list[Any]:
-        """For every rank of a job to read. What a snapshot's parts have in common is there once."""
-        snapshots: dict[SnapshotId, list[Any]] = {}
-        for it in sorted(self.parts, key=lambda it: it.is_copy):
-            shared = snapshots.setdefault(it.snapshot, [it.snapshot, it.progress, it.base, []])
-            shared[-1].append([it.rank, *it[3:-1]])
-        return [self.agent, list(snapshots.values()), self.committed, self.committed_step]
+        """Encodes it for every rank of a job to read, with what parts have in common only once."""
+        shared: dict[SnapshotId, PartMetadata] = {}
+        rows: dict[SnapshotId, list[list[Any]]] = {}
+        for part in sorted(self.parts, key=lambda part: part.is_copy):
+            shared.setdefault(part.snapshot, part)
+            row = [getattr(part, name) for name in _FIELDS_OF_EACH_PART]
+            rows.setdefault(part.snapshot, []).append(row)
+        snapshots = [
+            [snapshot, part.progress, part.base, rows[snapshot]]
+            for snapshot, part in shared.items()
+        ]
+        return [self.agent, snapshots, self.committed, self.committed_step]
 
     @classmethod
-    def from_json(cls, fields: list[Any]) -> "Inventory":
-        labels = []
-        for name, progress, base, parts in fields[1]:
-            name = SnapshotId(*name)
+    def from_json(cls, encoded: Sequence[Any]) -> "Inventory":
+        """Decodes what `to_json` has returned."""
+        agent, snapshots, committed, committed_step = encoded
+        parts = []
+        for snapshot, progress, base, rows in snapshots:
+            snapshot = SnapshotId(*snapshot)
             progress = TrainingProgress(*progress)
-            base = base and SnapshotId(*base)
-            labels += [
-                PartMetadata._make([name, rank, progress, *rest, base]) for rank, *rest in parts
-            ]
-        return cls(AgentAddress(*fields[0]), labels, SnapshotId(*fields[2]), fields[3])
+            base = SnapshotId(*base) if base else None
+            # By position, since a large job has hundreds of thousands.
+            for rank, *rest in rows:
+                parts.append(PartMetadata._make([snapshot, rank, progress, *rest, base]))
+        return cls(AgentAddress(*agent), parts, SnapshotId(*committed), committed_step)
+
+
+_FIELDS_OF_EACH_PART = [
+    name for name in PartMetadata._fields if name not in ("snapshot", "progress", "base")
+]

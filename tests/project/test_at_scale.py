@@ -1,14 +1,8 @@
 """What would break in a job of a thousand nodes, tried without one."""
 
-import threading
-from unittest import mock
-
 import pytest
 
-from elastic.net.rpc import AgentAddress
-from elastic.snapshot.server.checkpointer import Checkpointer
 from tests.project.test_benchmarks import run_benchmark
-from tests.support.cluster import DEADLINE
 
 UNITS = {"B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9}
 
@@ -56,22 +50,3 @@ def test_the_store_takes_more_clients_than_the_usual_limit_of_open_files(cluster
     node = cluster.run(script, program=["prlimit", "--nofile=128:", *cluster.program])
 
     assert "allowed 128 served 200" in node.stdout
-
-
-def test_agents_that_have_vanished_do_not_hold_up_the_news_for_the_others(monkeypatch):
-    peers = [AgentAddress(str(node), "", 0) for node in range(200)]
-    told = []
-    # Each of the first is given up on only once all of them are being waited for.
-    vanished = threading.Barrier(20, timeout=DEADLINE)
-
-    def dial(contact, *_):
-        if contact in peers[:20]:
-            vanished.wait()
-            raise TimeoutError
-        return mock.Mock(tell=lambda *_: told.append(contact))
-
-    monkeypatch.setattr("elastic.snapshot.server.checkpointer.dial_peer", dial)
-
-    Checkpointer(mock.Mock(), None, "", print).tell_all(peers, "saved", {})
-
-    assert sorted(told) == sorted(peers[20:])

@@ -17,7 +17,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from elastic import versions
-from elastic.v1 import rendezvous_pb2
+from elastic.v1 import agent_pb2, rendezvous_pb2
 
 ROOT = Path(__file__).parents[2]
 NOT_SOURCE = shutil.ignore_patterns(".venv", ".git", "*_cache", "__pycache__", "*.so")
@@ -135,15 +135,14 @@ def test_a_wheel_has_the_kernel_if_there_is_a_compiler(tmp_path, compiler, tag):
         assert any(name.endswith(".so") for name in files.namelist()) == (compiler == "cc")
 
 
-def test_the_generated_code_matches_the_protos(tmp_path):
+@pytest.mark.parametrize("generated", [agent_pb2, rendezvous_pb2])
+def test_the_generated_code_matches_the_protos(tmp_path, generated):
     protoc = [sys.executable, "-m", "grpc_tools.protoc", "-Iprotos"]
-    run(*protoc, f"-o{tmp_path}/set", "protos/elastic/v1/rendezvous.proto", cwd=ROOT)
+    run(*protoc, f"-o{tmp_path}/set", f"protos/{generated.DESCRIPTOR.name}", cwd=ROOT)
     (compiled,) = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
     for message in compiled.message_type:
         for field in message.field:
             field.ClearField("json_name")
 
-    committed = descriptor_pb2.FileDescriptorProto.FromString(
-        rendezvous_pb2.DESCRIPTOR.serialized_pb
-    )
+    committed = descriptor_pb2.FileDescriptorProto.FromString(generated.DESCRIPTOR.serialized_pb)
     assert committed == compiled, "run `make protos`"

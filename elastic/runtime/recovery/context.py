@@ -17,7 +17,7 @@ from elastic.net.rpc import AGENT_VARIABLE
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.monitor import progress_page
 from elastic.runtime.recovery.state.rng import RngState
-from elastic.snapshot.client.agent import AgentClient, NodeInfo
+from elastic.snapshot.client.agent import AgentClient
 from elastic.snapshot.client.catalog import SnapshotCatalog
 from elastic.snapshot.client.finite import FiniteChecker
 from elastic.snapshot.client.replicas import ReplicaCheck
@@ -26,6 +26,7 @@ from elastic.snapshot.metadata import SnapshotId, TrainingProgress
 from elastic.snapshot.persist import rescue_folders
 from elastic.snapshot.persist.checkpoint_dir import CheckpointDir
 from elastic.snapshot.persist.claim import FolderClaim
+from elastic.snapshot.protocol.messages import NodeInfo
 
 log = logging.getLogger(__name__)
 

@@ -19,11 +19,11 @@ from elastic.runtime.recovery.sigterm import DeferredSigterm
 from elastic.runtime.recovery.snapshotter import Snapshotter
 from elastic.runtime.recovery.state.extras import this_extra_state
 from elastic.snapshot import skips
-from elastic.snapshot.client.agent import AgentStatus
 from elastic.snapshot.client.finite import FiniteResult
 from elastic.snapshot.client.frozen import FrozenWeights
 from elastic.snapshot.metadata import TrainingProgress
 from elastic.snapshot.persist.run_files import CheckpointDirWatcher
+from elastic.snapshot.protocol.messages import AgentStatus
 
 _Result = TypeVar("_Result")
 

@@ -1,9 +1,9 @@
 """Finds weights and moments that have gone to NaN or infinity, before they are kept."""
 
-import contextlib
+import logging
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -13,21 +13,27 @@ from elastic.checkpoint.state import values
 from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.sync import RankSync
+from elastic.concurrency.threads import SerialExecutor
 from elastic.dtypes import INFINITY, Array
+
+log = logging.getLogger(__name__)
 
 # Stays in the cache for the second pass.
 _CHUNK_BYTES = 1 << 20
+# Fewer bytes than this are checked while training waits.
 _WORTH_A_THREAD = 4 << 20
 
 
 class TensorSpan(NamedTuple):
-    """Tensors of one dtype that lie side by side, so that one look serves for all."""
+    """Tensors of one dtype that lie side by side, so that one pass serves for all."""
 
     whole: Array
     tensors: list[tuple[Key, Array]]
 
 
 class FiniteResult(NamedTuple):
+    """What the check of a part has found."""
+
     not_finite: list[Key]
     # Seconds of a core, beside the training.
     work: float = 0.0
@@ -42,77 +48,99 @@ class FiniteChecker:
         self._is_on = is_on
         # Digests of names, since every part of a snapshot carries them.
         self.exempt: list[int] = []
-        self._watched: set[Key] = set()
-        self._thread = ThreadPoolExecutor(1, "finite")
+        # These have been finite in an earlier loop, so they never become exempt.
+        self._ever_watched: set[Key] = set()
+        self._executor = SerialExecutor("finite check")
 
-    def begin(self, state: object, agreement: RankSync) -> None:
-        """On a state that no checkpoint has told about. Every rank calls it."""
-        found = []
-        # What cannot be looked at before the first step, such as a lazy module, has no values.
-        with contextlib.suppress(Exception):
-            self.exempt, earlier = [], set(self._watched)
-            glance = FlatState(state, agreement.rank, agreement.size)
-            found = [key for key in self.not_finite(glance) if key not in earlier]
-            self._watched.difference_update(found)
-        each = agreement.gather(lambda: list(map(_digest, found)))
-        self.exempt = sorted({digest for some in each for digest in some})
+    def begin(self, state: object, sync: RankSync) -> None:
+        """Finds the exempt tensors of a state that has not been restored. Every rank calls it."""
+        self.exempt = []
+        earlier = set(self._ever_watched)
+        try:
+            not_finite = self.not_finite(FlatState(state, sync.rank, sync.size))
+        except Exception as error:
+            # As with a lazy module, which has no values yet. The script's objects raise anything.
+            log.debug("the state cannot be read before the first step: %r", error)
+            not_finite = []
+        exempt = [key for key in not_finite if key not in earlier]
+        self._ever_watched.difference_update(exempt)
+        by_rank = sync.gather(lambda: [_digest(key) for key in exempt])
+        self.exempt = sorted({digest for digests in by_rank for digest in digests})
 
-    def watched(self, glance: FlatState) -> set[Key]:
+    def watched(self, state: FlatState) -> set[Key]:
+        """Returns the tensors that must be finite."""
+        keys = set(state.trained)
         exempt = set(self.exempt)
-        keys = {key for key in glance.trained if not (exempt and _digest(key) in exempt)}
-        self._watched |= keys
+        if exempt:
+            keys = {key for key in keys if _digest(key) not in exempt}
+        self._ever_watched |= keys
         return keys if self._is_on else set()
 
-    def not_finite(self, glance: FlatState) -> list[Key]:
-        watched = self.watched(glance)
-        tensors = glance.tensors.items()
-        return [key for key, memory in tensors if key in watched and not is_finite(memory.read())]
+    def not_finite(self, state: FlatState) -> list[Key]:
+        """Checks the live tensors at once, and returns those that have NaN or infinity."""
+        watched = self.watched(state)
+        return [
+            key
+            for key, tensor in state.tensors.items()
+            if key in watched and not is_finite(tensor.read())
+        ]
 
     def check(
         self,
-        runs: list[TensorSpan],
+        copy: Future[list[TensorSpan]],
         if_good: Callable[[], None],
-        is_current: Callable[[], bool] | None,
+        is_base_current: Callable[[], bool] | None,
     ) -> Future[FiniteResult]:
-        """Of a copy, so training need not wait for a large one, nor for a slow `is_current`."""
+        """Checks a copy once it has ended, and calls `if_good` if it is finite and not stale.
 
-        def look() -> FiniteResult:
+        Training waits only for a small one that has no frozen weights to hash.
+        """
+
+        def run_check() -> FiniteResult:
+            spans = copy.result()
             began = time.thread_time()
-            found = _not_finite(runs)
-            is_stale = is_current is not None and not is_current()
-            if not (found or is_stale):
+            not_finite = _not_finite(spans)
+            is_stale = is_base_current is not None and not is_base_current()
+            if not_finite or is_stale:
+                log.debug("a part is not kept: not finite: %s, stale: %s", not_finite, is_stale)
+            else:
                 if_good()
-            return FiniteResult(found, time.thread_time() - began, is_stale)
+            return FiniteResult(not_finite, time.thread_time() - began, is_stale)
 
-        if is_current or sum(run.whole.nbytes for run in runs) >= _WORTH_A_THREAD:
-            return self._thread.submit(look)
+        if is_base_current or not copy.done() or _nbytes(copy.result()) >= _WORTH_A_THREAD:
+            return self._executor.submit(run_check)
         done = Future[FiniteResult]()
-        done.set_result(look()._replace(work=0.0))
+        done.set_result(run_check()._replace(work=0.0))
         return done
 
 
 def is_finite(array: Array) -> bool:
+    """Whether the array has neither NaN nor infinity."""
     infinity = INFINITY.get(array.dtype.name)
-    width = array.itemsize
     if infinity is None:
         return array.dtype.kind in "biu" or bool(np.isfinite(array).all())
     # A NaN's bits are greater than infinity's, and so are the negative ones' without a sign.
     # Maxima of integers are several times quicker than `isfinite`, and need no memory.
+    width = array.itemsize
+    sign_bit = 1 << (8 * width - 1)
     flat = array.ravel("K")
-    sign = 1 << 8 * width - 1
-    step = _CHUNK_BYTES // width
     signed = flat.view(f"i{width}")
     unsigned = flat.view(f"u{width}")
+    step = _CHUNK_BYTES // width
     return all(
-        int(signed[at : at + step].max()) < infinity
-        and int(unsigned[at : at + step].max()) < sign | infinity
-        for at in range(0, flat.size, step)
+        int(signed[start : start + step].max()) < infinity
+        and int(unsigned[start : start + step].max()) < (sign_bit | infinity)
+        for start in range(0, flat.size, step)
     )
 
 
-def _not_finite(runs: Iterable[TensorSpan]) -> list[Key]:
-    suspects = (tensor for run in runs if not is_finite(run.whole) for tensor in run.tensors)
-    return [key for key, array in suspects if not is_finite(array)]
+def _not_finite(spans: Iterable[TensorSpan]) -> list[Key]:
+    suspects = (span for span in spans if not is_finite(span.whole))
+    return [key for span in suspects for key, array in span.tensors if not is_finite(array)]
+
+
+def _nbytes(spans: Iterable[TensorSpan]) -> int:
+    return sum(span.whole.nbytes for span in spans)
 
 
 def _digest(key: Key) -> int:

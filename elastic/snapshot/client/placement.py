@@ -1,13 +1,13 @@
-"""Which rank puts what into a snapshot, and who gets a copy. Pure.
+"""Plans which rank puts which shard into a snapshot, and which nodes get a copy. Pure.
 
-Each node keeps one copy of what its ranks hold, and those that hold the same share the work.
-What too few nodes hold is scarce, and one of them sends it to its next neighbours.
+Each node keeps one copy of what its ranks hold, and ranks that hold the same share the work.
+A shard that too few nodes hold is under-replicated, and one of them sends it to its neighbours.
 """
 
 import bisect
 import json
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import cached_property
 from math import prod
 from typing import NamedTuple, Self
@@ -23,11 +23,11 @@ _ALIGNMENT = 64
 
 
 class ShardHolders(NamedTuple):
-    """Of one shard."""
+    """Who holds one shard."""
 
-    # The ranks that hold it, by node. The first replica comes first.
-    holders: dict[int, list[int]]
-    # The node that sends it on, if it is scarce.
+    # The first replica comes first.
+    ranks_by_node: dict[int, list[int]]
+    # The node that sends it on, if it is under-replicated.
     sender: int | None
 
 
@@ -35,31 +35,38 @@ class Slots(NamedTuple):
     """Where one rank's shards lie in its part, counted from the end of the plan."""
 
     offsets: dict[Key, int]
-    scarce_at: int
+    under_replicated_at: int
     end: int
 
 
 class PlacementPlan:
+    """The same on every rank, and at the head of every part. A node is an index into `peers`."""
+
     def __init__(
         self,
         table: Entries,
-        teams: list[list[int]],
+        *,
+        value_groups: list[list[int]],
         nodes: list[int],
         peers: list[AgentAddress],
         leaving: list[int],
         replicas: int,
     ) -> None:
-        """A team's ranks have the same plain values. `nodes` gives each rank's index in `peers`."""
         self.entries = table
-        self.teams = teams
+        # The ranks of a group have the same plain values.
+        self.value_groups = value_groups
+        # By rank.
         self.nodes = nodes
         self.peers = peers
+        # The nodes that are about to leave, so that what they hold does not count.
         self.leaving = leaving
+        # How many of the others may be lost at once.
         self._replicas = replicas
-        self._leaving = {node: number for number, node in enumerate(leaving)}
-        self._staying = [node for node in range(len(peers)) if node not in self._leaving]
-        self._custodies: dict[tuple[Grid, tuple[int, ...], int, bool], ShardHolders] = {}
+        self._leaving_order = {node: number for number, node in enumerate(leaving)}
+        self._staying = [node for node in range(len(peers)) if node not in self._leaving_order]
+        self._holders: dict[tuple[Grid, tuple[int, ...], int, bool], ShardHolders] = {}
         self._slots: dict[int, Slots] = {}
+        # Those that take room.
         self.tensors = {
             key: entry
             for key, entry in table.items()
@@ -68,132 +75,175 @@ class PlacementPlan:
 
     @classmethod
     def from_bytes(cls, data: bytes | bytearray) -> Self:
-        table, teams, nodes, peers, *rest = json.loads(data)
+        """Decodes `text`."""
+        table, value_groups, nodes, peers, leaving, replicas = json.loads(data)
         return cls(
-            entries.from_json(table), teams, nodes, [AgentAddress(*it) for it in peers], *rest
-        )
-
-    def with_entries(self, table: Entries) -> "PlacementPlan":
-        return PlacementPlan(
-            table, self.teams, self.nodes, self.peers, self.leaving, self._replicas
+            entries.from_json(table),
+            value_groups=value_groups,
+            nodes=nodes,
+            peers=[AgentAddress(*peer) for peer in peers],
+            leaving=leaving,
+            replicas=replicas,
         )
 
     @cached_property
     def text(self) -> bytes:
-        fields = self.teams, self.nodes, self.peers, self.leaving, self._replicas
-        text = json.dumps([entries.to_json(self.entries), *fields], separators=(",", ":")).encode()
-        return text + b" " * (-len(text) % _ALIGNMENT)
+        """The plan as JSON, padded so that the tensors after it are aligned."""
+        table = entries.to_json(self.entries)
+        fields = [table, self.value_groups, self.nodes, self.peers, self.leaving, self._replicas]
+        text = json.dumps(fields, separators=(",", ":")).encode()
+        return text.ljust(_aligned(len(text)))
 
     @property
     def nbytes(self) -> int:
-        """Of the whole state's tensors, each counted once."""
-        return sum(record.nbytes for record in self.tensors.values())
+        """The size of the whole state's tensors, each counted once."""
+        return sum(entry.nbytes for entry in self.tensors.values())
+
+    def with_entries(self, table: Entries) -> "PlacementPlan":
+        return self._derive(table, self.leaving)
 
     def receivers(self, node: int) -> list[AgentAddress]:
+        """Returns the agents that get that node's under-replicated shards."""
         staying = self._staying
-        if node in self._leaving:
+        if node in self._leaving_order:
             # By turns, or a run of nodes that leave would all send to the one after it.
             count = min(self._replicas + 1, len(staying))
-            first = bisect.bisect(staying, self.leaving[0]) + self._leaving[node] * count
+            first = bisect.bisect(staying, self.leaving[0]) + self._leaving_order[node] * count
         else:
             count = min(self._replicas, len(staying) - 1)
             first = bisect.bisect(staying, node)
         return [self.peers[staying[at % len(staying)]] for at in range(first, first + count)]
 
-    def custody(self, record: TensorEntry, rank: int) -> ShardHolders:
-        """Of the shard that this rank holds."""
-        layout = layout_of(record)
-        key = layout.grid, layout.replica_axes, rank, record.is_buffer
-        if key not in self._custodies and (lowest := layout.first_replica(rank)) != rank:
-            self._custodies[key] = self.custody(record, lowest)
-        elif key not in self._custodies:
-            grid = layout.grid
-            holders = dict[int, list[int]]()
-            first = grid.place(grid.coordinates(rank))
-            for holder in (grid.ranks[first + step] for step in layout.replica_steps):
-                holders.setdefault(self.nodes[holder], []).append(holder)
-            # Buffers may differ, and the first replica's are the ones that count.
-            nodes = list(holders)[:1] if record.is_buffer else list(holders)
-            staying = [node for node in nodes if node not in self._leaving]
-            is_scarce = len(staying) < min(self._replicas + 1, len(self._staying))
-            self._custodies[key] = ShardHolders(
-                holders, (staying or nodes)[0] if is_scarce else None
-            )
-        return self._custodies[key]
+    def holders_of(self, entry: TensorEntry, rank: int) -> ShardHolders:
+        """Returns who holds the same shard as that rank: the same object for each of them."""
+        layout = layout_of(entry)
+        key = layout.grid, layout.replica_axes, rank, entry.is_buffer
+        if key not in self._holders:
+            first_replica = layout.first_replica(rank)
+            if first_replica == rank:
+                self._holders[key] = self._find_holders(entry, rank)
+            else:
+                self._holders[key] = self.holders_of(entry, first_replica)
+        return self._holders[key]
 
-    def writer(self, key: Key, custody: ShardHolders, node: int) -> int:
-        ranks = custody.holders[node]
+    def writer(self, key: Key, holders: ShardHolders, node: int) -> int:
+        """Returns which of the node's holders of a shard puts it into its part."""
+        ranks = holders.ranks_by_node[node]
         return ranks[self._turns[key] % len(ranks)]
 
     def slots(self, rank: int) -> Slots:
+        """Returns the layout of that rank's part."""
         if rank not in self._slots:
-            node = self.nodes[rank]
-            sizes = (dict[Key, int](), dict[Key, int]())
-            for key, record in self.tensors.items():
-                shard = layout_of(record).shard(record.shape, rank)
-                if shard and shard.pieces:
-                    custody = self.custody(record, rank)
-                    if self.writer(key, custody, node) == rank:
-                        sizes[custody.sender == node][key] = prod(shard.shape) * record.dtype.size
-            offsets = {}
-            ends = [0]
-            for some in sizes:
-                ends.append(ends[-1])
-                for key, size in some.items():
-                    offsets[key] = ends[-1]
-                    ends[-1] += size + -size % _ALIGNMENT
-            self._slots[rank] = Slots(offsets, *ends[1:])
+            self._slots[rank] = self._lay_out(rank)
         return self._slots[rank]
 
     def sources(
-        self, custody: ShardHolders, whole: Container[int], some: Container[int]
+        self, holders: ShardHolders, whole: Container[int], some: Container[int]
     ) -> list[int]:
-        """The nodes whose copy of a shard is left, given the ranks whose parts are."""
-        return [
-            node
-            for node, ranks in custody.holders.items()
-            if all(rank in (some if node == custody.sender else whole) for rank in ranks)
-        ]
+        """Returns the nodes whose copy of a shard is left.
+
+        The parts of the ranks in `whole` are left, and of those in `some` at least a copy.
+        """
+        nodes = []
+        for node, ranks in holders.ranks_by_node.items():
+            left = some if node == holders.sender else whole
+            if all(rank in left for rank in ranks):
+                nodes.append(node)
+        return nodes
 
     def is_covered(self, whole: Container[int], some: Container[int]) -> bool:
-        has: Callable[[int], bool] = some.__contains__
+        """Whether every plain value and every shard is left, given what `sources` is."""
+        if not all(any(rank in some for rank in group) for group in self.value_groups):
+            return False
         # Only the shards of ranks whose parts are not whole can be lost.
         others = [rank for rank in range(len(self.nodes)) if rank not in whole]
-        return all(any(map(has, team)) for team in self.teams) and all(
-            self.sources(custody, whole, some) for custody in self._custodies_of(others)
-        )
+        return all(self.sources(holders, whole, some) for holders in self._distinct_holders(others))
 
     def is_scarce_without(self, leaving: list[int]) -> bool:
         """Whether anything would have to be sent, if those nodes were to leave."""
-        plan = PlacementPlan(
-            self.entries, self.teams, self.nodes, self.peers, leaving, self._replicas
-        )
-        return any(it.sender is not None for it in plan._custodies_of(range(len(self.nodes))))
+        plan = self._derive(self.entries, leaving)
+        all_holders = plan._distinct_holders(range(len(self.nodes)))
+        return any(holders.sender is not None for holders in all_holders)
 
-    def _custodies_of(self, ranks: Sequence[int]) -> Iterator[ShardHolders]:
-        """Each only once."""
+    def _derive(self, table: Entries, leaving: list[int]) -> "PlacementPlan":
+        return PlacementPlan(
+            table,
+            value_groups=self.value_groups,
+            nodes=self.nodes,
+            peers=self.peers,
+            leaving=leaving,
+            replicas=self._replicas,
+        )
+
+    def _find_holders(self, entry: TensorEntry, first_replica: int) -> ShardHolders:
+        layout = layout_of(entry)
+        grid = layout.grid
+        first = grid.place(grid.coordinates(first_replica))
+        ranks_by_node: dict[int, list[int]] = {}
+        for step in layout.replica_steps:
+            rank = grid.ranks[first + step]
+            ranks_by_node.setdefault(self.nodes[rank], []).append(rank)
+        nodes = list(ranks_by_node)
+        if entry.is_buffer:
+            # Buffers may differ, and the first replica's are the ones that count.
+            nodes = nodes[:1]
+        staying = [node for node in nodes if node not in self._leaving_order]
+        if len(staying) >= min(self._replicas + 1, len(self._staying)):
+            return ShardHolders(ranks_by_node, sender=None)
+        return ShardHolders(ranks_by_node, sender=(staying or nodes)[0])
+
+    def _lay_out(self, rank: int) -> Slots:
+        node = self.nodes[rank]
+        # Sizes in bytes: of the shards that stay on this node, and of those that it sends on.
+        kept: dict[Key, int] = {}
+        sent: dict[Key, int] = {}
+        for key, entry in self.tensors.items():
+            shard = layout_of(entry).shard(entry.shape, rank)
+            if not (shard and shard.pieces):
+                continue
+            holders = self.holders_of(entry, rank)
+            if self.writer(key, holders, node) == rank:
+                sizes = sent if holders.sender == node else kept
+                sizes[key] = _aligned(prod(shard.shape) * entry.dtype.size)
+        offsets = {}
+        end = 0
+        for key, size in (kept | sent).items():
+            offsets[key] = end
+            end += size
+        return Slots(offsets, under_replicated_at=sum(kept.values()), end=end)
+
+    def _distinct_holders(self, ranks: Sequence[int]) -> Iterator[ShardHolders]:
+        """Yields the holders of those ranks' shards, each only once."""
         # Many flat tensors lie on one grid, each on only a few of its ranks.
-        kinds = {
-            (layout.grid, layout.replica_axes, record.is_buffer): record
-            for record in self.tensors.values()
-            if (layout := layout_of(record))
-        }
-        for (grid, *_), record in kinds.items():
-            found = (self.custody(record, rank) for rank in ranks if rank in grid)
-            yield from {id(custody): custody for custody in found}.values()
+        examples = {}
+        for entry in self.tensors.values():
+            layout = layout_of(entry)
+            examples[layout.grid, layout.replica_axes, entry.is_buffer] = entry
+        for (grid, _, _), entry in examples.items():
+            found = (self.holders_of(entry, rank) for rank in ranks if rank in grid)
+            yield from {id(holders): holders for holders in found}.values()
 
     @cached_property
     def _turns(self) -> dict[Key, int]:
-        """Largest first, so that taking turns evens out the bytes."""
+        """Numbers the tensors that the same ranks hold, largest first, to even out the bytes."""
         turns = {}
         taken = Counter[tuple[Grid, tuple[int, ...]]]()
-        for key, record in sorted(self.tensors.items(), key=lambda item: -item[1].nbytes):
-            team = layout_of(record).grid, layout_of(record).replica_axes
-            turns[key] = 0 if record.is_buffer else taken[team]
-            taken[team] += not record.is_buffer
+        for key in sorted(self.tensors, key=lambda key: -self.tensors[key].nbytes):
+            entry = self.tensors[key]
+            if entry.is_buffer:
+                turns[key] = 0
+                continue
+            layout = layout_of(entry)
+            turns[key] = taken[layout.grid, layout.replica_axes]
+            taken[layout.grid, layout.replica_axes] += 1
         return turns
 
 
-def layout_of(record: TensorEntry) -> Layout:
-    assert record.layout is not None
-    return record.layout
+def layout_of(entry: TensorEntry) -> Layout:
+    """Returns the layout, which every entry has once the ranks' tables have been merged."""
+    assert entry.layout is not None
+    return entry.layout
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT

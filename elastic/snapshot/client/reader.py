@@ -1,9 +1,10 @@
-"""One snapshot in the agents' memory, as a state whose tensors are fetched on demand."""
+"""Presents one snapshot in the agents' memory as a state whose tensors are fetched on demand."""
 
 import functools
 import json
 from collections import Counter
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,188 +17,224 @@ from elastic.dtypes import Array, as_bytes
 from elastic.sharding.box import Box, Piece
 from elastic.sharding.planner import plan as plan_copies
 from elastic.snapshot.client import frozen
+from elastic.snapshot.client.parts import LocatedPart, PartStore
 from elastic.snapshot.client.placement import ShardHolders, layout_of
-from elastic.snapshot.metadata import PartMetadata, SnapshotId
-
-if TYPE_CHECKING:
-    from elastic.snapshot.client.catalog import SnapshotCatalog
+from elastic.snapshot.metadata import SnapshotId
 
 _T = TypeVar("_T")
+# Pairs of an entry's number in the plan and its encoded value.
+_Values = list[tuple[int, Any]]
 
 
 class Snapshot:
-    def __init__(self, memory: "SnapshotCatalog", name: SnapshotId) -> None:
+    """A snapshot of which `store` has the plan. Reading raises `CheckpointError`."""
+
+    def __init__(self, store: PartStore, name: SnapshotId) -> None:
         self.name = name
-        self._memory = memory
-        # By rank, the agents that have its part or a copy. Ours comes first, then the whole one.
-        self._parts: dict[int, list[tuple[str, PartMetadata]]] = {}
-        found = [
-            (agent, label)
-            for agent, inventory in memory.inventories.items()
-            for label in inventory.parts
-            if label.snapshot == name
-        ]
-        found.sort(key=lambda it: (it[0] != memory.own, it[1].is_copy))
-        for agent, label in found:
-            self._parts.setdefault(label.rank, []).append((agent, label))
-        self._whole = {label.rank: agent for agent, label in found if not label.is_copy}
-        wholes = [part for part in found if not part[1].is_copy]
-        first = wholes[0] if wholes[0][0] == memory.own else self._any_of(wholes)
-        self.progress = first[1].progress
-        self.plan = memory.plan_in(*first)
+        self._store = store
+        found = store.parts_of(name)
+        # Our own agent's come first, and then those that are no copies.
+        found.sort(key=lambda source: (source.agent_id != store.own_id, source.part.is_copy))
+        self._sources_by_rank: dict[int, list[LocatedPart]] = {}
+        for source in found:
+            self._sources_by_rank.setdefault(source.part.rank, []).append(source)
+        originals = [source for source in found if not source.part.is_copy]
+        # By rank, the agent that has its whole part.
+        self._original_at = {source.part.rank: source.agent_id for source in originals}
+
+        nearest = originals[0]
+        if nearest.agent_id != store.own_id:
+            nearest = self._any_of(originals)
+        self.progress = nearest.part.progress
+        self.plan = store.plan_in(nearest)
         self.world_size = len(self.plan.nodes)
-        self.is_base = first[1].is_base
-        self._base_name = None if self.is_base else first[1].base
-        self._sources: dict[int, int] = {}
-        # What `share` has brought: each team's plain values, and generators by rank.
-        self._values: list[Any] = []
-        self._generators: dict[int, bytes] = {}
+        self.is_base = nearest.part.is_base
+        self._base_id = None if self.is_base else nearest.part.base
+        # The node that a shard is read from, by the `id` of its `ShardHolders`.
+        self._chosen_nodes: dict[int, int] = {}
+        # What `share` has brought: each value group's plain values, and generators by rank.
+        self._shared_values: list[_Values] = []
+        self._shared_generators: dict[int, bytes] = {}
 
     @property
-    def is_covered(self) -> bool:
-        if self._base_name and not (self.base and self.base.is_covered):
+    def is_whole(self) -> bool:
+        """Whether some agent has each of its shards and values, and its frozen weights."""
+        if self._base_id and not (self.base and self.base.is_whole):
             return False
-        return self.plan.is_covered(self._whole, self._parts)
+        return self.plan.is_covered(self._original_at, self._sources_by_rank)
 
     @functools.cached_property
     def base(self) -> "Snapshot | None":
-        """That of its frozen weights."""
-        labels = (label for it in self._memory.inventories.values() for label in it.parts)
-        is_here = any(label.snapshot == self._base_name and not label.is_copy for label in labels)
-        return Snapshot(self._memory, self._base_name) if self._base_name and is_here else None
+        """The snapshot of its frozen weights, if it has any and that is left."""
+        if self._base_id and self._store.has_plan_of(self._base_id):
+            return Snapshot(self._store, self._base_id)
+        return None
 
     @property
     def frozen_keys(self) -> frozenset[Key]:
         return frozen.keys_in(self.plan.entries)
 
     def agent_of(self, rank: int) -> str | None:
-        """The one that has most of that rank's part."""
-        return self._whole.get(rank) or next((it for it, _ in self._parts.get(rank, ())), None)
+        """Returns the id of the agent that has most of that rank's part."""
+        if rank in self._original_at:
+            return self._original_at[rank]
+        sources = self._sources_by_rank.get(rank)
+        return sources[0].agent_id if sources else None
 
-    def is_self_sufficient(self, agent: str, ranks: list[int]) -> bool:
+    def is_self_sufficient(self, agent_id: str, ranks: list[int]) -> bool:
         """Whether that agent's own parts have all that goes into the files of those ranks."""
-        nodes = self.plan.nodes
+        node = self.plan.nodes[ranks[0]]
         return (
-            all(self._whole.get(rank) == agent for rank in ranks)
-            and len(ranks) == self._ranks_on[nodes[ranks[0]]]
-            and not self._has_terms
+            all(self._original_at.get(rank) == agent_id for rank in ranks)
+            and len(ranks) == self._ranks_by_node[node]
+            and not self._has_partial_sums
         )
 
     @functools.cached_property
     def entries(self) -> entries.Entries:
+        """The plan's entries, with the plain values filled in."""
         table = dict(self.plan.entries)
         keys = list(self.plan.entries)
-        for pairs in reversed(self._values or list(map(self._values_in, self._speakers))):
-            table.update((keys[number], Value(value)) for number, value in pairs)
+        groups = self._shared_values or [self._values_in(rank) for rank in self._value_ranks]
+        # The first group's values count where several have one.
+        for values in reversed(groups):
+            for number, value in values:
+                table[keys[number]] = Value(value)
         return table
-
-    def share(self, agreement: RankSync) -> None:
-        """What all ranks need is read by one, or all would call on one agent. All call it."""
-        first, *others = self._speakers
-        rank = agreement.rank
-        size = agreement.size
-        lowest = min(self._parts)
-
-        def read_first() -> object:
-            # New ranks take theirs from these.
-            generators = self.generators(lowest) if size > self.world_size else None
-            return self._values_in(first), generators and generators.hex()
-
-        pairs, generators = agreement.gather(lambda: read_first() if rank == 0 else None)[0]
-        known = dict(pairs)
-
-        def read_others() -> object:
-            return [
-                (team, [pair for pair in self._values_in(speaker) if pair[0] not in known])
-                for team, speaker in enumerate(others)
-                if speaker % size == rank
-            ]
-
-        rest = dict(it for some in agreement.gather(read_others) for it in some) if others else {}
-        self._values = [pairs, *(rest[team] for team in range(len(others)))]
-        if generators:
-            self._generators[lowest] = bytes.fromhex(generators)
 
     @functools.cached_property
     def tensors(self) -> dict[Key, LazyTensor]:
         found: dict[Key, LazyTensor] = {}
-        for key, it in self.plan.entries.items():
-            if isinstance(it, TensorEntry):
-                read = functools.partial(self._read, key, it)
-                own = LazyTensor(it.dtype, it.shape, read, it.layout, it.framework, it.is_buffer)
-                found[key] = own if it.tied is None else found[it.tied]
+        for key, entry in self.plan.entries.items():
+            if not isinstance(entry, TensorEntry):
+                continue
+            if entry.tied is not None:
+                found[key] = found[entry.tied]
+                continue
+            read = functools.partial(self._read, key, entry)
+            found[key] = LazyTensor(
+                entry.dtype,
+                entry.shape,
+                read,
+                layout=entry.layout,
+                framework=entry.framework,
+                is_buffer=entry.is_buffer,
+            )
         return found
 
     @property
     def state(self) -> Any:
-        return entries.nest(
-            self.entries, lambda key, _: self.tensors[key], self.base.state if self.base else {}
-        )
+        """The state, nested as the script had it."""
+        frozen_weights = self.base.state if self.base else {}
+        return entries.nest(self.entries, lambda key, _: self.tensors[key], frozen_weights)
 
     @property
     def extra(self) -> dict[str, Any]:
+        """What the runtime has kept beside the script's state."""
         return entries.nest_extra(self.entries, lambda key, _: self.tensors[key])
 
     def generators(self, rank: int) -> bytes | None:
-        if rank in self._generators:
-            return self._generators[rank]
-        for agent, label in self._parts.get(rank, ()):
-            return bytes(self._memory.bytes_of(agent, label, label.generators_at, label.size))
-        return None
+        """Returns the state of that rank's random generators, if its part is left."""
+        if rank in self._shared_generators:
+            return self._shared_generators[rank]
+        if rank not in self._sources_by_rank:
+            return None
+        source = self._sources_by_rank[rank][0]
+        return bytes(self._store.read_bytes(source, source.part.generators_at, source.part.size))
+
+    def share(self, sync: RankSync) -> None:
+        """Has one rank read what all need, or all would call on one agent. Every rank calls it."""
+        first_rank, *other_ranks = self._value_ranks
+        lowest = min(self._sources_by_rank)
+
+        def read_first() -> tuple[_Values, str] | None:
+            if sync.rank != 0:
+                return None
+            # New ranks take their generators from these.
+            generators = self.generators(lowest) if sync.size > self.world_size else None
+            return self._values_in(first_rank), (generators or b"").hex()
+
+        first_values, generators = sync.gather(read_first)[0]
+        if generators:
+            self._shared_generators[lowest] = bytes.fromhex(generators)
+        known = {number for number, _ in first_values}
+
+        def read_others() -> list[tuple[int, _Values]]:
+            return [
+                (group, [pair for pair in self._values_in(rank) if pair[0] not in known])
+                for group, rank in enumerate(other_ranks)
+                if rank % sync.size == sync.rank
+            ]
+
+        by_group: dict[int, _Values] = {}
+        if other_ranks:
+            for groups in sync.gather(read_others):
+                by_group.update(groups)
+        self._shared_values = [first_values, *(by_group[group] for group in sorted(by_group))]
 
     @functools.cached_property
-    def _ranks_on(self) -> Counter[int]:
+    def _ranks_by_node(self) -> Counter[int]:
         return Counter(self.plan.nodes)
 
     @functools.cached_property
-    def _has_terms(self) -> bool:
-        return any(layout_of(record).partial for record in self.plan.tensors.values())
+    def _has_partial_sums(self) -> bool:
+        return any(layout_of(entry).partial for entry in self.plan.tensors.values())
 
     @property
-    def _speakers(self) -> list[int]:
-        """For each team, the rank whose values count."""
-        return [next(rank for rank in team if rank in self._parts) for team in self.plan.teams]
+    def _value_ranks(self) -> list[int]:
+        """For each value group, the rank whose values count."""
+        return [
+            next(rank for rank in group if rank in self._sources_by_rank)
+            for group in self.plan.value_groups
+        ]
 
-    def _values_in(self, rank: int) -> Any:
-        """Pairs of an entry's number and its value."""
-        agent, label = self._parts[rank][0]
-        return json.loads(self._memory.bytes_of(agent, label, label.values_at, label.generators_at))
+    def _values_in(self, rank: int) -> _Values:
+        source = self._sources_by_rank[rank][0]
+        text = self._store.read_bytes(source, source.part.values_at, source.part.generators_at)
+        values: _Values = json.loads(text)
+        return values
 
-    def _read(self, key: Key, record: TensorEntry, box: Box, out: Array) -> None:
-        def read(holder: int, piece: Piece, target: Array) -> None:
-            agent, label, start = self._locate(key, record, holder)
-            size = target.itemsize
+    def _read(self, key: Key, entry: TensorEntry, box: Box, out: Array) -> None:
+        def read_piece(holder: int, piece: Piece, target: Array) -> None:
+            source, start = self._locate(key, entry, holder)
+            itemsize = target.itemsize
             if target.flags.c_contiguous and piece.span == target.size:
-                self._memory.read(agent, label, start + piece.offset * size, as_bytes(target))
+                self._store.read(source, start + piece.offset * itemsize, as_bytes(target))
                 return
-            for slab in piece.box.slabs(SLAB_BYTES // size, piece.strides):
-                part = piece.narrow(slab)
-                span = np.empty(part.span, target.dtype)
-                self._memory.read(agent, label, start + part.offset * size, as_bytes(span))
-                target[slab.slices_in(piece.box)] = view_of(span, part._replace(offset=0))
+            for slab in piece.box.slabs(SLAB_BYTES // itemsize, piece.strides):
+                narrowed = piece.narrow(slab)
+                span = np.empty(narrowed.span, target.dtype)
+                self._store.read(source, start + narrowed.offset * itemsize, as_bytes(span))
+                target[slab.slices_in(piece.box)] = view_of(span, narrowed._replace(offset=0))
 
-        firsts = entries.as_written(layout_of(record), 0)
-        run_copies(plan_copies("", record.shape, firsts, [box]), box, out, read)
+        first_replicas = entries.as_written(layout_of(entry), 0)
+        copies = plan_copies("", entry.shape, first_replicas, [box])
+        run_copies(copies, box, out, read_piece)
 
-    def _locate(self, key: Key, record: TensorEntry, holder: int) -> tuple[str, PartMetadata, int]:
-        """The nearest copy of that rank's shard."""
-        plan = self.plan
-        custody = self.plan.custody(record, holder)
-        if (node := self._sources.get(id(custody))) is None:
-            nodes = plan.sources(custody, self._whole, self._parts)[
-                : 1 if record.is_buffer else None
-            ]
-            own = self._memory.own
-            near = (it for it in nodes if self._part_on(it, key, custody)[0] == own)
-            node = self._sources[id(custody)] = next(near, self._any_of(nodes))
-        agent, label = self._part_on(node, key, custody)
-        return agent, label, label.plan_size + plan.slots(label.rank).offsets[key]
+    def _locate(self, key: Key, entry: TensorEntry, holder: int) -> tuple[LocatedPart, int]:
+        """Returns the nearest part that has that rank's shard, and the shard's offset in it."""
+        holders = self.plan.holders_of(entry, holder)
+        if id(holders) not in self._chosen_nodes:
+            self._chosen_nodes[id(holders)] = self._choose_node(key, entry, holders)
+        source = self._source_on(self._chosen_nodes[id(holders)], key, holders)
+        return source, source.part.plan_size + self.plan.slots(source.part.rank).offsets[key]
 
-    def _part_on(self, node: int, key: Key, custody: ShardHolders) -> tuple[str, PartMetadata]:
-        """The one that node has put the shard in, or a copy of it."""
-        parts = self._parts[self.plan.writer(key, custody, node)]
-        return next(it for it in parts if node == custody.sender or not it[1].is_copy)
+    def _choose_node(self, key: Key, entry: TensorEntry, holders: ShardHolders) -> int:
+        nodes = self.plan.sources(holders, self._original_at, self._sources_by_rank)
+        if entry.is_buffer:
+            # Buffers may differ, and the first replica's are the ones that count.
+            return nodes[0]
+        for node in nodes:
+            if self._source_on(node, key, holders).agent_id == self._store.own_id:
+                return node
+        return self._any_of(nodes)
 
-    def _any_of(self, copies: list[_T]) -> _T:
-        """So that readers on different nodes spread over them."""
-        return copies[hash(self._memory.own) % len(copies)]
+    def _source_on(self, node: int, key: Key, holders: ShardHolders) -> LocatedPart:
+        """Returns the part that the node has put the shard in, or a copy that has the shard."""
+        sources = self._sources_by_rank[self.plan.writer(key, holders, node)]
+        is_in_copies = node == holders.sender
+        return next(source for source in sources if is_in_copies or not source.part.is_copy)
+
+    def _any_of(self, choices: Sequence[_T]) -> _T:
+        """Picks by our agent's id, so that readers on different nodes spread over the choices."""
+        return choices[hash(self._store.own_id) % len(choices)]

@@ -1,13 +1,15 @@
-"""Copying one rank's state into a buffer of its agent's."""
+"""Copies one rank's state into a buffer of its agent's, as that rank's part of a snapshot."""
 
 import itertools
 import json
+import logging
 import mmap
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from elastic.checkpoint.saving import compare_replicas
 from elastic.checkpoint.state import entries
 from elastic.checkpoint.state.entries import Entries, Entry, TensorEntry, Value
 from elastic.checkpoint.state.flatten import FlatState
+from elastic.checkpoint.state.tensors import TensorAccess
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.sync import RankSync
 from elastic.dtypes import Array
@@ -26,8 +29,21 @@ from elastic.snapshot.client.placement import PlacementPlan
 from elastic.snapshot.client.replicas import ReplicaCheck, Replicas, from_first_rank
 from elastic.snapshot.metadata import PartMetadata, SnapshotId, TrainingProgress
 
+log = logging.getLogger(__name__)
 
-class _Buffer:
+
+class _Slot(NamedTuple):
+    """One tensor's room in a buffer."""
+
+    key: Key
+    array: Array
+    # Kept, since asking the array for it is slow.
+    address: int
+
+
+class MappedBuffer:
+    """One of the agent's buffers. It is mapped once, and laid out once for each plan."""
+
     def __init__(self, fd: int) -> None:
         try:
             self.memory = mmap.mmap(fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
@@ -36,12 +52,36 @@ class _Buffer:
         # Or every data loader would start by copying its page tables.
         self.memory.madvise(mmap.MADV_DONTFORK)
         self.plan: PlacementPlan | None = None
-        self.views: list[tuple[Key, Array, int]] = []
-        self.runs: list[TensorSpan] = []
+        self.slots: list[_Slot] = []
+        # Of the slots that must be finite.
+        self.spans: list[TensorSpan] = []
+
+
+def begin_copy(
+    tensors: Mapping[Key, TensorAccess], buffer: MappedBuffer
+) -> Future[list[TensorSpan]]:
+    """Begins to copy the whole state's tensors into their slots.
+
+    The future ends with the copy, and gives the spans that were not seen to be finite on the way.
+    The part is checked and sealed only then. Today every copy has ended when this returns; one
+    from a device could instead run on a side stream.
+    """
+    unchecked = set()
+    for key, array, address in buffer.slots:
+        is_seen_finite = tensors[key].copy_to(array, address)
+        if not is_seen_finite:
+            unchecked.add(key)
+    spans = [span for span in buffer.spans if any(key in unchecked for key, _ in span.tensors)]
+    copy = Future[list[TensorSpan]]()
+    copy.set_result(spans)
+    return copy
 
 
 class SnapshotWriter:
+    """Writes one rank's parts: `make_plan` when the state's structure changes, and `take`."""
+
     plan: PlacementPlan
+    # The tensors that are only assumed to be replicated.
     _assumed: Replicas
 
     def __init__(
@@ -52,71 +92,96 @@ class SnapshotWriter:
         peers: list[AgentAddress],
         guard: FiniteChecker | None,
     ) -> None:
-        """With no guard it takes frozen weights, which were finite or not before the training."""
-        self._guard = guard
-        # Of the last part, which is sealed only once it is known to be finite.
-        self.check: Future[FiniteResult] | None = None
+        """With no `guard` it takes frozen weights, which were finite or not before the training."""
         self._agent = agent
         self._rank = rank
         self._nodes = nodes
         self._peers = peers
+        self._checker = guard
+        # Of the last part, which is sealed only once it is known to be finite.
+        self.check: Future[FiniteResult] | None = None
+        # By the agent's numbers for them.
+        self._buffers: dict[int, MappedBuffer] = {}
+
+        # Of the state that the plan is for.
         self._structure: list[object] | None = None
         self._ties: list[tuple[Key, Key]] = []
-        self._numbers: dict[Key, int] = {}
+        self._entry_numbers: dict[Key, int] = {}
         # Counts only the plain values outside any `PerRank`.
         self._value_numbers: dict[Key, int] = {}
-        self._buffers: dict[int, _Buffer] = {}
 
     @property
     def all_leave(self) -> bool:
+        """Whether no node stays to hold the snapshot."""
         return len(self.plan.leaving) == len(self._peers)
 
-    def has_plan_for(self, glance: FlatState) -> bool:
-        tensors = glance.tensors
-        return glance.structure == self._structure and all(
+    def has_plan_for(self, state: FlatState) -> bool:
+        """Whether this rank's state has the structure and the tied tensors that the plan is for."""
+        tensors = state.tensors
+        return state.structure == self._structure and all(
             tensors[key].identity() == tensors[first].identity() for key, first in self._ties
         )
 
-    def make_plan(
-        self, glance: FlatState, agreement: RankSync, is_leaving: bool, replicas: int
-    ) -> None:
-        """Every rank calls it."""
-        survey = glance.describe()
-        is_first = self._structure is None
-        shared = _without_values(survey.shared)
-        teams, tables = save_plan.exchange(agreement, lambda: shared)
-        replies = agreement.gather(lambda: (survey.own and entries.to_json(survey.own), is_leaving))
-        apart = save_plan.of_each_rank(own for own, _ in replies)
-        merged, assumed = save_plan.merge(tables + apart)
-        if assumed and is_first and not self._guard:
-            compare_replicas(agreement, survey, merged, assumed)
-        self._assumed = Replicas(merged, assumed, self._rank)
+    def make_plan(self, state: FlatState, sync: RankSync, is_leaving: bool, replicas: int) -> None:
+        """Agrees with the other ranks on what goes where. Every rank calls it."""
+        own = state.describe()
+        shared = _without_values(own.shared)
+        value_groups, shared_tables = save_plan.exchange(sync, lambda: shared)
+        replies = sync.gather(lambda: (own.own and entries.to_json(own.own), is_leaving))
+        per_rank_tables = save_plan.of_each_rank(table for table, _ in replies)
         leaving = {self._nodes[rank] for rank, (_, leaves) in enumerate(replies) if leaves}
-        teams = [*teams, *(list(it.ranks) for it in apart)] if self._guard else []
-        self.plan = PlacementPlan(
-            merged, teams, self._nodes, self._peers, sorted(leaving), replicas
-        )
-        self.plan.slots(self._rank)
-        self._structure = glance.structure
-        own = (survey.shared | survey.own).items()
-        self._ties = [(key, it.tied) for key, it in own if isinstance(it, TensorEntry) and it.tied]
-        self._numbers = {key: number for number, key in enumerate(merged)}
-        plain = (key for it in tables for key, entry in it.table.items() if _is_plain(entry))
-        self._value_numbers = {key: number for number, key in enumerate(dict.fromkeys(plain))}
+        merged, assumed = save_plan.merge(shared_tables + per_rank_tables)
 
-    def compare_replicas(self, glance: FlatState, check: ReplicaCheck, *, hash_all: bool) -> None:
-        """Before `take`, so that replicas which differ are not mixed. Every rank calls it."""
-        # In every part, since any one of them may be all that is left.
-        if firsts := check.values.compare(glance, self._value_numbers):
-            glance.values = [(key, firsts.get(key, value)) for key, value in glance.values]
-        if keys := check.compare(glance, self._assumed, hash_all=hash_all):
-            self.plan = self.plan.with_entries(from_first_rank(self.plan.entries, keys))
-            others = [key for key in self._assumed.keys if key not in keys]
+        if self._checker:
+            value_groups = [*value_groups, *(list(table.ranks) for table in per_rank_tables)]
+        else:
+            # Frozen weights have no plain values, and are compared only once.
+            value_groups = []
+            if assumed and self._structure is None:
+                compare_replicas(sync, own, merged, assumed)
+        self._assumed = Replicas(merged, assumed, self._rank)
+        self.plan = PlacementPlan(
+            merged,
+            value_groups=value_groups,
+            nodes=self._nodes,
+            peers=self._peers,
+            leaving=sorted(leaving),
+            replicas=replicas,
+        )
+        # Now, so that it does not count as the cost of a snapshot.
+        self.plan.slots(self._rank)
+        log.debug("planned snapshots of %d tensors; leaving: %s", len(self.plan.tensors), leaving)
+
+        self._structure = state.structure
+        self._ties = [
+            (key, entry.tied)
+            for key, entry in (own.shared | own.own).items()
+            if isinstance(entry, TensorEntry) and entry.tied
+        ]
+        self._entry_numbers = {key: number for number, key in enumerate(merged)}
+        self._value_numbers = {}
+        for shared_table in shared_tables:
+            for key, entry in shared_table.table.items():
+                if _is_plain(entry):
+                    self._value_numbers.setdefault(key, len(self._value_numbers))
+
+    def compare_replicas(self, state: FlatState, check: ReplicaCheck, *, hash_all: bool) -> None:
+        """Keeps replicas that differ from being mixed. Every rank calls it, before `take`."""
+        first_ranks_values = check.values.compare(state, self._value_numbers)
+        if first_ranks_values:
+            # In every part, since any one of them may be all that is left.
+            state.values = [
+                (key, first_ranks_values.get(key, value)) for key, value in state.values
+            ]
+        differing = check.compare(state, self._assumed, hash_all=hash_all)
+        if differing:
+            self.plan = self.plan.with_entries(from_first_rank(self.plan.entries, differing))
+            others = [key for key in self._assumed.keys if key not in differing]
             self._assumed = Replicas(self.plan.entries, others, self._rank)
 
     def take(
         self,
-        glance: FlatState,
+        state: FlatState,
         *,
         generators: bytes,
         snapshot: SnapshotId,
@@ -125,84 +190,100 @@ class SnapshotWriter:
         base: SnapshotId | None,
         is_base_current: Callable[[], bool] | None = None,
     ) -> float | None:
-        """Returns the seconds that it took to set a new buffer up, which later snapshots save.
+        """Writes this rank's part, and has it sealed once `check` has found it good.
 
-        If the agent has no memory for it, it returns None, and the agent says so when it is asked.
+        Returns the seconds that it took to set a new buffer up, which later snapshots save. If the
+        agent has no memory for the part, it returns None, and the agent's next status says so.
         """
         plan = self.plan
-        slots = self.plan.slots(self._rank)
-        values = json.dumps([(self._numbers[key], value) for key, value in glance.values]).encode()
-        scarce_at = len(plan.text) + slots.scarce_at
-        values_at = len(plan.text) + slots.end
-        generators_at = values_at + len(values)
-        size = generators_at + len(generators)
+        slots = plan.slots(self._rank)
+        numbered = [(self._entry_numbers[key], value) for key, value in state.values]
+        values = json.dumps(numbered).encode()
+        plan_size = len(plan.text)
+        values_at = plan_size + slots.end
+        part = PartMetadata(
+            snapshot=snapshot,
+            rank=self._rank,
+            progress=progress,
+            plan_size=plan_size,
+            under_replicated_at=plan_size + slots.under_replicated_at,
+            values_at=values_at,
+            generators_at=values_at + len(values),
+            size=values_at + len(values) + len(generators),
+            to_save=to_save,
+            base=base,
+        )
 
         began = time.monotonic()
-        set_up = 0.0
-        self.check, mapped = None, list(self._buffers)
-        lent = self._agent.acquire_buffer(rank=self._rank, size=size, mapped=mapped, base=base)
-        self._buffers = {number: self._buffers[number] for number in lent.kept}
-        if lent.number is None:
+        self.check = None
+        buffer = self._acquire(part)
+        if buffer is None:
             return None
-        if lent.fd is not None:
-            self._buffers[lent.number] = _Buffer(lent.fd)
-        buffer = self._buffers[lent.number]
+        set_up_seconds = 0.0
         if buffer.plan is not plan:
-            buffer.plan, buffer.views = plan, self._views(buffer.memory, glance)
-            buffer.runs = self._runs(buffer, self._guard.watched(glance)) if self._guard else []
-            set_up = time.monotonic() - began
-        buffer.memory[: len(plan.text)] = plan.text
-        unchecked = {
-            key for key, view, at in buffer.views if not glance.tensors[key].copy_to(view, at)
-        }
-        buffer.memory[values_at:size] = values + generators
+            self._lay_out(buffer, state)
+            set_up_seconds = time.monotonic() - began
 
-        places = len(plan.text), scarce_at, values_at, generators_at, size
-        label = PartMetadata(snapshot, self._rank, progress, *places, to_save, base=base)
-        receivers = plan.receivers(self._nodes[self._rank])
-        seal = partial(self._agent.seal, label, receivers)
-        if self._guard:
-            runs = [run for run in buffer.runs if any(key in unchecked for key, _ in run.tensors)]
-            self.check = self._guard.check(runs, seal, is_base_current)
+        buffer.memory[:plan_size] = plan.text
+        buffer.memory[values_at : part.size] = values + generators
+        copy = begin_copy(state.tensors, buffer)
+
+        seal = partial(self._agent.seal, part, plan.receivers(self._nodes[self._rank]))
+        if self._checker:
+            self.check = self._checker.check(copy, seal, is_base_current)
         else:
+            copy.result()
             seal()
+            # Frozen weights are seldom taken again.
             self._buffers.clear()
-        return set_up
+        return set_up_seconds
 
-    def _views(self, memory: mmap.mmap, glance: FlatState) -> list[tuple[Key, Array, int]]:
+    def _acquire(self, part: PartMetadata) -> MappedBuffer | None:
+        grant = self._agent.acquire_buffer(
+            rank=self._rank, size=part.size, mapped=list(self._buffers), base=part.base
+        )
+        self._buffers = {number: self._buffers[number] for number in grant.kept}
+        if grant.number is None:
+            return None
+        if grant.fd is not None:
+            self._buffers[grant.number] = MappedBuffer(grant.fd)
+        return self._buffers[grant.number]
+
+    def _lay_out(self, buffer: MappedBuffer, state: FlatState) -> None:
         plan = self.plan
-        views = []
-        for key, offset in plan.slots(self._rank).offsets.items():
-            shape = glance.tensors[key].shape
+        plan_size = len(plan.text)
+        offsets = {key: plan_size + at for key, at in plan.slots(self._rank).offsets.items()}
+        buffer.plan = plan
+        buffer.slots = []
+        for key, offset in offsets.items():
             dtype = plan.tensors[key].dtype.numpy
-            view: Array = np.ndarray(shape, dtype, memory, len(plan.text) + offset)
-            views.append((key, view, view.ctypes.data))
-        return views
+            array: Array = np.ndarray(state.tensors[key].shape, dtype, buffer.memory, offset)
+            buffer.slots.append(_Slot(key, array, array.ctypes.data))
 
-    def _runs(self, buffer: _Buffer, watched: set[Key]) -> list[TensorSpan]:
-        memory = buffer.memory
-        plan = self.plan
-        runs = []
-        offsets = plan.slots(self._rank).offsets
-        for (is_watched, dtype), found in itertools.groupby(
-            buffer.views, lambda it: (it[0] in watched, it[1].dtype)
-        ):
-            if not is_watched:
-                continue
-            tensors = [(key, view) for key, view, _ in found]
-            start = end = len(plan.text) + offsets[tensors[0][0]]
-            for key, view in tensors:
-                # What an earlier part has left between the tensors could pass for a NaN.
-                at = len(plan.text) + offsets[key]
-                memory[end:at] = bytes(at - end)
-                end = at + view.nbytes
-            whole: Array = np.ndarray((end - start) // dtype.itemsize, dtype, memory, start)
-            runs.append(TensorSpan(whole, tensors))
-        return runs
+        watched = self._checker.watched(state) if self._checker else set()
+        buffer.spans = []
+        runs = itertools.groupby(buffer.slots, lambda slot: (slot.key in watched, slot.array.dtype))
+        for (is_watched, _), slots in runs:
+            if is_watched:
+                buffer.spans.append(_span_of(list(slots), buffer.memory, offsets))
+
+
+def _span_of(slots: list[_Slot], memory: mmap.mmap, offsets: dict[Key, int]) -> TensorSpan:
+    """Joins neighbouring slots of one dtype, and clears the padding between them."""
+    start = offsets[slots[0].key]
+    end = start
+    for slot in slots:
+        # What an earlier part has left there could pass for a NaN.
+        offset = offsets[slot.key]
+        memory[end:offset] = bytes(offset - end)
+        end = offset + slot.array.nbytes
+    dtype = slots[0].array.dtype
+    whole: Array = np.ndarray((end - start) // dtype.itemsize, dtype, memory, start)
+    return TensorSpan(whole, [(slot.key, slot.array) for slot in slots])
 
 
 def _without_values(table: Entries) -> Entries:
-    """Each rank's part holds them anyway."""
+    """Blanks the plain values, which each rank's part holds anyway."""
     return table | {key: Value(None) for key, entry in table.items() if _is_plain(entry)}
 
 

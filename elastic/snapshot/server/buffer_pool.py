@@ -1,24 +1,30 @@
-"""The parts of snapshots that one agent holds, in buffers that are used again and again."""
+"""Holds an agent's parts of snapshots, in buffers that are used again and again."""
 
 import itertools
+import logging
 import mmap
 import os
 import threading
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
+from typing import NamedTuple
 
 from elastic import cgroups
 from elastic.descriptors import memfd_create
 from elastic.formatting import size
-from elastic.snapshot.metadata import NO_SNAPSHOT, PartMetadata, SnapshotId
+from elastic.snapshot.metadata import NO_SNAPSHOT, PartMetadata, SnapshotId, SnapshotStep
 
-# Values and generators vary a little in size.
-_SLACK = 64 << 10
+log = logging.getLogger(__name__)
+
+# Plain values and generators vary a little in size.
+_SLACK_BYTES = 64 << 10
 # One checkpoint may be being written while the next waits.
 _KEPT_FOR_SAVING = 2
+# A buffer that has been free through so many commits is given back.
+_MOST_IDLE_COMMITS = 2
 
 
 class ShortOfMemoryError(OSError):
-    pass
+    """There is no memory for a buffer."""
 
 
 class Buffer:
@@ -27,7 +33,7 @@ class Buffer:
     def __init__(self, number: int, capacity: int) -> None:
         self.number = number
         self.capacity = capacity
-        # The shelf while it is a part, and whoever is writing or reading it.
+        # The pool while it holds a part, and whoever is writing or reading it.
         self.users = 1
         self.idle_commits = 0
         self.fd = memfd_create("elastic-snapshot")
@@ -44,62 +50,65 @@ class Buffer:
         os.close(self.fd)
 
 
+class _HeldPart(NamedTuple):
+    metadata: PartMetadata
+    buffer: Buffer
+
+
 class BufferPool:
-    """Any thread may call it."""
+    """Any thread may call it. A snapshot that was whole goes only once a newer one is committed."""
 
     def __init__(self) -> None:
-        self.committed = NO_SNAPSHOT
-        self.committed_step = 0
+        # Guards the fields below, and every buffer's counters.
+        self._lock = threading.RLock()
+        # The newest snapshot that is known to have been whole.
+        self.committed = SnapshotStep(NO_SNAPSHOT, 0)
         # No checkpoint is still to be written from this or an older one.
         self._saved = NO_SNAPSHOT
-        self._parts: dict[tuple[SnapshotId, int], tuple[PartMetadata, Buffer]] = {}
+        # By snapshot and rank.
+        self._parts: dict[tuple[SnapshotId, int], _HeldPart] = {}
         self._buffers: dict[int, Buffer] = {}
         self._numbers = itertools.count()
-        self._lock = threading.RLock()
-        # Apart, since it takes long, and what is free must be read after the last has been taken.
-        self._allocating = threading.Lock()
+        # Apart, since allocating takes long, and spare memory must be read after the last has.
+        self._allocation_lock = threading.Lock()
 
-    def labels(self) -> list[PartMetadata]:
+    def parts(self) -> list[PartMetadata]:
         with self._lock:
-            return [label for label, _ in self._parts.values()]
+            return [held.metadata for held in self._parts.values()]
 
-    def existing(self, numbers: list[int]) -> list[int]:
-        return [number for number in numbers if number in self._buffers]
-
-    def lend(self, needed: int, preferred: Container[int] = ()) -> Buffer:
-        """Until `put` or `release`. Raises `ShortOfMemoryError`."""
+    def existing(self, numbers: Iterable[int]) -> list[int]:
+        """Returns those of the buffers' numbers that have not been given back."""
         with self._lock:
-            free = (it for it in self._buffers.values() if not it.users)
-            fitting = [it for it in free if needed <= it.capacity <= 2 * (needed + _SLACK)]
+            return [number for number in numbers if number in self._buffers]
+
+    def acquire(self, needed: int, preferred: Container[int] = ()) -> Buffer:
+        """Returns a buffer to use until `put` or `release`. Raises `ShortOfMemoryError`."""
+        with self._lock:
+            largest = 2 * (needed + _SLACK_BYTES)
+            fitting = [
+                buffer
+                for buffer in self._buffers.values()
+                if not buffer.users and needed <= buffer.capacity <= largest
+            ]
             if fitting:
-                best = min(fitting, key=lambda it: (it.number not in preferred, it.capacity))
+                best = min(fitting, key=lambda free: (free.number not in preferred, free.capacity))
                 best.users = 1
                 best.idle_commits = 0
                 return best
-        with self._allocating:
-            capacity = needed + _SLACK
-            if capacity > cgroups.spare_memory():
-                self._close_free(0)
-                if capacity > (spare := cgroups.spare_memory()):
-                    raise ShortOfMemoryError(f"it needs {size(needed)}, and {size(spare)} is spare")
-            try:
-                buffer = Buffer(next(self._numbers), capacity)
-            except OSError as error:
-                raise ShortOfMemoryError(f"it needs {size(needed)}: {error.strerror}") from None
-            with self._lock:
-                self._buffers[buffer.number] = buffer
-            return buffer
+        return self._allocate(needed)
 
-    def put(self, label: PartMetadata, buffer: Buffer) -> None:
+    def put(self, part: PartMetadata, buffer: Buffer) -> None:
+        """Takes over an acquired buffer, which now holds that part."""
         with self._lock:
-            if replaced := self._parts.get((label.snapshot, label.rank)):
-                replaced[1].users -= 1
-            self._parts[label.snapshot, label.rank] = label, buffer
+            replaced = self._parts.get((part.snapshot, part.rank))
+            if replaced:
+                replaced.buffer.users -= 1
+            self._parts[part.snapshot, part.rank] = _HeldPart(part, buffer)
 
-    def open(self, name: SnapshotId, rank: int) -> Buffer:
-        """It keeps its bytes until `release`. Raises `KeyError`."""
+    def open(self, snapshot: SnapshotId, rank: int) -> Buffer:
+        """Returns a part's buffer, which keeps its bytes until `release`. Raises `KeyError`."""
         with self._lock:
-            buffer = self._parts[name, rank][1]
+            buffer = self._parts[snapshot, rank].buffer
             buffer.users += 1
             return buffer
 
@@ -107,77 +116,106 @@ class BufferPool:
         with self._lock:
             buffer.users -= 1
 
-    def commit(self, name: SnapshotId, step: int) -> bool:
-        """Returns whether that is news. Only this lets go of a snapshot that was whole."""
+    def commit(self, snapshot: SnapshotId, step: int) -> None:
+        """Records that a snapshot is whole, and drops the older ones."""
         with self._lock:
-            if name <= self.committed:
-                return False
-            self.committed = name
-            self.committed_step = step
+            if snapshot <= self.committed.snapshot:
+                return
+            log.debug("%s, of step %d, is committed", snapshot, step)
+            self.committed = SnapshotStep(snapshot, step)
             for buffer in self._buffers.values():
-                buffer.idle_commits += not buffer.users
-            self._drop_old()
+                if not buffer.users:
+                    buffer.idle_commits += 1
+            self._drop_superseded()
             # Where no snapshot follows, as on a spare, no buffer is needed.
-            self._close_free(2 if any(key[0] >= name for key in self._parts) else 0)
-            return True
+            takes_part = any(part.snapshot >= snapshot for part in self.parts())
+            self._close_free(_MOST_IDLE_COMMITS if takes_part else 0)
 
-    def saved(self, name: SnapshotId) -> None:
+    def mark_saved(self, snapshot: SnapshotId) -> None:
+        """Records that no checkpoint is still to be written from that snapshot, or an older one."""
         with self._lock:
-            self._saved = max(self._saved, name)
-            self._drop_old()
+            self._saved = max(self._saved, snapshot)
+            self._drop_superseded()
 
     def abandon(self, generation: int, rank: int, base: SnapshotId | None = None) -> None:
-        """That rank has begun another snapshot, so one that is not committed never will be.
+        """Drops a rank's uncommitted parts, which never will be now that it has begun another.
 
         `base` has the frozen weights of the new one.
         """
         with self._lock:
-            floor = max(self.committed, SnapshotId(generation, 0))
+            floor = max(self.committed.snapshot, SnapshotId(generation, 0))
 
-            def is_abandoned(label: PartMetadata) -> bool:
-                is_needed = label.snapshot == base or label.progress.is_boundary_copy
-                return label.rank == rank and label.snapshot > floor and not is_needed
+            def is_abandoned(part: PartMetadata) -> bool:
+                is_needed = part.snapshot == base or part.progress.is_boundary_copy
+                return part.rank == rank and part.snapshot > floor and not is_needed
 
             self._drop(is_abandoned)
 
-    def settle(self, generation: int, restored: SnapshotId | None) -> None:
-        """A generation has made its choice among what the earlier ones left unfinished."""
+    def drop_unrestored(self, generation: int, restored: SnapshotId | None) -> None:
+        """Drops what earlier generations left uncommitted, but for what this one has restored."""
+        first = SnapshotId(generation, 0)
+
+        def is_passed_over(part: PartMetadata) -> bool:
+            return self.committed.snapshot < part.snapshot < first and part.snapshot != restored
+
         with self._lock:
-            first = SnapshotId(generation, 0)
-            self._drop(lambda it: self.committed < it.snapshot < first and it.snapshot != restored)
+            self._drop(is_passed_over)
 
     def close(self) -> None:
         with self._lock:
             self._drop(lambda _: True)
-            self._close_free(0)
+            self._close_free()
 
-    def _drop_old(self) -> None:
-        waiting = {
-            it.snapshot
-            for it, _ in self._parts.values()
-            if it.to_save and it.snapshot > self._saved
+    def _allocate(self, needed: int) -> Buffer:
+        capacity = needed + _SLACK_BYTES
+        with self._allocation_lock:
+            if capacity > cgroups.spare_memory():
+                self._close_free()
+                spare = cgroups.spare_memory()
+                if capacity > spare:
+                    raise ShortOfMemoryError(f"it needs {size(needed)}, and {size(spare)} is spare")
+            try:
+                buffer = Buffer(next(self._numbers), capacity)
+            except OSError as error:
+                raise ShortOfMemoryError(f"it needs {size(needed)}: {error.strerror}") from None
+            with self._lock:
+                self._buffers[buffer.number] = buffer
+        log.debug("allocated buffer %d, of %d bytes", buffer.number, capacity)
+        return buffer
+
+    def _drop_superseded(self) -> None:
+        unsaved = {
+            part.snapshot for part in self.parts() if part.to_save and part.snapshot > self._saved
         }
-        kept = sorted(waiting)[-_KEPT_FOR_SAVING:]
-        self._drop(lambda it: it.snapshot < self.committed and it.snapshot not in kept)
+        kept = sorted(unsaved)[-_KEPT_FOR_SAVING:]
+        committed = self.committed.snapshot
+        self._drop(lambda part: part.snapshot < committed and part.snapshot not in kept)
 
     def _drop(self, is_unwanted: Callable[[PartMetadata], bool]) -> None:
-        """Boundaries and frozen weights stay for as long as a part that stays needs them."""
-        labels = self.labels()
-        staying = {it.snapshot: it.progress for it in labels if not (it.is_base or is_unwanted(it))}
+        """Drops parts, but not the boundaries and frozen weights that a part which stays needs."""
+        parts = self.parts()
+        staying = {
+            part.snapshot: part.progress
+            for part in parts
+            if not (part.is_base or is_unwanted(part))
+        }
         boundaries = {
             boundary.snapshot
             for progress in staying.values()
             for boundary in progress.kept_boundaries
         }
-        bases = {it.base for it in labels if it.snapshot in staying or it.snapshot in boundaries}
+        bases = {
+            part.base for part in parts if part.snapshot in staying or part.snapshot in boundaries
+        }
         needed = boundaries | bases
-        for key, (label, buffer) in list(self._parts.items()):
-            if is_unwanted(label) and label.snapshot not in needed:
-                del self._parts[key]
-                buffer.users -= 1
+        for part in parts:
+            if is_unwanted(part) and part.snapshot not in needed:
+                dropped = self._parts.pop((part.snapshot, part.rank))
+                dropped.buffer.users -= 1
 
-    def _close_free(self, idle_commits: int) -> None:
+    def _close_free(self, least_idle_commits: int = 0) -> None:
         with self._lock:
             for buffer in list(self._buffers.values()):
-                if not buffer.users and buffer.idle_commits >= idle_commits:
-                    self._buffers.pop(buffer.number).close()
+                if not buffer.users and buffer.idle_commits >= least_idle_commits:
+                    del self._buffers[buffer.number]
+                    buffer.close()

@@ -1,357 +1,391 @@
-"""One connection to the agent's snapshots, from a worker, a scribe or another agent."""
+"""Serves one connection to the agent, from a worker, a checkpoint writer or another agent."""
 
-import dataclasses
-import math
-import threading
+import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from elastic import descriptors
-from elastic.net.rpc import (
-    SIGN_OF_LIFE_INTERVAL,
-    SILENCE_TIMEOUT,
-    AgentAddress,
-    Message,
-    RpcConnection,
-)
-from elastic.snapshot.config import RecoveryConfig
-from elastic.snapshot.metadata import PROTOCOL_VERSION, PartMetadata, SnapshotId
+from elastic.concurrency.threads import SerialExecutor
+from elastic.net.rpc import SIGN_OF_LIFE_INTERVAL, SILENCE_TIMEOUT, ProtocolError, RpcRefusedError
+from elastic.net.security import SettingsError
+from elastic.snapshot.metadata import Inventory, SnapshotId, SnapshotStep
+from elastic.snapshot.protocol import messages
+from elastic.snapshot.protocol.channel import Channel
+from elastic.snapshot.protocol.messages import Done, Message, Refusal
 from elastic.snapshot.server.buffer_pool import Buffer, ShortOfMemoryError
+from elastic.snapshot.server.node_state import NodeState
 from elastic.snapshot.server.replicator import ReplicationResult, Replicator
 
-if TYPE_CHECKING:
-    from elastic.snapshot.server.server import SnapshotServer
+log = logging.getLogger(__name__)
 
-_FROM_ANYONE = (
-    *("list", "open", "read", "copy", "superseded", "save", "write", "saved"),
-    *("rescue", "rescued"),
-)
-_FROM_WORKERS = (
-    *("sized", "hand_over"),
-    *("join", "restored", "begin", "status", "borrow", "seal", "commit", "stored"),
-    *("unkept", "say", "park", "skip", "end", "introduce", "discard", "await_saves"),
-)
-# A scheduler that signals every process gets to the agent well within this.
-_SIGNAL_SPREAD = 2.0
-
-
-@dataclass
-class WorkerGroupState:
-    """One generation's workers on this node."""
-
-    generation: int
-    first_rank: int
-    address: str
-    run: str
-    had_stepped: bool = False
-    had_snapshot: bool = False
-    # As a page has it.
-    reached: int = 0
-    # Those in a loop of `job.steps`, and those of them that wait to be told to exit.
-    looping: set["RequestHandler"] = field(default_factory=set)
-    parked: set["RequestHandler"] = field(default_factory=set)
-    # How often one has left a loop.
-    ends: int = 0
-    # The step in which the last loop was left, and the later loop that has yet to be restored.
-    left_in: int | None = None
-    skips_to: int | None = None
-    stop_wanted: bool = False
-    all_leave: bool = False
-    # When a hand-over can no longer succeed, since another worker has gone.
-    hopeless_at: float = math.inf
-    released: threading.Event = field(default_factory=threading.Event)
-    step_time: float = 0.0
+# By the type of request. A handler returns the reply, or None if it has none or has sent it.
+_Handlers = dict[type[Message], Callable[[Any], Message | None]]
 
 
 class RequestHandler:
-    def __init__(self, depot: "SnapshotServer", line: RpcConnection) -> None:
-        self._depot = depot
-        self._line = line
-        self._shelf = depot.shelf
-        self._shift = depot.shift
+    """Runs on its connection's thread, which alone touches its fields."""
+
+    def __init__(self, node: NodeState, channel: Channel) -> None:
+        self._node = node
+        self._pool = node.pool
+        # That of the time of connecting, so a worker that lingers cannot disturb its successors.
+        self._group = node.group
+        self._channel = channel
+        self._connection = channel.connection
+        # The parts that the client is reading, by snapshot and rank, and the buffer it is filling.
         self._opened: dict[tuple[SnapshotId, int], Buffer] = {}
-        self._borrowed: Buffer | None = None
-        self._courier: Replicator | None = None
-        self._delivery = _done(ReplicationResult())
-        self._hand_over = 0.0
+        self._acquired: Buffer | None = None
+        self._replicator = Replicator(node.pool, node.config.security)
+        # Of the worker's last part, and how long the last that has succeeded took.
+        self._replication = _completed(ReplicationResult())
+        self._replication_seconds = 0.0
 
     def serve(self) -> None:
-        allowed = _FROM_ANYONE + _FROM_WORKERS * self._line.is_local
+        """Answers requests until the connection ends, which it does with an `OSError`."""
+        handlers = self._peer_handlers()
+        if self._connection.is_local:
+            handlers |= self._worker_handlers()
         try:
-            while (request := (fields := self._line.receive()).pop("request")) in allowed:
-                if (answer := getattr(self, f"_on_{request}")(**fields)) is not None:
-                    self._line.send(answer)
+            while True:
+                request = self._channel.receive()
+                handler = handlers.get(type(request))
+                if handler is None:
+                    raise ProtocolError(f"it may not send {type(request).__name__}")
+                reply = handler(request)
+                if reply is not None:
+                    self._channel.send(reply)
         finally:
-            for buffer in filter(None, [*self._opened.values(), self._borrowed]):
-                self._shelf.release(buffer)
-            if self._courier:
-                self._courier.close()
-            if self in self._shift.looping:
-                self._on_end()
+            self._clean_up()
+
+    def _worker_handlers(self) -> _Handlers:
+        """Lists the requests that only a process of this node may make."""
+        return {
+            messages.Join: self._on_join,
+            messages.GetRunIdentity: self._on_get_run_identity,
+            messages.Restored: self._on_restored,
+            messages.BeginLoop: lambda _: self._group.begin_loop(self),
+            messages.SkipToLoop: lambda request: self._group.skip_to_loop(request.loop),
+            messages.EndLoop: self._on_end_loop,
+            messages.GetStatus: self._on_get_status,
+            messages.WaitForRelease: self._on_wait_for_release,
+            messages.Say: lambda request: self._node.bridge.say(request.text),
+            messages.Subscribe: self._on_subscribe,
+            messages.AcquireBuffer: self._on_acquire_buffer,
+            messages.Seal: self._on_seal,
+            messages.Discard: lambda request: self._discard(request.rank),
+            messages.Commit: self._on_commit,
+            messages.HandOver: self._on_hand_over,
+            messages.StateSize: self._on_state_size,
+            messages.SnapshotsOff: self._on_snapshots_off,
+            messages.WaitForSaves: self._on_wait_for_saves,
+            messages.CheckpointWritten: self._node.on_checkpoint_written,
+        }
+
+    def _peer_handlers(self) -> _Handlers:
+        """Lists the requests that anyone who has been let in may make."""
+        return {
+            messages.GetInventory: self._on_get_inventory,
+            messages.OpenPart: self._on_open_part,
+            messages.ReadPart: self._on_read_part,
+            messages.CopyPart: self._on_copy_part,
+            messages.Superseded: lambda request: self._pool.commit(*request.committed),
+            messages.SaveLast: self._on_save_last,
+            messages.SaveEnded: self._node.checkpointer.on_save_ended,
+            messages.WriteShare: self._on_write_share,
+            messages.RescueRequest: self._on_rescue_request,
+            messages.RescueOutcome: self._node.rescuer.on_outcome,
+        }
+
+    def _clean_up(self) -> None:
+        for buffer in self._opened.values():
+            self._pool.release(buffer)
+        self._release_acquired()
+        self._replicator.close()
+        self._group.unsubscribe(self)
+        if self._group.is_in_loop(self):
+            self._on_end_loop(messages.EndLoop(left_in=None))
+
+    # A worker's start
+
+    def _on_join(self, request: messages.Join) -> Message:
+        if request.protocol_version != messages.PROTOCOL_VERSION:
+            return messages.VersionMismatch()
+        node = self._node
+        group = self._group
+        try:
+            node.peers.own = node.rpc_server.contact_at(group.address)
+        except (OSError, SettingsError) as error:
+            return Refusal(f"the launcher cannot open a port for snapshots: {error}")
+        return messages.NodeInfo(
+            run=group.run,
+            config=node.checkpointer.recovery,
+            rescue_folders=node.rescuer.folders,
+            first_rank=group.first_rank,
+            inventory=node.inventory(),
+            holders=node.peers.holders,
+            had_stepped=group.had_stepped,
+            had_snapshot=group.had_snapshot,
+            reached=group.reached,
+        )
+
+    def _on_get_run_identity(self, request: messages.GetRunIdentity) -> messages.RunIdentity:
+        node = self._node
+        if request.known_id:
+            node.known_run_id = request.known_id
+        return messages.RunIdentity(
+            directory=node.config.recovery.directory,
+            run_id=node.run_id(),
+            known_id=node.known_run_id,
+            had_snapshot=self._group.had_snapshot,
+        )
+
+    def _on_restored(self, restored: messages.Restored) -> None:
+        node = self._node
+        generation = self._group.generation
+        self._group.note_restored()
+        # At the end every node may ask this one for the last checkpoint.
+        descriptors.make_room_for(len(restored.peers))
+        node.checkpointer.adopt_config(restored.config)
+        node.peers.set_generation(generation, restored.peers)
+        self._pool.commit(*restored.committed)
+        self._pool.drop_unrestored(generation, restored.snapshot)
+        if restored.owed:
+            node.checkpointer.enqueue(restored.owed)
+        if restored.checkpoint and node.rescuer.folder_of(restored.checkpoint):
+            node.rescuer.note_used_by_workers()
+        if restored.step is not None:
+            node.event(
+                "resume",
+                f"resume/{generation}",
+                generation=generation,
+                step=restored.step,
+                source=restored.checkpoint or "memory",
+            )
 
     # A worker's loop
 
-    def _on_introduce(self, known_id: str | None = None) -> Message:
-        """`run_id` is for a folder that has none yet. A worker tells the one that it has found."""
-        self._depot.known_run_id = known_id or self._depot.known_run_id
-        return {
-            "directory": self._depot.config.recovery.directory,
-            "run_id": self._depot.run_id(),
-            "known_id": self._depot.known_run_id,
-            "had_snapshot": self._shift.had_snapshot,
-        }
+    def _on_end_loop(self, request: messages.EndLoop) -> None:
+        self._group.end_loop(self, request.left_in)
+        self._node.bridge.wake()
 
-    def _on_join(self) -> Message:
-        depot = self._depot
-        shift = self._shift
-        depot.contact = depot.doors.contact_at(shift.address)
-        return {
-            "id": depot.contact.id,
-            "first_rank": shift.first_rank,
-            "run": shift.run,
-            "policy": dataclasses.asdict(depot.saver.policy),
-            "inventory": depot.inventory(),
-            "holders": depot.holders,
-            "had_stepped": shift.had_stepped,
-            "had_snapshot": shift.had_snapshot,
-            "reached": shift.reached,
-            "rescue_folders": depot.rescuer.folders,
-            "dialect": PROTOCOL_VERSION,
-        }
+    def _on_get_status(self, request: messages.GetStatus) -> messages.AgentStatus:
+        node = self._node
+        if request.wait_for_replication:
+            self._replication.result()
+        is_pending = not self._replication.done()
+        replication = ReplicationResult() if is_pending else self._replication.result()
+        if replication.seconds:
+            self._replication_seconds = replication.seconds
 
-    def _on_restored(
-        self,
-        peers: list[Any],
-        policy: Message,
-        committed: Any,
-        name: Any,
-        step: int | None,
-        checkpoint: str | None,
-        owed: Any,
-    ) -> None:
-        depot = self._depot
-        generation = self._shift.generation
-        self._shift.skips_to = None
-        # At the end every node may ask this one for the last checkpoint.
-        descriptors.make_room_for(len(peers))
-        if policy["directory"] and not depot.saver.policy.directory:
-            depot.saver.policy = RecoveryConfig(**policy)
-        depot.peers = depot.peers | {generation: [AgentAddress(*peer) for peer in peers]}
-        self._shelf.commit(SnapshotId(*committed[0]), committed[1])
-        self._shelf.settle(generation, name and SnapshotId(*name))
-        if owed:
-            depot.begin_saving(SnapshotId(*owed[0]), owed[1])
-        if checkpoint and depot.rescuer.folder_of(checkpoint):
-            depot.rescuer.may_exist = True
-        if step is not None:
-            fields = {"generation": generation, "step": step, "source": checkpoint or "memory"}
-            depot.event("resume", f"resume/{generation}", **fields)
-
-    def _on_begin(self) -> None:
-        self._shift.left_in = None
-        self._shift.looping.add(self)
-
-    def _on_status(self, waits: bool, step_time: float, pause: float) -> Message:
-        depot = self._depot
-        shift = self._shift
-        is_done = self._delivery.done() or (waits and bool(self._delivery.result()))
-        delivery = self._delivery.result() if is_done else ReplicationResult()
-        self._hand_over = delivery.seconds or self._hand_over
+        previous_step_time = self._group.record_step_time(request.step_time)
         # The first step is often far slower than the rest.
-        depot.check_grace(min(step_time, shift.step_time), pause + self._hand_over)
-        shift.step_time = step_time
-        return {
-            "stop": shift.stop_wanted,
-            "leaving": depot.is_leaving and shift.stop_wanted,
-            "pending": not is_done,
-            "failed": bool(delivery.trouble),
-            "short": delivery.is_short_of_memory,
-            "saving": depot.is_saving,
-            "snapshot_cost": 2 * delivery.work,
-            "failure_rate": depot.setbacks.rate(time.monotonic()),
-        }
+        step_time = min(request.step_time, previous_step_time)
+        node.check_shutdown_timeout(step_time, request.pause + self._replication_seconds)
 
-    def _on_borrow(self, rank: int, size: int, mapped: list[int], base: Any) -> None:
-        self._on_discard(rank, base)
-        self._borrowed = buffer = self._lend(size, mapped)
-        if buffer is None:
-            self._delivery = _done(ReplicationResult(is_short_of_memory=True))
-        self._line.send({"buffer": buffer and buffer.number, "kept": self._shelf.existing(mapped)})
-        if buffer and buffer.number not in mapped:
-            self._line.send_file(buffer.fd)
-
-    def _on_discard(self, rank: int, base: Any = None) -> None:
-        if self._borrowed:
-            self._shelf.release(self._borrowed)
-        self._borrowed = None
-        self._shelf.abandon(self._shift.generation, rank, base and SnapshotId(*base))
-
-    def _on_await_saves(self, timeout: float) -> Message:
-        self._depot.await_saves(timeout)
-        return {}
-
-    def _on_seal(self, label: list[Any], receivers: list[Any]) -> None:
-        sealed = PartMetadata.read(label)
-        buffer = self._borrowed
-        self._borrowed = None
-        if buffer is None:
-            raise ValueError("nothing was borrowed")
-        self._shelf.put(sealed, buffer)
-        if receivers:
-            self._delivery = self._send(sealed, [AgentAddress(*it) for it in receivers])
-
-    def _on_hand_over(self, rank: int, names: list[Any], receiver: list[Any]) -> Message:
-        """Moves that rank's parts of those snapshots, and of their frozen weights."""
-        own = {it.snapshot: it for it in self._shelf.labels() if it.rank == rank and not it.is_copy}
-        wanted = {SnapshotId(*name) for name in names if name} & own.keys()
-        bases = {own[name].base for name in wanted}
-        # Frozen weights last, since the receiver keeps them only for a part that it has.
-        for label in sorted(own.values(), key=lambda label: label.is_base):
-            if label.snapshot in wanted | bases:
-                self._send(label, [AgentAddress(*receiver)], is_whole=True).result()
-        return {}
-
-    def _send(
-        self, label: PartMetadata, receivers: list[AgentAddress], *, is_whole: bool = False
-    ) -> Future[ReplicationResult]:
-        self._courier = self._courier or Replicator(self._shelf, self._depot.config.security)
-        return self._courier.send(label._replace(is_copy=not is_whole), receivers)
-
-    def _on_commit(
-        self, name: Any, step: int, taken: float | None, leads: bool, to_save: bool
-    ) -> None:
-        self._depot.commit(SnapshotId(*name), step, taken, leads)
-        if leads and to_save:
-            self._depot.begin_saving(SnapshotId(*name), step)
-
-    def _on_stored(self, step: int, path: str) -> None:
-        self._depot.stored(step, path)
-
-    def _on_sized(self, state_bytes: int, nodes: int) -> None:
-        self._depot.check_rescue_fits(state_bytes, nodes)
-
-    def _on_unkept(self) -> None:
-        self._depot.note_training()
-
-    def _on_say(self, text: str) -> None:
-        self._depot.say(text)
-
-    def _on_park(self, is_signalled: bool, all_leave: bool) -> Message:
-        shift = self._shift
-        shift.all_leave = all_leave
-        shift.parked.add(self)
-        self._depot.notify()
-        shift.released.wait(_SIGNAL_SPREAD if is_signalled else None)
-        return {"is_released": shift.stop_wanted and shift.released.wait()}
-
-    def _on_skip(self, to: int) -> None:
-        self._shift.skips_to = to
-
-    def _on_end(self, left_in: int | None = None) -> None:
-        self._shift.left_in = left_in
-        self._shift.looping.discard(self)
-        self._shift.ends += 1
-        self._depot.notify()
-
-    # Reading
-
-    def _on_list(self) -> Message:
-        return {"inventory": self._depot.inventory()}
-
-    def _on_open(self, name: Any, rank: int) -> None:
-        part = SnapshotId(*name), rank
-        try:
-            buffer = self._opened[part] = self._opened.get(part) or self._shelf.open(*part)
-        except KeyError:
-            self._line.send({"is_here": False})
-            return
-        self._line.send({"is_here": True})
-        if self._line.is_local:
-            self._line.send_file(buffer.fd)
-
-    def _on_read(self, name: Any, rank: int, start: int, size: int) -> None:
-        view = self._opened[SnapshotId(*name), rank].view
-        if not 0 <= start <= start + size <= len(view):
-            raise ValueError("past the end of the part")
-        self._line.send({})
-        self._line.write(view[start : start + size])
-
-    # Other agents
-
-    def _on_copy(self, label: list[Any], committed: Any) -> Message:
-        copy = PartMetadata.read(label)
-        line = self._line
-        if copy.snapshot.generation != self._depot.shift.generation:
-            return {"error": "it has gone on to another generation"}
-        self._shelf.commit(SnapshotId(*committed[0]), committed[1])
-        self._shelf.abandon(copy.snapshot.generation, copy.rank, copy.base)
-        self._borrowed = buffer = self._lend(size := copy.size - copy.origin, [])
-        if buffer is None:
-            return {"is_short": True}
-        line.send({"is_short": False})
-        line.socket.settimeout(SILENCE_TIMEOUT)
-        line.read_into(buffer.view[:size])
-        line.socket.settimeout(None)
-        self._borrowed = None
-        self._shelf.put(copy, buffer)
-        return {}
-
-    def _on_superseded(self, name: Any, step: int) -> None:
-        self._shelf.commit(SnapshotId(*name), step)
-
-    def _on_save(self, name: Any) -> None:
-        depot = self._depot
-        wanted = SnapshotId(*name)
-        others = depot.others(wanted.generation)
-        self._answer_in_time(lambda: {"trouble": depot.saver.grant(wanted, others)})
-
-    def _on_rescue(self, name: Any, asker: str, is_over: bool, troubles: Any = ()) -> None:
-        rescuer = self._depot.rescuer
-        wanted = SnapshotId(*name)
-        peers = self._depot.peers.get(wanted.generation, [])
-        own = self._depot.contact.id
-        self._answer_in_time(
-            lambda: rescuer.lead(
-                wanted, peers=peers, own=own, asker=asker, is_over=is_over, troubles=troubles
-            )
+        stop = self._group.stop_wanted
+        return messages.AgentStatus(
+            stop=stop,
+            leaving=stop and node.is_leaving,
+            replication_pending=is_pending,
+            replication_failed=bool(replication.error),
+            short_of_memory=replication.is_short_of_memory,
+            saving=node.checkpointer.is_saving,
+            snapshot_cost=2 * replication.cpu_seconds,
+            failure_rate=node.failure_rate.rate(time.monotonic()),
         )
 
-    def _on_rescued(self, **outcome: Any) -> None:
-        self._depot.rescuer.hear(**outcome)
+    def _on_wait_for_release(self, request: messages.WaitForRelease) -> messages.Release:
+        self._group.note_waiting(self, all_leave=request.all_leave)
+        self._node.bridge.wake()
+        is_released = self._group.wait_for_release(is_signalled=request.is_signalled)
+        return messages.Release(is_released)
 
-    def _on_write(self, name: Any, ranks: Any, draft: Any, inventories: Any, target: str) -> None:
-        """`target` only chooses among this node's own folders."""
-        rescue_folder = self._depot.rescuer.folder_of(target)
-        task = {"name": name, "ranks": ranks, "draft": draft, "inventories": inventories}
-        self._answer_in_time(lambda: self._depot.saver.run_scribe(task, rescue_folder))
+    def _on_subscribe(self, _: messages.Subscribe) -> None:
+        # The event loop must not wait for a worker that does not read.
+        sender = SerialExecutor("pushes")
 
-    def _on_saved(self, name: Any, is_stored: bool, seconds: float) -> None:
-        self._depot.saver.hear(SnapshotId(*name), is_stored, float(seconds))
+        def send(message: Message) -> None:
+            # If it fails the worker has gone, and `serve` ends too.
+            sender.submit(lambda: self._channel.send(message))
 
-    def _answer_in_time(self, work: Callable[[], Message]) -> None:
-        """With signs of life meanwhile, which tell slow storage from a lost node."""
-        depot = self._depot
+        # The reply comes before any push, and only once no push can be missed.
+        subscribed = Future[None]()
+        sender.submit(subscribed.result)
+        send(Done())
+        self._group.subscribe(self, send)
+        subscribed.set_result(None)
 
-        def attend() -> None:
-            future = depot.in_background(work)
-            while not wait([future], SIGN_OF_LIFE_INTERVAL).done:
-                self._line.send({"is_working": True})
-            self._line.send(future.result())
+    # A worker's snapshots
 
-        depot.while_saving(attend).result()
+    def _on_acquire_buffer(self, request: messages.AcquireBuffer) -> None:
+        self._discard(request.rank, request.base)
+        buffer = self._acquire(request.size, request.mapped)
+        kept = self._pool.existing(request.mapped)
+        if buffer is None:
+            self._replication = _completed(ReplicationResult(is_short_of_memory=True))
+            self._channel.send(messages.BufferAcquired(None, kept))
+            return
+        self._channel.send(messages.BufferAcquired(buffer.number, kept))
+        if buffer.number not in request.mapped:
+            self._connection.send_file(buffer.fd)
 
-    def _lend(self, size: int, preferred: list[int]) -> Buffer | None:
+    def _on_seal(self, request: messages.Seal) -> None:
+        if self._acquired is None:
+            raise ProtocolError("it has sealed a part, and acquired no buffer")
+        self._pool.put(request.part, self._acquired)
+        self._acquired = None
+        if request.receivers:
+            copy = request.part._replace(is_copy=True)
+            self._replication = self._replicator.send(copy, request.receivers)
+
+    def _on_commit(self, commit: messages.Commit) -> None:
+        node = self._node
+        generation = commit.snapshot.generation
+        committed = SnapshotStep(commit.snapshot, commit.step)
+        self._pool.commit(*committed)
+        node.bridge.report_trained(generation, commit.step, commit.taken_at)
+        if commit.leads:
+            # Those that are spares now have been keeping their parts for us.
+            outsiders = node.peers.take_outsiders(generation)
+            if outsiders:
+                superseded = messages.Superseded(committed)
+                node.bridge.in_background(lambda: node.peers.notify_all(outsiders, superseded))
+        # On rank 0's node, another rank's commit may come before the one that needs them.
+        if commit.leads or node.group.first_rank:
+            node.peers.forget_before(generation)
+        if commit.leads and commit.to_save:
+            node.checkpointer.enqueue(committed)
+
+    def _on_hand_over(self, request: messages.HandOver) -> Done:
+        own = [part for part in self._pool.parts() if part.rank == request.rank]
+        own = [part for part in own if not part.is_copy]
+        bases = {part.base for part in own if part.snapshot in request.snapshots}
+        # Frozen weights last, since the receiver keeps them only for a part that it has.
+        for part in sorted(own, key=lambda part: part.is_base):
+            if part.snapshot in request.snapshots or part.snapshot in bases:
+                self._replicator.send(part, [request.receiver]).result()
+        return Done()
+
+    def _on_state_size(self, request: messages.StateSize) -> None:
+        rescuer = self._node.rescuer
+        if rescuer.folders and not self._node.directory:
+            self._node.advise(
+                "rescue fit", lambda: rescuer.check_fit(request.state_bytes, request.nodes)
+            )
+
+    def _on_snapshots_off(self, _: messages.SnapshotsOff) -> None:
+        node = self._node
+        # With nothing to show for it, so that a restart is known to have lost it.
+        node.bridge.report_trained(node.group.generation, step=0, taken_at=None)
+        node.rescuer.note_used_by_workers()
+
+    def _on_wait_for_saves(self, request: messages.WaitForSaves) -> Done:
+        self._node.checkpointer.wait_for_saves(request.timeout)
+        return Done()
+
+    def _discard(self, rank: int, base: SnapshotId | None = None) -> None:
+        self._release_acquired()
+        self._pool.abandon(self._group.generation, rank, base)
+
+    def _acquire(self, size: int, preferred: Sequence[int] = ()) -> Buffer | None:
+        """Acquires the buffer that the client is to fill. Returns None if memory is short."""
         try:
-            return self._shelf.lend(size, preferred)
+            self._acquired = self._pool.acquire(size, preferred)
         except ShortOfMemoryError as error:
-            self._depot.say(f"this node has no memory for a snapshot: {error}", once_for="memory")
-            return None
+            self._node.bridge.say_once("memory", f"this node has no memory for a snapshot: {error}")
+        return self._acquired
+
+    def _release_acquired(self) -> None:
+        if self._acquired:
+            self._pool.release(self._acquired)
+        self._acquired = None
+
+    # Reading and copying parts
+
+    def _on_get_inventory(self, _: messages.GetInventory) -> Inventory:
+        return self._node.inventory()
+
+    def _on_open_part(self, request: messages.OpenPart) -> None:
+        key = request.snapshot, request.rank
+        if key not in self._opened:
+            try:
+                self._opened[key] = self._pool.open(*key)
+            except KeyError:
+                self._channel.send(messages.PartOpened(is_here=False))
+                return
+        self._channel.send(messages.PartOpened(is_here=True))
+        if self._connection.is_local:
+            self._connection.send_file(self._opened[key].fd)
+
+    def _on_read_part(self, request: messages.ReadPart) -> None:
+        buffer = self._opened.get((request.snapshot, request.rank))
+        stop = request.start + request.size
+        if buffer is None or stop > buffer.capacity:
+            raise ProtocolError("it reads outside the parts that it has opened")
+        self._channel.send(Done())
+        self._connection.write(buffer.view[request.start : stop])
+
+    def _on_copy_part(self, request: messages.CopyPart) -> Message:
+        part = request.part
+        generation = part.snapshot.generation
+        size = part.size - part.first_byte
+        if size < 0:
+            raise ProtocolError("its part ends before it begins")
+        if generation != self._node.group.generation:
+            return Refusal("it has gone on to another generation")
+        self._pool.commit(*request.committed)
+        self._release_acquired()
+        self._pool.abandon(generation, part.rank, part.base)
+        buffer = self._acquire(size)
+        if buffer is None:
+            return messages.CopyAccepted(has_memory=False)
+        self._channel.send(messages.CopyAccepted(has_memory=True))
+        self._connection.socket.settimeout(SILENCE_TIMEOUT)
+        self._connection.read_into(buffer.view[:size])
+        self._connection.socket.settimeout(None)
+        self._pool.put(part, buffer)
+        self._acquired = None
+        return Done()
+
+    # Checkpoints
+
+    def _on_save_last(self, request: messages.SaveLast) -> None:
+        checkpointer = self._node.checkpointer
+        self._reply_slowly(
+            lambda: messages.SaveOutcome(checkpointer.save_for_exit(request.snapshot))
+        )
+
+    def _on_write_share(self, share: messages.WriteShare) -> None:
+        checkpointer = self._node.checkpointer
+        # Another node cannot choose where this one writes, but among its own folders.
+        folder = self._node.rescuer.folder_of(share.target)
+        self._reply_slowly(
+            lambda: checkpointer.run_writer(share.snapshot, share=share, rescue_folder=folder)
+        )
+
+    def _on_rescue_request(self, request: messages.RescueRequest) -> None:
+        self._reply_slowly(lambda: self._node.rescuer.lead(request))
+
+    def _reply_slowly(self, work: Callable[[], Message]) -> None:
+        """Replies with what `work` returns, and sends heartbeats meanwhile."""
+
+        def reply() -> None:
+            future = self._node.bridge.in_background(work)
+            while not wait([future], SIGN_OF_LIFE_INTERVAL).done:
+                self._channel.send(messages.Heartbeat())
+            try:
+                outcome = future.result()
+            except RpcRefusedError as error:
+                outcome = Refusal(str(error))
+            self._channel.send(outcome)
+
+        # So that this agent does not exit before the reply has left.
+        self._node.checkpointer.run_as_save(reply).result()
 
 
-def _done(delivery: ReplicationResult) -> Future[ReplicationResult]:
+def _completed(result: ReplicationResult) -> Future[ReplicationResult]:
     future = Future[ReplicationResult]()
-    future.set_result(delivery)
+    future.set_result(result)
     return future

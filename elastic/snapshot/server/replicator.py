@@ -1,78 +1,99 @@
-"""Sends one worker's scarce pieces to other nodes, while it trains on."""
+"""Sends one worker's under-replicated shards to other nodes, while it trains on."""
 
+import logging
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
-from elastic.net.rpc import AgentAddress, RpcConnection, dial_peer, trouble_with
+from elastic.concurrency.threads import SerialExecutor
+from elastic.net.rpc import AgentAddress, describe_failure
 from elastic.net.security import Security
 from elastic.snapshot.metadata import PartMetadata, SnapshotId
+from elastic.snapshot.protocol.channel import Channel, expect
+from elastic.snapshot.protocol.messages import CopyAccepted, CopyPart, Done
 from elastic.snapshot.server.buffer_pool import Buffer, BufferPool
+
+log = logging.getLogger(__name__)
 
 
 class ReplicationResult(NamedTuple):
+    """How the copies of one part have fared."""
+
     seconds: float = 0.0
     # Of this node's cores. Taking in its neighbour's copy costs about the same again.
-    work: float = 0.0
-    trouble: str = ""
+    cpu_seconds: float = 0.0
+    error: str = ""
     is_short_of_memory: bool = False
 
 
 class Replicator:
-    def __init__(self, shelf: BufferPool, security: Security) -> None:
-        self._shelf = shelf
-        self._security = security
-        self._lines: dict[AgentAddress, RpcConnection] = {}
-        self._failed_base: tuple[SnapshotId, ReplicationResult] | None = None
-        self._thread = ThreadPoolExecutor(1, "courier")
+    """Sends parts one after another. Only its own thread touches its connections."""
 
-    def send(self, label: PartMetadata, receivers: list[AgentAddress]) -> Future[ReplicationResult]:
-        """`label` is the one that they are to keep: of a copy, or of the whole part.
+    def __init__(self, pool: BufferPool, security: Security) -> None:
+        self._pool = pool
+        self._security = security
+        self._executor = SerialExecutor("replicator")
+        self._channels: dict[AgentAddress, Channel] = {}
+        # The last frozen weights that have failed to arrive, and how.
+        self._failed_base: SnapshotId | None = None
+        self._base_failure = ReplicationResult()
+
+    def send(
+        self, part: PartMetadata, receivers: Sequence[AgentAddress]
+    ) -> Future[ReplicationResult]:
+        """Begins to send a part, as the receivers are to keep it: as a copy, or whole.
 
         If frozen weights have gone just before and failed to arrive, so does this.
         """
-        buffer = self._shelf.open(label.snapshot, label.rank)
-        return self._thread.submit(self._in_turn, label, buffer, receivers)
+        buffer = self._pool.open(part.snapshot, part.rank)
+        return self._executor.submit(lambda: self._replicate(part, buffer, receivers))
 
     def close(self) -> None:
-        """A copy that is on its way goes on, since it may complete a snapshot."""
-        self._thread.submit(self._hang_up)
-        self._thread.shutdown(wait=False)
+        """Hangs up, but after a copy that is on its way, since that may complete a snapshot."""
+        if self._executor.last:
+            self._executor.submit(self._hang_up)
 
-    def _in_turn(
-        self, label: PartMetadata, buffer: Buffer, receivers: list[AgentAddress]
+    def _replicate(
+        self, part: PartMetadata, buffer: Buffer, receivers: Sequence[AgentAddress]
     ) -> ReplicationResult:
-        if (failed := self._failed_base) and failed[0] == label.base:
-            self._shelf.release(buffer)
-            return failed[1]
-        delivery = self._deliver(label, buffer, receivers)
-        if label.is_base and (delivery.trouble or delivery.is_short_of_memory):
-            self._failed_base = label.snapshot, delivery
-        return delivery
-
-    def _deliver(
-        self, label: PartMetadata, buffer: Buffer, receivers: list[AgentAddress]
-    ) -> ReplicationResult:
-        shelf = self._shelf
-        began = time.monotonic()
-        worked = time.thread_time()
-        committed = shelf.committed, shelf.committed_step
         try:
-            for contact in receivers:
-                if contact not in self._lines:
-                    self._lines[contact] = dial_peer(contact, self._security)
-                line = self._lines[contact]
-                if line.ask("copy", label=label, committed=committed)["is_short"]:
-                    return ReplicationResult(is_short_of_memory=True)
-                line.write(buffer.view[label.origin : label.size])
-                line.answer()
-        except OSError as error:
-            self._hang_up()
-            return ReplicationResult(trouble=trouble_with(contact, error))
+            if part.base and part.base == self._failed_base:
+                return self._base_failure
+            result = self._send_to_all(part, buffer, receivers)
         finally:
-            shelf.release(buffer)
-        return ReplicationResult(time.monotonic() - began, time.thread_time() - worked)
+            self._pool.release(buffer)
+        if result.error or result.is_short_of_memory:
+            log.debug("cannot copy rank %d's part of %s: %s", part.rank, part.snapshot, result)
+            if part.is_base:
+                self._failed_base = part.snapshot
+                self._base_failure = result
+        return result
+
+    def _send_to_all(
+        self, part: PartMetadata, buffer: Buffer, receivers: Sequence[AgentAddress]
+    ) -> ReplicationResult:
+        began = time.monotonic()
+        cpu_began = time.thread_time()
+        offer = CopyPart(part, self._pool.committed)
+        for receiver in receivers:
+            try:
+                channel = self._channel_to(receiver)
+                if not channel.call(offer, CopyAccepted).has_memory:
+                    return ReplicationResult(is_short_of_memory=True)
+                channel.connection.write(buffer.view[part.first_byte : part.size])
+                expect(channel.receive(), Done)
+            except OSError as error:
+                self._hang_up()
+                return ReplicationResult(error=describe_failure(receiver, error))
+        return ReplicationResult(time.monotonic() - began, time.thread_time() - cpu_began)
+
+    def _channel_to(self, receiver: AgentAddress) -> Channel:
+        if receiver not in self._channels:
+            self._channels[receiver] = Channel.to_peer(receiver, self._security)
+        return self._channels[receiver]
 
     def _hang_up(self) -> None:
-        while self._lines:
-            self._lines.popitem()[1].close()
+        for channel in self._channels.values():
+            channel.close()
+        self._channels.clear()

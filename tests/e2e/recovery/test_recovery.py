@@ -9,8 +9,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from elastic.net.rpc import AgentAddress, RpcRefusedError, dial_peer
+from elastic.net.rpc import AgentAddress, RpcRefusedError
 from elastic.net.security import Security, Tls
+from elastic.snapshot.metadata import Inventory
+from elastic.snapshot.protocol.channel import Channel
+from elastic.snapshot.protocol.messages import GetInventory
 from tests.support.certificates import Certificates
 from tests.support.cluster import read_events
 from tests.support.learning import (
@@ -169,11 +172,11 @@ def test_copies_go_behind_the_token_and_tls(cluster, tmp_path):
     assert contact.port == snapshot_port(b)
 
     def ask(token="open sesame", tls=Tls(ours.ca, ours.cert, ours.key), id=contact.id):  # noqa: B008
-        line = dial_peer(contact._replace(id=id), Security(token, tls))
-        with line.socket:
-            return line.ask("list")
+        channel = Channel.to_peer(contact._replace(id=id), Security(token, tls))
+        with channel.connection.socket:
+            return channel.call(GetInventory(), Inventory)
 
-    assert ask()["inventory"]
+    assert ask().agent == contact
     for wrong in ({"token": "open barley"}, {"token": None}, {"id": "another"}):
         with pytest.raises(RpcRefusedError):
             ask(**wrong)
