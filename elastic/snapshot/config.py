@@ -20,6 +20,9 @@ _STEP_OR_NAME = re.compile(
 
 @dataclass(frozen=True)
 class RecoveryConfig:
+    """The settings of `job.steps`. A new field also goes into `agent.proto`."""
+
+    # The --checkpoint-dir.
     directory: str | None
     # One of these two is 0.
     checkpoint_steps: int

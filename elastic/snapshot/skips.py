@@ -6,49 +6,62 @@ from collections.abc import Iterable, Sequence
 # Each from its first batch up to the one after its last, in order, and apart.
 Skips = tuple[tuple[int, int], ...]
 
+_RANGE = re.compile(r"\s*([0-9]{1,15}):([0-9]{1,15})\s*")
+
 
 def parse(text: str) -> Skips:
-    """Raises `ValueError`."""
-    found = [re.fullmatch(r"\s*([0-9]{1,15}):([0-9]{1,15})\s*", it) for it in text.split(",")]
-    ranges = [(int(match[1]), int(match[2])) for match in found if match]
-    if len(ranges) < len(found) or any(start >= stop for start, stop in ranges):
-        raise ValueError(text)
+    """Reads ranges such as `100:110,500:520`. Raises `ValueError`."""
+    ranges = []
+    for item in text.split(","):
+        match = _RANGE.fullmatch(item)
+        if not match or int(match[1]) >= int(match[2]):
+            raise ValueError(text)
+        ranges.append((int(match[1]), int(match[2])))
     return merge(ranges)
 
 
 def to_text(skips: Skips) -> str:
+    """Writes them as `parse` reads them."""
     return ",".join(f"{start}:{stop}" for start, stop in skips)
 
 
 def merge(ranges: Iterable[Sequence[int]]) -> Skips:
-    found: list[tuple[int, int]] = []
+    """Sorts ranges, and joins those that touch."""
+    merged: list[tuple[int, int]] = []
     for start, stop in sorted(map(tuple, ranges)):
-        if found and start <= found[-1][1]:
-            start = found[-1][0]
-            stop = max(found.pop()[1], stop)
-        found.append((start, stop))
-    return tuple(found)
+        if merged and start <= merged[-1][1]:
+            last_start, last_stop = merged[-1]
+            merged[-1] = last_start, max(last_stop, stop)
+        else:
+            merged.append((start, stop))
+    return tuple(merged)
 
 
 def batch_of(index: int, skips: Skips) -> int:
+    """Returns the global batch that the step with that index trains on."""
+    batch = index
     for start, stop in skips:
-        index += (stop - start) * (index >= start)
-    return index
+        if batch >= start:
+            batch += stop - start
+    return batch
 
 
 def passed(skips: Skips, steps_done: int) -> Skips:
-    """Those that have had an effect, and so belong to the state."""
-    last = batch_of(steps_done - 1, skips)
-    return tuple(it for it in skips if it[0] < last)
+    """Returns those that have had an effect, and so belong to the state."""
+    last_batch = batch_of(steps_done - 1, skips)
+    return tuple((start, stop) for start, stop in skips if start < last_batch)
 
 
 def resume(before: Skips, steps_done: int, given: Skips) -> tuple[Skips, Skips]:
-    """The skips of a loop that has passed those `before`, and what of `given` comes too late."""
-    ahead = batch_of(steps_done - 1, before) + 1
-    coming = [(max(start, ahead), stop) for start, stop in given if stop > ahead]
-    late = [
-        (start, min(stop, ahead))
-        for start, stop in given
-        if start < ahead and not any(a <= start and min(stop, ahead) <= b for a, b in before)
-    ]
+    """Returns the skips of a loop that has passed those `before`, and what of `given` is late."""
+    next_batch = batch_of(steps_done - 1, before) + 1
+    coming = []
+    late = []
+    for start, stop in given:
+        if stop > next_batch:
+            coming.append((max(start, next_batch), stop))
+        past_stop = min(stop, next_batch)
+        was_skipped = any(first <= start and past_stop <= end for first, end in before)
+        if start < next_batch and not was_skipped:
+            late.append((start, past_stop))
     return merge([*before, *coming]), tuple(late)

@@ -153,7 +153,7 @@ class Restorer:
         if catalog.snapshot_ids and not _is_at_least(snapshot, catalog.committed[0]):
             has_learnt = self._ask_agents(catalog.absent_agents)
             snapshot = self._newest_whole() if has_learnt else snapshot
-        log.debug("the newest whole snapshot is %s", snapshot and snapshot.name)
+        log.debug("the newest whole snapshot is %s", snapshot and snapshot.id)
         return snapshot
 
     def _newest_whole(self) -> Snapshot | None:
@@ -209,7 +209,7 @@ class Restorer:
             in_memory = CheckpointId.of(snapshot.progress)
             candidates = [checkpoint for checkpoint in candidates if checkpoint > in_memory]
         elif not candidates:
-            self.strays = self._from_rank_0(folder.strays)
+            self.strays = self._from_rank_0(folder.other_checkpoints)
         first_error = None
         for checkpoint in candidates:
             # At its first start, a job may resume from any run's checkpoint.
@@ -275,11 +275,11 @@ def on_all_ranks(ranks: RankSync, work: Callable[[], _T]) -> _T:
 
 def load_snapshot(ranks: RankSync, snapshot: Snapshot, load: Loader) -> Restored:
     """Calls `load` with a snapshot that every rank has found."""
-    log.debug("loading %s", snapshot.name)
+    log.debug("loading %s", snapshot.id)
     snapshot.share(ranks)
     load(snapshot, f"the snapshot of step {snapshot.progress.step}")
     return Restored(
-        snapshot.progress, snapshot.frozen_keys, snapshot.world_size, snapshot=snapshot.name
+        snapshot.progress, snapshot.frozen_keys, snapshot.world_size, snapshot=snapshot.id
     )
 
 
@@ -301,7 +301,7 @@ def load_checkpoint(ranks: RankSync, path: StoragePath, load: Loader) -> Restore
 
 
 def _is_at_least(snapshot: Snapshot | None, snapshot_id: SnapshotId) -> bool:
-    return snapshot is not None and snapshot.name >= snapshot_id
+    return snapshot is not None and snapshot.id >= snapshot_id
 
 
 def _check_seen_by_all(checkpoint: CheckpointId, seen: dict[int, list[CheckpointId]]) -> None:

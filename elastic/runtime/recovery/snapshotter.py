@@ -142,7 +142,7 @@ class Snapshotter:
         if base is None:
             return True
         leaving = self._writer.plan.leaving
-        return bool(leaving) and self._base_writer.plan.is_scarce_without(leaving)
+        return bool(leaving) and self._base_writer.plan.is_under_replicated_without(leaving)
 
     def _take_base(self, base: SnapshotId, flat: FlatState, progress: TrainingProgress) -> bool:
         """Takes a snapshot of the frozen weights. Returns whether there was memory for it."""

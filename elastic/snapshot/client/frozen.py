@@ -1,4 +1,4 @@
-"""A state's frozen weights, which snapshots and checkpoints refer to by a name.
+"""Tracks a state's frozen weights, which snapshots and checkpoints refer to by a name.
 
 They are a state of their own: one dict, in which each has the name of its key in the whole.
 """
@@ -33,28 +33,27 @@ class FrozenWeights:
         # Hashed before each snapshot: all if they are few, else those that have changed before.
         self._hashed_first: set[Key] = set()
 
-    def inherit(self, name: str, stored: Container[Key], glance: FlatState) -> None:
-        """Of a state just restored, whose source had those keys among the weights of that name."""
-        is_alike = all(key in stored for key in glance.frozen) and not any(
-            key in stored for key in glance.tensors
-        )
+    def inherit(self, name: str, stored: Container[Key], flat: FlatState) -> None:
+        """Takes over the name from a restored state's source, whose frozen keys are `stored`."""
+        were_all_frozen = all(key in stored for key in flat.frozen)
+        has_any_thawed = any(key in stored for key in flat.tensors)
         self.name = name
-        if is_alike:
-            self._remember(glance)
+        if were_all_frozen and not has_any_thawed:
+            self._remember(flat)
         else:
             self._stamps = None
 
-    def have_changed(self, glance: FlatState, *, hash_all: bool) -> bool:
-        """Without `hash_all`, only `background_check` makes sure that they have not."""
-        if _stamps_of(glance) != self._stamps:
+    def have_changed(self, flat: FlatState, *, hash_all: bool) -> bool:
+        """Whether they have changed. Without `hash_all`, only `background_check` is sure."""
+        if _stamps_of(flat) != self._stamps:
             return True
-        keys = [key for key in glance.frozen if hash_all or key in self._hashed_first]
-        return any(glance.fingerprints[key].digest() != self._digests[key] for key in keys)
+        keys = [key for key in flat.frozen if hash_all or key in self._hashed_first]
+        return any(flat.fingerprints[key].digest() != self._digests[key] for key in keys)
 
-    def background_check(self, glance: FlatState) -> Callable[[], bool] | None:
+    def background_check(self, flat: FlatState) -> Callable[[], bool] | None:
         """Returns a function that says whether the rest are unchanged, if there is a rest."""
         digests = self._digests
-        fingerprints = glance.fingerprints
+        fingerprints = flat.fingerprints
         rest = [key for key in fingerprints if key not in self._hashed_first]
 
         def are_unchanged() -> bool:
@@ -65,27 +64,31 @@ class FrozenWeights:
 
         return are_unchanged if rest else None
 
-    def rename(self, glance: FlatState, exist: bool, progress: TrainingProgress) -> None:
-        """Every rank calls it if they have changed on any."""
+    def rename(self, flat: FlatState, exist: bool, progress: TrainingProgress) -> None:
+        """Gives them a new name. Every rank calls it if they have changed on any."""
         moment = f"{progress.run}/{progress.era}/{progress.loop}/{progress.step}/{progress.epoch}"
         self.name = xxh3_64_hexdigest(moment.encode()) if exist else None
-        self._remember(glance)
+        self._remember(flat)
 
-    def _remember(self, glance: FlatState) -> None:
-        fingerprints = glance.fingerprints
-        self._stamps = _stamps_of(glance)
+    def _remember(self, flat: FlatState) -> None:
+        fingerprints = flat.fingerprints
+        self._stamps = _stamps_of(flat)
         self._digests = {key: fingerprint.digest() for key, fingerprint in fingerprints.items()}
         if sum(fingerprint.nbytes for fingerprint in fingerprints.values()) < _WORTH_A_THREAD:
             self._hashed_first = set(fingerprints)
 
 
-def _stamps_of(glance: FlatState) -> dict[Key, Hashable]:
-    return {key: fingerprint.stamp for key, fingerprint in glance.fingerprints.items()}
+def _stamps_of(flat: FlatState) -> dict[Key, Hashable]:
+    return {key: fingerprint.stamp for key, fingerprint in flat.fingerprints.items()}
 
 
-def state_of(glance: FlatState) -> dict[str, object]:
-    return {values.name_of(key): tensor for key, tensor in glance.frozen.items()}
+def state_of(flat: FlatState) -> dict[str, object]:
+    """Returns the frozen weights as a state of their own."""
+    return {values.name_of(key): tensor for key, tensor in flat.frozen.items()}
 
 
 def keys_in(table: Entries) -> frozenset[Key]:
-    return frozenset(k for k, it in table.items() if isinstance(it, Value) and it.kind == "frozen")
+    """Returns the keys at which a table refers to frozen weights."""
+    return frozenset(
+        key for key, entry in table.items() if isinstance(entry, Value) and entry.kind == "frozen"
+    )

@@ -159,7 +159,7 @@ class PlacementPlan:
         others = [rank for rank in range(len(self.nodes)) if rank not in whole]
         return all(self.sources(holders, whole, some) for holders in self._distinct_holders(others))
 
-    def is_scarce_without(self, leaving: list[int]) -> bool:
+    def is_under_replicated_without(self, leaving: list[int]) -> bool:
         """Whether anything would have to be sent, if those nodes were to leave."""
         plan = self._derive(self.entries, leaving)
         all_holders = plan._distinct_holders(range(len(self.nodes)))

@@ -1,4 +1,4 @@
-"""Comparing the plain values that several ranks have, before each snapshot and checkpoint.
+"""Compares the plain values that several ranks have, before each snapshot and checkpoint.
 
 A restart gives every rank one value. That is right for one that only its first rank changes, such
 as a best loss under `if rank == 0`. Any other difference is refused.
@@ -18,11 +18,11 @@ from elastic.collectives.group import Group
 from elastic.errors import TrainingError
 
 # What a float64 holds exactly.
-DIGESTS = 2**53
+DIGEST_RANGE = 2**53
 
 
 class ValueCheck:
-    """One for the process, since a value that rank 0 has changed still differs in later loops."""
+    """Compares plain values. One for the process, since a difference lasts into later loops."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -30,23 +30,24 @@ class ValueCheck:
         self._earlier: dict[Key, int] = {}
         self._began: dict[Key, int] = {}
 
-    def begin(self, glance: FlatState, *, is_loaded: bool) -> None:
-        self._began = _digests_of(glance)
+    def begin(self, flat: FlatState, *, is_loaded: bool) -> None:
+        """Notes the values with which a loop begins."""
+        self._began = _digests_of(flat)
         if is_loaded:
             self._earlier = dict(self._began)
 
-    def compare(
-        self, glance: FlatState, numbers: Mapping[Key, int] | None = None
-    ) -> dict[Key, Any]:
+    def compare(self, flat: FlatState, numbers: Mapping[Key, int] | None = None) -> dict[Key, Any]:
         """Returns the first rank's encoded values where this rank's differ. Every rank calls it.
 
         With `numbers`, a place for each value that any rank has, equal ones cost one all-reduce.
         """
         if self._group.size == 1:
             return {}
-        digests = _digests_of(glance)
+        digests = _digests_of(flat)
         suspects = digests if numbers is None else self._find_unequal(digests, numbers)
-        replacements = {} if suspects is None else self._settle(glance, digests, suspects)
+        replacements = (
+            {} if suspects is None else self._explain_differences(flat, digests, suspects)
+        )
         self._earlier |= digests
         return replacements
 
@@ -63,19 +64,23 @@ class ValueCheck:
             return None
         return {key for key in digests if key in numbers and is_unequal[numbers[key]]}
 
-    def _settle(
-        self, glance: FlatState, digests: dict[Key, int], suspects: Container[Key]
+    def _explain_differences(
+        self, flat: FlatState, digests: dict[Key, int], suspects: Container[Key]
     ) -> dict[Key, Any]:
-        own = {values.name_of(key): (key, value) for key, value in glance.values if key in suspects}
+        """Returns the first rank's values for this one's, or refuses the difference."""
+        own = {values.name_of(key): (key, value) for key, value in flat.values if key in suspects}
         report = {
             name: (value, digests[key], self._earlier.get(key), self._began.get(key))
             for name, (key, value) in own.items()
         }
-        agreement = RankSync(GroupByteGather(self._group), "compare the state", DEFAULT_TIMEOUT)
+        sync = RankSync(GroupByteGather(self._group), "compare the state", DEFAULT_TIMEOUT)
+        # By name: its first rank, and that rank's value and digests now and at the loop's start.
         firsts: dict[str, tuple[int, Any, int, int | None]] = {}
         replacements = {}
-        for ranks, rows in agreement.gather_distinct(lambda: report):
-            for name, (value, digest, earlier, began) in (report if rows is None else rows).items():
+        for ranks, rows in sync.gather_distinct(lambda: report):
+            is_own = rows is None
+            theirs = report if rows is None else rows
+            for name, (value, digest, earlier, began) in theirs.items():
                 found = ranks[0], value, digest, began
                 first, first_value, first_digest, first_began = firsts.setdefault(name, found)
                 if digest == first_digest:
@@ -88,13 +93,15 @@ class ValueCheck:
                         "ranks one of them. Compute it from what all ranks have, such as a reduced "
                         "loss, or change it only on rank 0, or wrap it in elastic.PerRank."
                     )
-                if rows is None:
+                if is_own:
                     replacements[own[name][0]] = first_value
         return replacements
 
 
-def _digests_of(glance: FlatState) -> dict[Key, int]:
-    return {key: xxh3_64_intdigest(repr(value).encode()) % DIGESTS for key, value in glance.values}
+def _digests_of(flat: FlatState) -> dict[Key, int]:
+    return {
+        key: xxh3_64_intdigest(repr(value).encode()) % DIGEST_RANGE for key, value in flat.values
+    }
 
 
 def _shown(encoded: Any) -> str:

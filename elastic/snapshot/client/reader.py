@@ -29,10 +29,10 @@ _Values = list[tuple[int, Any]]
 class Snapshot:
     """A snapshot of which `store` has the plan. Reading raises `CheckpointError`."""
 
-    def __init__(self, store: PartStore, name: SnapshotId) -> None:
-        self.name = name
+    def __init__(self, store: PartStore, snapshot_id: SnapshotId) -> None:
+        self.id = snapshot_id
         self._store = store
-        found = store.parts_of(name)
+        found = store.parts_of(snapshot_id)
         # Our own agent's come first, and then those that are no copies.
         found.sort(key=lambda source: (source.agent_id != store.own_id, source.part.is_copy))
         self._sources_by_rank: dict[int, list[LocatedPart]] = {}

@@ -1,4 +1,4 @@
-"""Comparing the tensors that count as replicated, before each snapshot and checkpoint.
+"""Compares the tensors that count as replicated, before each snapshot and checkpoint.
 
 Ranks share the work of copying such tensors, so replicas that differ would be mixed. A tensor that
 only its first rank changes, such as an average of weights under `if rank == 0`, is from then on
@@ -22,7 +22,7 @@ from elastic.checkpoint.sync import DEFAULT_TIMEOUT, GroupByteGather, RankSync
 from elastic.collectives.group import Group
 from elastic.sharding.layout import Layout
 from elastic.snapshot.client.placement import layout_of
-from elastic.snapshot.client.plain_values import DIGESTS, ValueCheck
+from elastic.snapshot.client.plain_values import DIGEST_RANGE, ValueCheck
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +34,9 @@ class Replicas:
         self.keys = [key for key in assumed if not entries.is_extra(key)]
         by_layout: dict[Layout, list[Key]] = defaultdict(list)
         for key in self.keys:
-            record = table[key]
-            assert isinstance(record, TensorEntry)
-            by_layout[layout_of(record)].append(key)
+            entry = table[key]
+            assert isinstance(entry, TensorEntry)
+            by_layout[layout_of(entry)].append(key)
         # Each set of ranks that hold the same shards has a number. These are this rank's sets.
         self.own: dict[int, list[Key]] = {}
         self.count = 0
@@ -48,7 +48,7 @@ class Replicas:
 
 
 class ReplicaCheck:
-    """One for the process, since what rank 0 alone has changed stays so in later loops."""
+    """Compares replicas. One for the process, since a difference lasts into later loops."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -63,64 +63,70 @@ class ReplicaCheck:
         if self._group.size == 1:
             return
         try:
-            glance = FlatState(state, self._group.rank, self._group.size)
+            flat = FlatState(state, self._group.rank, self._group.size)
         except Exception as error:
             # As with a lazy module. The first snapshot reports whatever is still wrong by then.
             log.debug("the state cannot be read before the first step: %s", error)
             return
         if is_loaded:
             self._earlier.clear()
-        self.values.begin(glance, is_loaded=is_loaded)
-        self._earlier |= _quick_digests(glance, glance.tensors.keys() - self._earlier.keys())
+        self.values.begin(flat, is_loaded=is_loaded)
+        self._earlier |= _quick_digests(flat, flat.tensors.keys() - self._earlier.keys())
 
-    def compare(self, glance: FlatState, replicas: Replicas, *, hash_all: bool) -> set[Key]:
+    def compare(self, flat: FlatState, replicas: Replicas, *, hash_all: bool) -> set[Key]:
         """Returns the tensors that must be taken from their first rank. Every rank calls it."""
         is_first = not self._has_compared
         self._has_compared = True
         if not replicas.keys:
             return set()
         own = [key for keys in replicas.own.values() for key in keys]
-        quick = digests = _quick_digests(glance, own)
+        quick = _quick_digests(flat, own)
+        digests = quick
         if hash_all or is_first:
-            trained = set(glance.trained).intersection(own)
-            digests = quick | {key: glance.tensors[key].digest() for key in trained}
+            trained = set(flat.trained).intersection(own)
+            digests = quick | {key: flat.tensors[key].digest() for key in trained}
         if not self._are_equal(replicas, digests):
-            self._settle(replicas, quick=quick, digests=digests)
+            self._explain_differences(replicas, quick=quick, digests=digests)
         self._earlier |= quick
         return self._from_first_rank.intersection(replicas.keys)
 
     def _are_equal(self, replicas: Replicas, digests: dict[Key, bytes]) -> bool:
-        """In one small all-reduce, of each set's greatest and least digest."""
+        """Compares in one small all-reduce, of each set's greatest and least digest."""
         extremes = np.full((replicas.count, 2), -np.inf)
         for number, keys in replicas.own.items():
-            digest = xxh3_64_intdigest(b"".join(map(digests.__getitem__, keys))) % DIGESTS
+            digest = xxh3_64_intdigest(b"".join(map(digests.__getitem__, keys))) % DIGEST_RANGE
             extremes[number] = digest, -digest
         self._group.all_reduce(extremes.reshape(-1), "max")
         return bool((extremes[:, 0] == -extremes[:, 1]).all())
 
-    def _settle(
+    def _explain_differences(
         self, replicas: Replicas, *, quick: dict[Key, bytes], digests: dict[Key, bytes]
     ) -> None:
         """Finds the tensors that differ, and refuses those that another rank has changed."""
-        places = {key: place for place, key in enumerate(replicas.keys)}
+        positions = {key: position for position, key in enumerate(replicas.keys)}
 
         def report() -> list[tuple[int, int, str, str, bool]]:
+            """Lists each tensor, its set, its digests now and earlier, and if it is unchanged."""
             rows = []
             for number, keys in replicas.own.items():
                 for key in keys:
                     earlier = self._earlier.get(key, b"")
                     hashes = xxh3_64_hexdigest(digests[key]), xxh3_64_hexdigest(earlier)
-                    rows.append((places[key], number, *hashes, quick[key] == earlier))
+                    rows.append((positions[key], number, *hashes, quick[key] == earlier))
             return rows
 
-        agreement = RankSync(GroupByteGather(self._group), "compare the state", DEFAULT_TIMEOUT)
+        sync = RankSync(GroupByteGather(self._group), "compare the state", DEFAULT_TIMEOUT)
+        # By tensor and set: its first rank, and that rank's digests now and earlier.
         firsts: dict[tuple[int, int], tuple[int, str, str]] = {}
         differing: set[Key] = set()
-        for ranks, rows in agreement.gather_distinct(report):
-            for place, number, digest, earlier, is_unchanged in report() if rows is None else rows:
+        for ranks, rows in sync.gather_distinct(report):
+            # None stands for this rank's own.
+            if rows is None:
+                rows = report()
+            for position, number, digest, earlier, is_unchanged in rows:
                 own = ranks[0], digest, earlier
-                first, first_digest, first_earlier = firsts.setdefault((place, number), own)
-                key = replicas.keys[place]
+                first, first_digest, first_earlier = firsts.setdefault((position, number), own)
+                key = replicas.keys[position]
                 if digest == first_digest or key in self._from_first_rank:
                     continue
                 if not is_unchanged or earlier != first_earlier:
@@ -134,14 +140,14 @@ class ReplicaCheck:
 def from_first_rank(table: Entries, keys: Container[Key]) -> Entries:
     """Returns the table with those tensors marked as a module's buffers are."""
     return table | {
-        key: dataclasses.replace(record, is_buffer=True)
-        for key, record in table.items()
-        if isinstance(record, TensorEntry) and key in keys
+        key: dataclasses.replace(entry, is_buffer=True)
+        for key, entry in table.items()
+        if isinstance(entry, TensorEntry) and key in keys
     }
 
 
-def _quick_digests(glance: FlatState, keys: Iterable[Key]) -> dict[Key, bytes]:
-    """Weights and moments are large and change all over, so a sample serves for them."""
-    trained = set(glance.trained)
-    tensors = glance.tensors
+def _quick_digests(flat: FlatState, keys: Iterable[Key]) -> dict[Key, bytes]:
+    """Hashes tensors. Weights and moments are large and change all over, so a sample serves."""
+    trained = set(flat.trained)
+    tensors = flat.tensors
     return {key: tensors[key].sample() if key in trained else tensors[key].digest() for key in keys}

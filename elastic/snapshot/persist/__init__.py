@@ -1,1 +1,1 @@
-"""Writing a snapshot to `--checkpoint-dir` or to a rescue folder."""
+"""Storage: `--checkpoint-dir`, rescue folders, and the process that writes snapshots to them."""

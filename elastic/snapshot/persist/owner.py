@@ -1,4 +1,4 @@
-"""The file `owner`, which says which run of a job may write to a `--checkpoint-dir`."""
+"""Reads and writes the file `owner`: which run of a job may write to a `--checkpoint-dir`."""
 
 import json
 import logging
@@ -17,6 +17,8 @@ _REFUSED_RUNS_REMEMBERED = 16
 
 @dataclass(frozen=True)
 class Owner:
+    """The run that has the folder. The file stores these fields under their names."""
+
     run: str
     # Where its rank 0 runs. The number is meaningful only within `pid_space`.
     host: str
@@ -41,7 +43,7 @@ class Owner:
 
 
 def read_owner(folder: StoragePath) -> Owner | None:
-    """Returns None if the file is absent or damaged. Raises `OSError` if it cannot be read."""
+    """Returns the owner, or None if the file is absent or damaged. Raises `OSError`."""
     try:
         fields = json.loads((folder / _NAME).read(_LONGEST))
         return Owner(
@@ -60,6 +62,7 @@ def read_owner(folder: StoragePath) -> Owner | None:
 
 
 def write_owner(folder: StoragePath, owner: Owner) -> None:
+    """Replaces the file, with only the most recent runs in it."""
     runs = list(owner.found_eras)
     first_refused = runs.index(owner.run) + 1
     runs = runs[:first_refused] + runs[first_refused:][-_REFUSED_RUNS_REMEMBERED:]

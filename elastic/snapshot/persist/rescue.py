@@ -80,7 +80,7 @@ def _bytes_to_write(snapshot: Snapshot, catalog: SnapshotCatalog) -> int:
         state = catalog.whole(boundary.snapshot) if boundary.snapshot else None
         if state:
             states.append(state)
-    bases = {state.base.name: state.base for state in states if state.base}
+    bases = {state.base.id: state.base for state in states if state.base}
     return sum(state.plan.nbytes for state in [*states, *bases.values()])
 
 

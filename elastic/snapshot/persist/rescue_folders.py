@@ -1,4 +1,4 @@
-"""The folders that hold rescue checkpoints: making, measuring and finding them.
+"""Makes, measures and finds the folders that hold rescue checkpoints.
 
 Each is an ordinary `--checkpoint-dir` of one run, which only its owner can open. The launcher uses
 this too, so it imports no NumPy. Every function may block on storage. So at its exit the
@@ -18,8 +18,10 @@ import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from elastic import logs
 from elastic.formatting import size
 
+# By name, since this may run as `__main__`.
 log = logging.getLogger("elastic.snapshot.persist.rescue_folders")
 
 DEFAULT_NAME = "elastic-rescue"
@@ -100,6 +102,7 @@ def create(folder: str, run_id: str) -> None:
 
 
 def is_marked(folder: str) -> bool:
+    """Whether the folder is marked as holding unfinished training."""
     return os.path.exists(os.path.join(folder, _MARK))
 
 
@@ -135,7 +138,7 @@ def holding_a_rescue(folders: Iterable[str]) -> list[str]:
 
 
 def newest_checkpoint(folder: str) -> Path:
-    """Raises `OSError` if there is none."""
+    """Returns the checkpoint that was written last. Raises `OSError` if there is none."""
     indexes = _indexes_in(folder)
     if not indexes:
         raise FileNotFoundError(f"{folder} has no checkpoint")
@@ -202,7 +205,13 @@ def _bytes_per_second(folder: Path) -> float:
         return _PROBE_BYTES / (time.monotonic() - began)
 
 
+def main(action: str, *folders: str) -> None:
+    """Applies an action to each of the folders."""
+    logs.configure()
+    actions = {"remove": remove, "remove-drafts": remove_drafts, "unmark": unmark}
+    for folder in folders:
+        actions[action](folder)
+
+
 if __name__ == "__main__":
-    _ACTIONS = {"remove": remove, "remove-drafts": remove_drafts, "unmark": unmark}
-    for _folder in sys.argv[2:]:
-        _ACTIONS[sys.argv[1]](_folder)
+    main(*sys.argv[1:])

@@ -1,6 +1,5 @@
-"""The small files beside a job's checkpoints: its name, how far it has come, and `SAVE`."""
+"""Keeps the small files beside a job's checkpoints: `run-id`, `reached` and `SAVE`."""
 
-import contextlib
 import logging
 import os
 import secrets
@@ -20,6 +19,7 @@ log = logging.getLogger(__name__)
 _REACHED = "reached"
 _SAVE = "SAVE"
 _LONGEST = 4096
+# In seconds, between two polls of a local folder and of an object store.
 _LOCAL_INTERVAL = 0.25
 _REMOTE_INTERVAL = 10.0
 
@@ -28,7 +28,7 @@ Mark = tuple[int, int]
 
 
 def read_run_id(folder: StoragePath) -> str | None:
-    """Returns None if the folder is there and has no id."""
+    """Returns the run's id, or None if the folder is there and has none."""
     file = folder / RUN_ID
     with explain_os_errors("read the run's id from", file):
         try:
@@ -40,7 +40,7 @@ def read_run_id(folder: StoragePath) -> str | None:
 
 
 def keep_run_id(folder: StoragePath, proposed: str) -> str:
-    """Returns that of the first process to have asked."""
+    """Stores the proposed id, unless another process has stored one. Returns which holds."""
     file = folder / RUN_ID
     with explain_os_errors("keep the run's id in", file):
         if not file.exists():
@@ -50,21 +50,29 @@ def keep_run_id(folder: StoragePath, proposed: str) -> str:
 
 
 def read_mark(folder: StoragePath) -> Mark:
-    with contextlib.suppress(OSError, ValueError):
+    """Returns how far any launch has trained, as far as the folder says."""
+    try:
         loop, step = (folder / _REACHED).read(_LONGEST).split()
         return int(loop), int(step)
-    return 0, 0
+    except (OSError, ValueError) as error:
+        log.debug("cannot tell how far the job has come: %s", error)
+        return 0, 0
 
 
-class _SaveRequest(NamedTuple):
-    # Of the file `SAVE`, which may be touched again while a checkpoint is on its way.
+class _SaveFile(NamedTuple):
+    """A file `SAVE`, by which a user asks for a checkpoint."""
+
+    # The file may be touched again while a checkpoint is on its way.
     version: str
     # None until the job has taken it up.
     due: DueCheckpoint | None = None
 
 
 class CheckpointDirWatcher:
-    """On rank 0, during a loop. Storage may hang, so it has a thread, which nobody waits for."""
+    """Polls the folder on rank 0, during a loop: for `SAVE`, and for the `awaited` checkpoints.
+
+    Storage may hang, so it has a thread, which nobody waits for.
+    """
 
     def __init__(self, folder: CheckpointDir) -> None:
         self._folder = folder
@@ -73,14 +81,14 @@ class CheckpointDirWatcher:
         self._written: Mark | None = None
         self.awaited: frozenset[DueCheckpoint] = frozenset()
         self.status = CheckpointDirStatus()
-        self._request: _SaveRequest | None = None
+        self._request: _SaveFile | None = None
         self._request_lock = threading.Lock()
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._attend, name="porter", daemon=True)
+        self._thread = threading.Thread(target=self._poll, name="folder watcher", daemon=True)
         self._thread.start()
 
     def take_request(self, now: CheckpointId) -> bool:
-        """Whether a new `SAVE` is there. It is deleted once the folder has that stamp, or later."""
+        """Whether a new `SAVE` is there. It is deleted once the folder has `now`, or later."""
         with self._request_lock:
             if self._request is None or self._request.due:
                 return False
@@ -88,23 +96,25 @@ class CheckpointDirWatcher:
             return True
 
     def close(self) -> None:
+        """Stops after one more poll, and waits briefly for that if it has anything to write."""
         self._closed.set()
         has_work = self.mark != self._written or self._request is not None
         self._thread.join(_LOCAL_INTERVAL if has_work else 0)
 
-    def _attend(self) -> None:
+    def _poll(self) -> None:
         interval = _LOCAL_INTERVAL if self._folder.root.is_local else _REMOTE_INTERVAL
         is_closed = False
         while not is_closed:
             is_closed = self._closed.wait(interval)
-            for chore in (self._write_mark, self._check_request, self._look):
+            for task in (self._write_mark, self._check_request, self._check_awaited):
                 try:
-                    chore()
+                    task()
                 except (OSError, CheckpointError) as error:
                     log.debug("cannot use %s for now: %s", self._folder.root, error)
 
     def _write_mark(self) -> None:
-        if (mark := self.mark) and mark != self._written:
+        mark = self.mark
+        if mark and mark != self._written:
             (self._folder.root / _REACHED).replace_with(b"%d %d\n" % mark)
             self._written = mark
 
@@ -114,7 +124,7 @@ class CheckpointDirWatcher:
         is_served = request and request.due and self._folder.has(request.due)
         version = file.version() if file.exists() and not file.is_folder() else None
         if version and (request is None or request.version != version):
-            request = _SaveRequest(version)
+            request = _SaveFile(version)
         elif is_served:
             if version:
                 file.remove()
@@ -124,7 +134,7 @@ class CheckpointDirWatcher:
         with self._request_lock:
             self._request = request
 
-    def _look(self) -> None:
+    def _check_awaited(self) -> None:
         began = time.monotonic()
         awaited = self.awaited
         found = frozenset(due for due in awaited if self._folder.has(due))
@@ -132,7 +142,7 @@ class CheckpointDirWatcher:
 
 
 def _create(file: StoragePath, data: bytes) -> None:
-    """Unless another process is quicker."""
+    """Creates a file whole, unless another process is quicker."""
     if not file.is_local:
         file.replace_with(data)
         return
@@ -141,7 +151,7 @@ def _create(file: StoragePath, data: bytes) -> None:
         draft.replace_with(data)
         os.link(draft.path, file.path)
     except FileExistsError:
-        pass
+        log.debug("another process has created %s", file)
     except OSError:
         # A filesystem with no links.
         file.replace_with(data)

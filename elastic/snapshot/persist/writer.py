@@ -245,14 +245,14 @@ class CheckpointWriter:
         """Returns the request for each agent, with only the inventories that it needs."""
         inventories = {}
         for agent_id, inventory in self._catalog.inventories.items():
-            parts = [part for part in inventory.parts if part.snapshot == snapshot.name]
+            parts = [part for part in inventory.parts if part.snapshot == snapshot.id]
             inventories[agent_id] = inventory._replace(parts=parts)
         all_inventories = list(inventories.values())
         shares = {}
         for agent_id, ranks in ranks_by_agent.items():
             is_self_sufficient = snapshot.is_self_sufficient(agent_id, ranks)
             shares[agent_id] = WriteShare(
-                snapshot=snapshot.name,
+                snapshot=snapshot.id,
                 ranks=ranks,
                 target=str(staged.target),
                 token=staged.token,
