@@ -15,7 +15,7 @@ def pack(tensor: Tensor) -> None:
         _compat.become_view(tensor, of=tensor.detach().contiguous())
 
 
-def change(view: Tensor, in_place: Callable[[Tensor], object]) -> None:
+def run_in_place(view: Tensor, in_place: Callable[[Tensor], object]) -> None:
     """Runs an in-place operation on a view, and makes sure that it changes the view's memory.
 
     Where a device lacks a kernel, Paddle runs the CPU's, and leaves the result in new memory.
@@ -23,10 +23,10 @@ def change(view: Tensor, in_place: Callable[[Tensor], object]) -> None:
     if view.size:
         changed = view if view.place.is_cpu_place() else shaped(view, view.shape)
         in_place(changed)
-        catch_up(view, changed)
+        copy_back(view, changed)
 
 
-def catch_up(view: Tensor, changed: Tensor) -> None:
+def copy_back(view: Tensor, changed: Tensor) -> None:
     """Copies an operation's result back into the view, if Paddle has put it elsewhere."""
     if changed.data_ptr() != view.data_ptr():
         arrays.assign(view, shaped(changed, view.shape))

@@ -50,7 +50,7 @@ class _BufferOps:
         """Does nothing, since Paddle's allocator keeps its blocks."""
 
     def zero(self, target: Tensor) -> None:
-        views.change(target, lambda view: view.zero_())
+        views.run_in_place(target, lambda view: view.zero_())
 
     def put(self, target: Any, source: Tensor, *, scale: float, add: bool) -> None:
         if not target.size:
@@ -60,7 +60,7 @@ class _BufferOps:
             source = source.astype(target.dtype)
         if add:
             term = source if scale == 1 else scale_in_place(source.clone(), scale)
-            views.change(target, lambda view: view.add_(term))
+            views.run_in_place(target, lambda view: view.add_(term))
         else:
             target.copy_(source, False)
             scale_in_place(target, scale)
@@ -218,7 +218,7 @@ def apply_change(flat: Any, change: Change) -> None:
     if change.factor is not None:
         scale_in_place(flat, change.factor)
     elif change.kind == "zero":
-        views.change(flat, Tensor.zero_)
+        views.run_in_place(flat, Tensor.zero_)
     elif flat.size:
         assert change.kind == "clamp"
         arrays.assign(flat, flat.clip(*change.arguments))
@@ -227,7 +227,7 @@ def apply_change(flat: Any, change: Change) -> None:
 def scale_in_place(tensor: Tensor, factor: float) -> Tensor:
     """Multiplies the tensor, and returns it."""
     if factor != 1:
-        views.change(tensor, lambda view: view.scale_(factor))
+        views.run_in_place(tensor, lambda view: view.scale_(factor))
     return tensor
 
 

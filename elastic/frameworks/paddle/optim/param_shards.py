@@ -77,9 +77,9 @@ class PaddleParamShard(ParamShard):
         if not self._is_empty:
             weights = self.shard_of(self.parameter)
             if self.master is None:
-                views.catch_up(weights, self.proxy)
+                views.copy_back(weights, self.proxy)
             else:
-                views.catch_up(self.master, self.proxy)
+                views.copy_back(self.master, self.proxy)
                 arrays.assign(weights, self.master.astype(weights.dtype))
         self._clear_proxy_gradient()
 
@@ -174,7 +174,7 @@ class GatheredParamShard(PaddleParamShard):
         self._plan.group.scatter(self.shard_of(self.parameter), parts, self._plan.root)
         if self.is_owned:
             if self.master is not None:
-                views.catch_up(self.master, self.proxy)
+                views.copy_back(self.master, self.proxy)
             self._clear_proxy_gradient()
             _compat.free_memory(self.proxy)
 
