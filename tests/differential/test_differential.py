@@ -25,8 +25,9 @@ def default_draws(framework: str) -> list[Draw]:
     return grouped_by_mesh(itertools.islice(chosen, DEFAULT_DRAWS))
 
 
-# Seeds that have found a fault: an empty shard's norm, and a weight tied across FSDP2's units.
-FOUND_FAULTS = [draw_from("torch", seed) for seed in (671, 8)]
+# Seeds that have found a fault: an empty shard's norm, a weight tied across FSDP2's units, and
+# the wrong error for a parameter that is unfrozen under a ShardedOptimizer.
+FOUND_FAULTS = [draw_from("torch", seed) for seed in (671, 8, 870)]
 
 
 def failure_of(ranks: Ranks, draw: Draw) -> str | None:

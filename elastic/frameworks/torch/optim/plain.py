@@ -14,6 +14,7 @@ from elastic.frameworks.torch.optim import step_hooks
 from elastic.frameworks.torch.optim.probe import ELEMENTWISE, update_dependence
 from elastic.runtime.grad.model_norms import LocalGradient
 from elastic.runtime.optim.probe import UpdateDependence, check_may_step_subset
+from elastic.runtime.optim.sharded import ShardedOptimizerBase
 
 Group = dict[str, Any]
 
@@ -35,6 +36,9 @@ def watch_steps() -> None:
 
 @_compat.never_compiled
 def _before_step(optimizer: optim.Optimizer, *_: object) -> None:
+    # It has a tracked gradient only for a parameter that was unfrozen, and refuses that itself.
+    if isinstance(optimizer, ShardedOptimizerBase):
+        return
     first = next(_local_gradients(optimizer), None)
     if first:
         first.model_norms.check_step()
