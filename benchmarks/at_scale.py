@@ -206,7 +206,9 @@ def restore(results: Results, agents: Agents, after: Setting) -> None:
     line = SimpleNamespace(join=lambda: joined(rank))
     with (
         in_a_new_process(agents.dialler(lost + 1, lost)),
-        mock.patch.multiple(context, connect_to_agent=lambda _: line, GroupRanks=lambda _: others),
+        mock.patch.multiple(
+            context, connect_to_agent=lambda _: line, GroupByteGather=lambda _: others
+        ),
         mock.patch.dict(os.environ, {AGENT_VARIABLE: "own"}),
     ):
         trainee = Trainee(after, rank)

@@ -44,7 +44,7 @@ class Ranks:
         self._stages = [Trainee(setting, rank) for rank in setting.mesh.group("pp", 0)]
 
     def describing(self) -> list[Round]:
-        """The rounds of `Taker.agree`."""
+        """The rounds of `SnapshotWriter.make_plan`."""
         pieces: dict[str, Any] = {}
 
         def names_in(table: Entries) -> list[list[str]]:

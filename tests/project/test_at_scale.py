@@ -18,7 +18,7 @@ def test_no_cost_of_a_rank_grows_with_nodes_times_tensors_or_nodes_squared(clust
         number, _, unit = found[title][column].replace(",", "").partition(" ")
         return float(number) * UNITS.get(unit, 1)
 
-    # The model's table alone has 100 kB, and a node's inventory has 32 labels.
+    # The model's table alone has 100 kB, and a node's inventory has 32 parts.
     assert amount("What it receives to agree on a plan") < 1e6 + 4000 * nodes
     assert amount("Inventories that a rank receives") < 4000 * nodes
     assert amount("A checkpoint: its leader's messages") < 15_000 * nodes
