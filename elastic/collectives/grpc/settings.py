@@ -37,8 +37,7 @@ class Settings:
     security: Security = field(default_factory=Security)
 
 
-def read_settings(environ: Mapping[str, str], member: Membership | None = None) -> Settings:
-    member = member or Membership.from_environment(environ)
+def read_settings(environ: Mapping[str, str], member: Membership) -> Settings:
     """Derives the settings from a worker's membership and its variables."""
     transport = environ.get(TRANSPORT_VARIABLE) or "auto"
     if transport not in ("auto", "grpc"):

@@ -28,6 +28,17 @@ SCRIPT = """
     optimizer = elastic.ShardedOptimizer(model, torch.optim.SGD(model.parameters(), 0.1))
     state = {"model": model, "optimizer": optimizer}
 
+    def plain_loss(steps):
+        # Of a copy, since the loop may change no model that is not in its state.
+        reference = copy.deepcopy(plain)
+        sgd = torch.optim.SGD(reference.parameters(), 0.1)
+        for _ in range(steps):
+            sgd.zero_grad()
+            expected = reference(points).square().mean()
+            expected.backward()
+            sgd.step()
+        return expected
+
     data = {"dataset": points, "global_batch": 32, "micro_batch": 8}
     for done, step in enumerate(job.steps(10**9, state, **data)):
         loss = step.forward_backward(model, lambda output, _: output.square().mean())
@@ -35,12 +46,7 @@ SCRIPT = """
         if done == 2:
             counts = torch._dynamo.utils.counters["aot_autograd"]
             hits, misses = counts["autograd_cache_hit"], counts["autograd_cache_miss"]
-            sgd = torch.optim.SGD(plain.parameters(), 0.1)
-            for _ in range(step.index + 1):
-                sgd.zero_grad()
-                (expected := plain(points).square().mean()).backward()
-                sgd.step()
-            is_right = abs(loss - expected).item() < 1e-6
+            is_right = abs(loss - plain_loss(step.index + 1)).item() < 1e-6
             found = [is_warm, is_right, hits, misses, bool(built)]
             print(f"generation {job.generation} pid {os.getpid()}", json.dumps(found))
 """
