@@ -89,7 +89,7 @@ def test_they_outlive_the_loss_of_a_node_and_then_the_leaving_of_one(cluster, me
     lost.kill()
     leaves.wait_for("waiting")
     leaves.signal(signal.SIGTERM)
-    stays.wait_for(f"{leaves.name} is leaving")
+    stays.wait_for_event("leave", node=leaves.name)
     (cluster.folder / "signalled").touch()
 
     assert stays.wait() == 0

@@ -101,7 +101,7 @@ while job.generation == 2 and not os.path.exists("go"): time.sleep(0.01)
 
     # It holds the only copy of its own pieces and of b's, and its worker has yet to read them.
     c.signal(signal.SIGTERM)
-    a.wait_for(f"{c.name} is leaving")
+    a.wait_for_event("leave", node=c.name)
     (cluster.folder / "go").touch()
 
     train(cluster, 3)
@@ -133,7 +133,7 @@ def test_a_node_that_freezes_during_a_hand_over_is_not_waited_for(cluster):
 
     b.signal(signal.SIGSTOP)
 
-    a.wait_for("resuming at step [56], from memory")
+    assert a.wait_for_event("resume", source="memory")["step"] in (5, 6)
     finish(cluster, a)
 
 
@@ -146,7 +146,7 @@ def test_if_the_step_cannot_finish_in_time_the_last_snapshot_serves(cluster):
 
     assert b.wait() == STOPPED
     assert "the step did not finish in time, so the last snapshot serves" in b.stderr
-    a.wait_for("resuming at step [56], from memory")
+    assert a.wait_for_event("resume", source="memory")["step"] in (5, 6)
     finish(cluster, a)
 
 

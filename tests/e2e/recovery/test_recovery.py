@@ -33,6 +33,12 @@ LARGE_BYTES = 2 << 20
 STAND_STILL = "at(None, 6) and hang()"
 
 
+def resume_alone(node, workers=1):
+    """Waits until that node goes on from memory with no other, and returns the event."""
+    generation = node.wait_for_event("generation", world_size=workers)["generation"]
+    return node.wait_for_event("resume", generation=generation, source="memory")
+
+
 def kill_together(*nodes):
     for node in nodes:
         node.signal(signal.SIGSTOP)
@@ -105,7 +111,7 @@ def test_two_replicas_ride_out_the_loss_of_two_nodes_at_once(cluster):
 
     kill_together(b, c)
 
-    a.wait_for("1 node, .*\n(.*\n)*.*from memory")
+    resume_alone(a)
     finish(cluster, a)
 
 
@@ -157,7 +163,7 @@ def test_what_every_node_holds_is_kept_once_on_each_and_sent_to_none(cluster):
     assert large == [1] * 4
     kill_together(b, c)
 
-    a.wait_for("1 node, .*\n(.*\n)*.*resuming at step [56], from memory")
+    assert resume_alone(a, workers=2)["step"] in (5, 6)
     finish(cluster, a)
 
 
@@ -187,7 +193,7 @@ def test_copies_go_behind_the_token_and_tls(cluster, tmp_path):
         stranger.sendall(b"GET / HTTP/1.0\r\n\r\n")
 
     a.kill()
-    b.wait_for("from memory")
+    b.wait_for_event("resume", source="memory")
     finish(cluster, b)
 
 

@@ -331,7 +331,7 @@ def test_the_model_of_a_finished_loop_can_be_freed_and_any_number_may_follow(clu
             values = np.zeros(600_000, np.int8)
             state_dict = lambda self: {"values": self.values}
             load_state_dict = lambda self, state: None
-            named_parameters = children = lambda self: iter(())
+            parameters = named_parameters = children = lambda self: iter(())
 
         def train_fold():
             model = Model()
@@ -355,7 +355,7 @@ def test_a_model_whose_end_was_not_kept_is_named_and_cannot_be_used_after_a_rest
             values = np.zeros(600_000, np.int8)
             state_dict = lambda self: {"values": self.values}
             load_state_dict = lambda self, state: None
-            named_parameters = children = lambda self: iter(())
+            parameters = named_parameters = children = lambda self: iter(())
 
         models = [Model() for fold in range(6)]
         for model in models:

@@ -77,10 +77,10 @@ class Agent:
 
     @property
     def committed(self):
-        return self._pool.committed, self._pool.committed_step
+        return self._pool.committed
 
     def parts(self):
-        return self._pool.labels()
+        return self._pool.parts()
 
     def store(self, part):
         """Returns whether there was memory for it."""
@@ -102,11 +102,11 @@ class Agent:
 
     def on_restored(self, committed, restored):
         self.commit(*committed)
-        self._pool.settle(self.generation, restored)
+        self._pool.drop_unrestored(self.generation, restored)
         self._job.promises.on_pool_changed(self)
 
     def on_saved(self, snapshot):
-        self._pool.saved(snapshot)
+        self._pool.mark_saved(snapshot)
         self._job.promises.on_pool_changed(self)
 
     # Checkpoints
@@ -152,7 +152,7 @@ class Agent:
             yield from job.storage.write(snapshot.progress)
         else:
             progress = job.snapshots[wanted].progress
-            has_gone_on = self._pool.committed > wanted and not progress.save_request
+            has_gone_on = self._pool.committed.snapshot > wanted and not progress.save_request
             if not has_gone_on and job.storage.lacks(progress):
                 job.storage.report(progress.step)
         for agent in job.snapshots[wanted].agents:

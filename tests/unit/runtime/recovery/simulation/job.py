@@ -56,7 +56,14 @@ def _plan(*, nodes, workers, leaving, replicas, is_sharded):
     table = {("weight",): TensorEntry(BY_NAME["int8"], (120,), layout, "numpy")}
     peers = [AgentAddress(str(node), "", 0) for node in range(nodes)]
     node_of_rank = [rank // workers for rank in ranks]
-    return PlacementPlan(table, [list(ranks)], node_of_rank, peers, list(leaving), replicas)
+    return PlacementPlan(
+        table,
+        value_groups=[list(ranks)],
+        nodes=node_of_rank,
+        peers=peers,
+        leaving=list(leaving),
+        replicas=replicas,
+    )
 
 
 class Generation:
