@@ -125,7 +125,7 @@ def handle_to_save(optimizer: torch.optim.Optimizer, names: ParameterNames) -> S
             state[its_names[0]] = value
     groups = optimizer.param_groups
     members = [[named[parameter][0] for parameter in group["params"]] for group in groups]
-    whole = {"state": state, "param_groups": named_groups(groups, members)}
+    whole: dict[str, object] = {"state": state, "param_groups": named_groups(groups, members)}
     if other:
         whole[_OTHER] = other
     return StateHandle(whole, lambda _: None)
