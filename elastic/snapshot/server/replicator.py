@@ -3,10 +3,9 @@
 import logging
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-from elastic.concurrency.threads import SerialExecutor
 from elastic.net.rpc import AgentAddress, describe_failure
 from elastic.net.security import Security
 from elastic.snapshot.metadata import PartMetadata, SnapshotId
@@ -33,7 +32,9 @@ class Replicator:
     def __init__(self, pool: BufferPool, security: Security) -> None:
         self._pool = pool
         self._security = security
-        self._executor = SerialExecutor("replicator")
+        # No `SerialExecutor`, whose thread would linger after each generation, and die at the exit.
+        self._executor = ThreadPoolExecutor(1, "replicator")
+        self._has_sent = False
         self._channels: dict[AgentAddress, Channel] = {}
         # The last frozen weights that have failed to arrive, and how.
         self._failed_base: SnapshotId | None = None
@@ -47,12 +48,14 @@ class Replicator:
         If frozen weights have gone just before and failed to arrive, so does this.
         """
         buffer = self._pool.open(part.snapshot, part.rank)
-        return self._executor.submit(lambda: self._replicate(part, buffer, receivers))
+        self._has_sent = True
+        return self._executor.submit(self._replicate, part, buffer, receivers)
 
     def close(self) -> None:
         """Hangs up, but after a copy that is on its way, since that may complete a snapshot."""
-        if self._executor.last:
+        if self._has_sent:
             self._executor.submit(self._hang_up)
+        self._executor.shutdown(wait=False)
 
     def _replicate(
         self, part: PartMetadata, buffer: Buffer, receivers: Sequence[AgentAddress]
