@@ -11,6 +11,7 @@ from accelerate.data_loader import SeedableRandomSampler
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from elastic.errors import TrainingError
+from elastic.frameworks.hugging_face.data_checks import DataChangeCheck, load_checked
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.torch.training import seeds
 from elastic.runtime.backend import LoadedMicroBatch
@@ -32,7 +33,10 @@ class ElasticBatches(DataSource):
         args = trainer.args
         self._trainer = trainer
         self.dataset = loader.dataset
-        self._collate = loader.collate_fn
+        self._loader = loader
+        self.data_changes = DataChangeCheck(loader)
+        # Whether a plain Trainer would start its workers once, and we have yet to note with what.
+        self._must_freeze = loader.persistent_workers
         self.global_batch = global_batch
         self._micro_batch = int(args.train_batch_size)
         self._seed = args.seed if args.data_seed is None else args.data_seed
@@ -85,24 +89,36 @@ class ElasticBatches(DataSource):
         """Comes after the callbacks that precede a step, which may have changed the dataset."""
         batches, _ = self.current
         batches += next(self._loaded)
+        self.data_changes.accept()
         return batches
 
     def _load_epoch(
         self, epoch: int, numbers: Iterable[int]
     ) -> Generator[list[LoadedMicroBatch], None, None]:
         """Forks the loader's workers anew, so that they have this epoch's dataset and collator."""
+        if self._must_freeze:
+            self._must_freeze = False
+            self._set_epoch(0)
+            self.data_changes.freeze()
+        if epoch > 0 or not self._loader.persistent_workers:
+            self._set_epoch(epoch)
+        self.check_data()
+        yield from load_checked(self._mesh, self._loader, map(self._dealt, numbers))
+
+    def _set_epoch(self, epoch: int) -> None:
         # Accelerate does so in one process, and on several only for some samplers.
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(epoch)
+
+    def check_data(self) -> None:
+        """Refuses what callbacks or `set_epoch` have done to the data, if it cannot be resumed."""
         if len(self.dataset) != self._dataset_length:
             raise TrainingError(
                 f"the train_dataset had {self._dataset_length} samples and now has "
                 f"{len(self.dataset)}, but a step's number says its samples. Keep its length, or "
                 "call train() once for each length."
             )
-        loaders = self._trainer.args.dataloader_num_workers
-        dealt = map(self._dealt, numbers)
-        yield from self._mesh.backend.load(self.dataset, self._collate, dealt, loaders)
+        self.data_changes.check()
 
     def _dealt(self, number: int) -> list[MicroBatch]:
         samples = self._samples(number)

@@ -27,6 +27,7 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from elastic.frameworks.hugging_face import one_process
 from elastic.frameworks.hugging_face.counters import Changes, Counters
+from elastic.frameworks.hugging_face.data_checks import load_checked
 from elastic.frameworks.hugging_face.patching import patched, patched_class
 from elastic.frameworks.hugging_face.validation import refuse
 from elastic.frameworks.torch.training import seeds
@@ -203,8 +204,7 @@ class SharedEvaluation(DataLoaderStateMixin):  # type: ignore[misc]
         dealt = (
             [MicroBatch(samples[number], derive_seed(self._seed, number))] for number in numbers
         )
-        load = self._job.mesh.backend.load
-        loaded = load(loader.dataset, loader.collate_fn, dealt, loader.num_workers)
+        loaded = load_checked(self._job.mesh, loader, dealt)
         with contextlib.closing(loaded):
             for number, [(inputs, _)] in zip(numbers, loaded, strict=True):
                 yield _Batch(number, inputs, is_last=number == len(samples) - 1)

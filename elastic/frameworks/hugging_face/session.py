@@ -246,9 +246,12 @@ class TrainSession:
         """
         if not self._has_stepped:
             self.snapshot.restore_attributes()
+            if self.snapshot.was_restored:
+                self._batches.data_changes.accept()
         if not self._has_steps:
             return []
         if self._has_stepped:
+            self._batches.check_data()
             self.snapshot.note()
             next(self._steps)
         self._has_stepped = True

@@ -26,7 +26,11 @@ _CELL = "cell_contents"
 class ScriptVariables(MutableMapping[str, Any]):
     """Reads and assigns the live variables, by names that are the same in every process."""
 
-    def __init__(self, trainer: Any, callbacks: Iterable[object] = ()) -> None:
+    def __init__(
+        self, trainer: Any, callbacks: Iterable[object] = (), *, with_constants: bool = False
+    ) -> None:
+        # Whether to include those that the code only reads.
+        self._with_constants = with_constants
         self._places: dict[str, tuple[object, str]] = {}
         self._placed: set[tuple[int, str]] = set()
         self._visited: set[int] = set()
@@ -144,7 +148,8 @@ class ScriptVariables(MutableMapping[str, Any]):
         is_mutable = isinstance(value, dict | list | deque) or tracing.is_array(value)
         # A callback may keep an average of the weights in it. A teacher would only cost memory.
         is_kept_model = self._is_in_callback and isinstance(value, torch.nn.Module)
-        if is_assigned or is_mutable or is_kept_model or is_scripts_object(value):
+        may_change = is_assigned or is_mutable or is_kept_model or is_scripts_object(value)
+        if may_change or self._with_constants:
             self._add(name, holder, attribute)
         self._visit(name, value)
 
