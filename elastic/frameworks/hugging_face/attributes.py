@@ -5,7 +5,9 @@ as the script sets it, and the rest is kept as rank 0 has it: plain values as JS
 copies of the model's weights, such as an average, as tensors.
 """
 
+import ast
 import functools
+import itertools
 import json
 from collections import deque
 from collections.abc import Iterator
@@ -199,6 +201,9 @@ class KeptAttributes:
                 if isinstance(leaf, torch.Tensor):
                     return hold(leaf)
                 return {name: hold(tensor) for name, tensor in leaf.state_dict().items()}
+            if isinstance(leaf, itertools.count):
+                # Only its text, such as `count(3, 2)`, shows where it is without advancing it.
+                return {"__count__": repr(leaf).removeprefix("count(").removesuffix(")")}
             if isinstance(leaf, deque):
                 return tracing.mapped(list(leaf), as_plain)
             return _array_as_plain(leaf) if tracing.is_array(leaf) else leaf
@@ -240,6 +245,8 @@ class KeptAttributes:
         """Returns the saved value, if possible in the current object, which others may share."""
         if isinstance(saved, dict) and ("__tensor__" in saved or "__array__" in saved):
             return self._filled_array(current, saved)
+        if isinstance(saved, dict) and "__count__" in saved:
+            return itertools.count(*ast.literal_eval(f"[{saved['__count__']}]"))
         if isinstance(saved, dict):
             filled = {key: self._filled(None, item) for key, item in saved.items()}
             if isinstance(current, torch.nn.Module):

@@ -71,6 +71,7 @@ class _Before:
 
     def __init__(self, value: Any) -> None:
         self.value = value
+        self.count_text = repr(value) if isinstance(value, itertools.count) else None
         self.length = len(value) if isinstance(value, list | deque) else 0
         self.last_item = value[-1] if self.length else None
         is_copied = isinstance(value, deque) or 0 < self.length <= _MAX_KEYS
@@ -238,7 +239,11 @@ class Counters:
                     if id(value) not in seen:
                         seen.add(id(value))
                         leaves.append(((*path, key), holder))
-                elif tracing.is_number(value) or tracing.is_array(value):
+                elif (
+                    tracing.is_number(value)
+                    or tracing.is_array(value)
+                    or isinstance(value, itertools.count)
+                ):
                     leaves.append(((*path, key), holder))
                 elif len(path) + 1 < _MAX_DEPTH and (
                     isinstance(value, dict) or is_scripts_object(value)
@@ -369,6 +374,15 @@ def _change_of(
     value = holder[path[-1]]
     if isinstance(value, list | deque):
         return _change_of_items(path, value, before, tape)
+    if isinstance(value, itertools.count):
+        if before and before.count_text not in (None, repr(value)):
+            raise refuse(
+                f"a micro-batch that advances {_name_of(path)}, an itertools.count, since each "
+                "worker would have its own",
+                "For a schedule, read the trainer's state.global_step. Keep a count for the logs "
+                "as a number in an attribute of the trainer",
+            )
+        return None
     formula = tape.use(value)
     is_untouched = isinstance(formula, Start) and formula.path == path and before is not None
     if isinstance(formula, tracing.Formula) and not is_untouched:

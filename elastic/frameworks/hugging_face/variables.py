@@ -7,11 +7,12 @@ They are found by following the names in the code of the trainer and of what it 
 import contextlib
 import dis
 import functools
+import itertools
 import os
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, MutableMapping
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -145,7 +146,9 @@ class ScriptVariables(MutableMapping[str, Any]):
         value = None
         with contextlib.suppress(AttributeError, ValueError):
             value = getattr(holder, attribute)
-        is_mutable = isinstance(value, dict | list | deque) or tracing.is_array(value)
+        is_mutable = isinstance(value, dict | list | deque | itertools.count) or tracing.is_array(
+            value
+        )
         # A callback may keep an average of the weights in it. A teacher would only cost memory.
         is_kept_model = self._is_in_callback and isinstance(value, torch.nn.Module)
         may_change = is_assigned or is_mutable or is_kept_model or is_scripts_object(value)
@@ -164,6 +167,9 @@ class ScriptVariables(MutableMapping[str, Any]):
             for name in _names_in(instructions, "STORE_GLOBAL"):
                 self._add(_global_name(module, name), module, name)
         for name, holder in self._holders:
+            for attribute, value in vars(holder).items():
+                if isinstance(value, itertools.count):
+                    self._add(f"{name}.{attribute}", holder, attribute)
             for attribute in sorted(self._assigned.intersection(vars(holder))):
                 value = vars(holder)[attribute]
                 is_numeric = value is None or tracing.is_number(value) or tracing.is_array(value)
@@ -216,6 +222,8 @@ def is_scripts_object(value: object) -> bool:
     """Whether it is of a class of the script's own, such as a meter, and not of a library's."""
     if isinstance(value, torch.nn.Module | type) or hasattr(type(value), "__getitem__"):
         return False
+    if type(value) is SimpleNamespace:
+        return True
     is_scripts = _is_scripts_module(sys.modules.get(type(value).__module__))
     return is_scripts and hasattr(value, "__dict__")
 

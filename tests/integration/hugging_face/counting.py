@@ -1,10 +1,12 @@
 """`counting.py NAME` trains with a subclass and callbacks that keep counts in plain attributes."""
 
 import copy
+import itertools
 import os
 import signal
 import sys
 from collections import defaultdict, deque
+from types import SimpleNamespace
 
 import torch
 from transformers import Trainer, TrainerCallback
@@ -13,6 +15,7 @@ from tuning import GENERATION, RANK, llama, trainer_of, write_outcome
 name = sys.argv[1]
 weight = 1.0
 heights = []
+ticks = itertools.count(0.5, 2)
 
 
 class Counting(Trainer):
@@ -43,6 +46,8 @@ class Statistics(TrainerCallback):
     def on_train_begin(self, *_, **__):
         self.epochs = 0
         self.steps = []
+        self.logs = itertools.count()
+        self.latest = SimpleNamespace(ticks=0)
         self.window = deque(maxlen=3)
         self.file = None
         self.is_open = False
@@ -53,6 +58,7 @@ class Statistics(TrainerCallback):
 
     def on_step_end(self, args, state, control, **_):
         self.steps_in_epoch += 1
+        self.latest.ticks += next(ticks)
         self.steps += [state.global_step] * 20
         self.window.append(state.global_step)
         if not self.is_open:
@@ -62,6 +68,7 @@ class Statistics(TrainerCallback):
 
     def on_log(self, args, state, control, **_):
         counts = {"epochs": self.epochs, "in_epoch": self.steps_in_epoch}
+        counts |= {"logs": next(self.logs), "ticks": self.latest.ticks}
         state.log_history[-1].update(counts, steps=sum(self.steps), window=sum(self.window))
 
 

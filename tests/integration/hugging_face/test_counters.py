@@ -1,5 +1,6 @@
 """Micro-batches dealt to three ranks leave in a trainer's attributes what they leave in one."""
 
+import itertools
 import math
 import pickle
 from collections import defaultdict, deque
@@ -236,6 +237,11 @@ class InAModule(torch.nn.Module):
         self.calls += 1
 
 
+def in_an_iterator():
+    calls = itertools.count()
+    return lambda x: next(calls) * x
+
+
 def with_loss(make_loss):
     def make_subject():
         subject = Subject()
@@ -247,7 +253,14 @@ def with_loss(make_loss):
 
 @pytest.mark.parametrize(
     "make_loss",
-    [lambda: in_a_global, lambda: in_a_global_dict, in_a_closure, InAnObject, InAModule],
+    [
+        lambda: in_a_global,
+        lambda: in_a_global_dict,
+        in_a_closure,
+        InAnObject,
+        InAModule,
+        in_an_iterator,
+    ],
 )
 def test_a_count_outside_the_trainer_is_refused_by_name(make_loss):
     with pytest.raises(elastic.TrainingError, match=r"calls|CALLS"):

@@ -1,7 +1,6 @@
 """A tiny LLaMA under `Trainer`, for scripts that tests run with and without `elastic.attach`."""
 
 import dataclasses
-import itertools
 import json
 import os
 import random
@@ -91,7 +90,7 @@ class Witness(TrainerCallback):
         self._held = held
         self._seen = set()
         # Of this process. A restart would bring a plain number back.
-        self._steps = itertools.count(1)
+        self._steps = iter(range(1, 10**9))
 
     def on_train_begin(self, args, state, control, model, **_):
         def see(module, _, keywords):
