@@ -16,12 +16,12 @@ from typing import Any
 
 from transformers import TrainerControl, TrainerState
 
-from elastic.frameworks.hugging_face.patching import patched
+from elastic.frameworks.hugging_face.patching import patched, patched_class
 from elastic.runtime.job import Job
 
 # A restarted script asks for its runs in the same order.
 _run_numbers = itertools.count(1)
-_MLFLOW_TAG = "elastic.run_id"
+_RUN_TAG = "elastic.run_id"
 # The `logging_dir` that transformers 4.57 makes up.
 _DATED_FOLDER = re.compile(r"runs[/\\]\w+\d\d_\d\d-\d\d-\d\d_[^/\\]*$")
 
@@ -58,6 +58,8 @@ class TrackerRuns:
                     stack.enter_context(self._naming_wandb_run())
                 if self._find("MLflowCallback"):
                     stack.enter_context(self._opening_mlflow_run(args))
+                if self._find("ClearMLCallback"):
+                    stack.enter_context(self._continuing_clearml_task())
                 if self._find("TrackioCallback"):
                     stack.enter_context(patched(args, run_name=args.run_name or self._run_name()))
                 for name, value in self._variables_to_resume(state).items():
@@ -98,6 +100,8 @@ class TrackerRuns:
             # Another key would end the experiment that is running.
             if not is_new and importlib.import_module("comet_ml").get_running_experiment() is None:
                 variables["COMET_EXPERIMENT_KEY"] = self._hashed_name(32)
+        if self._find("NeptuneCallback"):
+            variables["NEPTUNE_CUSTOM_RUN_ID"] = self._hashed_name(32)
         # It has one folder, which it empties unless it resumes.
         if self._find("DVCLiveCallback") and (state.global_step > 0 or self._job.generation > 1):
             variables["DVCLIVE_RESUME"] = "true"
@@ -137,6 +141,23 @@ class TrackerRuns:
             settings["resume"] = "allow"
         return patched(wandb, init=functools.partial(wandb.init, **settings))
 
+    def _continuing_clearml_task(self) -> contextlib.AbstractContextManager[None]:
+        """Finds the task by a tag, if the callback starts one. ClearML makes up its id itself."""
+        task_type = importlib.import_module("clearml").Task
+        if task_type.current_task() or not task_type.running_locally():
+            return contextlib.nullcontext()
+        init = task_type.init
+
+        def init_or_continue(**settings: Any) -> Any:
+            tags = [f"{_RUN_TAG}={self._run_name()}"]
+            found = [] if task_type.is_offline() else task_type.query_tasks(tags=tags)
+            # 0 continues it with no offset to the steps. True would add the last one to each.
+            if found:
+                return init(**settings | {"reuse_last_task_id": found[0], "continue_last_task": 0})
+            return init(**settings | {"reuse_last_task_id": False, "tags": tags})
+
+        return patched_class(task_type, init=init_or_continue)
+
     @contextlib.contextmanager
     def _opening_mlflow_run(self, args: Any) -> Iterator[None]:
         """MLflow makes up a run's id itself, so ours is a tag."""
@@ -149,12 +170,12 @@ class TrackerRuns:
             mlflow.set_experiment(experiment)
         name = self._run_name()
         found = mlflow.search_runs(
-            filter_string=f"tags.`{_MLFLOW_TAG}` = '{name}'", max_results=1, output_format="list"
+            filter_string=f"tags.`{_RUN_TAG}` = '{name}'", max_results=1, output_format="list"
         )
         if found:
             mlflow.start_run(run_id=found[0].info.run_id)
         else:
-            mlflow.start_run(run_name=args.run_name, tags={_MLFLOW_TAG: name})
+            mlflow.start_run(run_name=args.run_name, tags={_RUN_TAG: name})
         self._has_mlflow_run = True
         with contextlib.ExitStack() as stack:
             # It takes each parameter once, and some of Trainer's differ with the job's size.

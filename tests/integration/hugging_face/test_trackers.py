@@ -29,6 +29,28 @@ READ_MLFLOW = """
     histories = [client.get_metric_history(run.info.run_id, "loss") for run in runs]
     print(json.dumps([sorted({point.step for point in history}) for history in histories]))
 """
+# Its tasks are files, each named by its id and holding its tags.
+CLEARML = """
+    import pathlib, uuid
+
+    class Task:
+        current_task = is_offline = staticmethod(lambda: None)
+        running_locally = staticmethod(lambda: True)
+
+        @classmethod
+        def query_tasks(cls, tags):
+            files = pathlib.Path().glob("*.task")
+            return [file.stem for file in files if file.read_text() == str(tags)]
+
+        @classmethod
+        def init(cls, task_name, tags=None, reuse_last_task_id=True, continue_last_task=False):
+            if continue_last_task is not False:
+                assert continue_last_task == 0
+                return reuse_last_task_id
+            task_id = uuid.uuid4().hex
+            pathlib.Path(f"{task_id}.task").write_text(str(tags))
+            return task_id
+"""
 # No tracker may reach out of this machine.
 OFFLINE = {
     "WANDB_MODE": "offline",
@@ -80,6 +102,8 @@ def test_weights_and_biases_has_one_id(cluster):
     [
         ("SwanLabCallback", "os.environ['SWANLAB_RUN_ID'] + os.environ['SWANLAB_RESUME']"),
         ("CometCallback", "os.environ['COMET_EXPERIMENT_KEY']"),
+        ("NeptuneCallback", "os.environ['NEPTUNE_CUSTOM_RUN_ID']"),
+        ("ClearMLCallback", "__import__('clearml').Task.init(task_name='Trainer')"),
         ("TrackioCallback", "args.run_name + ''"),
         ("DVCLiveCallback", "os.environ.get('DVCLIVE_RESUME') == (None, 'true')[GENERATION - 1]"),
     ],
@@ -95,6 +119,7 @@ def test_the_other_trackers_are_told_to_go_on_with_one_run(cluster, callback, se
     settings ="""
     script = SCRIPT.replace("\n    settings =", stand_in).replace("[Killer()]", f"[{callback}()]")
     cluster.write("comet_ml.py", "def get_running_experiment(): return None")
+    cluster.write("clearml.py", CLEARML)
 
     cluster.run("--max-restarts", 1, cluster.write("train.py", script), "none", env=HERE)
 
