@@ -174,7 +174,8 @@ def _is_dataset(value: object) -> bool:
 def _is_mutable_sequence(value: Any) -> bool:
     """Leaves out shared memory and mapped files, which loaders' workers may fill at any time."""
     if type(value) is torch.Tensor:
-        return value.ndim > 0 and value.layout == torch.strided and not value.is_shared()
+        is_shared = value.is_shared()  # type: ignore[no-untyped-call]
+        return value.ndim > 0 and value.layout == torch.strided and not is_shared
     if type(value) is np.ndarray:
         return value.ndim > 0 and value.flags.owndata
     return isinstance(value, list)
