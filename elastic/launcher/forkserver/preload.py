@@ -180,7 +180,7 @@ class Preloader:
         generated = tuple(folder for folder in sys.path if folder not in path)
         origins = [_origin(name) for name in sys.modules.keys() - modules]
         for origin in filter(os.path.isabs, origins):
-            if not is_library(origin) and not origin.startswith(generated):
+            if not is_library(origin, path) and not origin.startswith(generated):
                 return f"imports {origin}"
         risky = [n for n in unknown - self._per_worker if not n.startswith(_READ_AFTER_IMPORT)]
         if self._is_standby:

@@ -1,7 +1,11 @@
 """Where a module's code is, and whose it is, found without importing it."""
 
+import contextlib
+import functools
+import glob
 import importlib.machinery
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Sequence
@@ -12,10 +16,23 @@ _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 _OURS = os.path.join(Path(__file__).parents[2], "")
 
 
-def is_library(path: str) -> bool:
-    """Installed code. Anything else, an editable install too, may be edited between restarts."""
-    installed = {"site-packages", "dist-packages"} & set(path.split(os.sep))
-    return bool(installed) or path.startswith((_STANDARD_LIBRARY, _OURS))
+def is_library(file: str, import_path: Sequence[str]) -> bool:
+    """Whether it is installed. Anything else, an editable install too, may be edited any time."""
+    file = os.path.abspath(file)
+    if {"site-packages", "dist-packages"} & set(file.split(os.sep)):
+        return True
+    installed = (path for folder in import_path for path in _installed_in(os.path.abspath(folder)))
+    return os.path.join(file, "").startswith((_STANDARD_LIBRARY, _OURS, *installed))
+
+
+@functools.cache
+def _installed_in(folder: str) -> set[str]:
+    """Lists the packages and modules that `pip install --target`, or the like, has put there."""
+    names = set()
+    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+        with contextlib.suppress(OSError), open(record, "rb") as lines:
+            names |= {re.split(rb"[/,]", line, maxsplit=1)[0] for line in lines}
+    return {os.path.join(folder, os.fsdecode(name), "") for name in names if name}
 
 
 def import_path(first_folder: str) -> list[str]:

@@ -347,6 +347,16 @@ def test_edits_between_restarts_take_effect(cluster):
     assert cluster.wait_for_generation(2).workers[0].ask("seen") == ["newer", 222]
 
 
+def test_a_library_that_pip_has_put_in_another_folder_is_warm(cluster):
+    cluster.write("target/library/__init__.py", "")
+    cluster.write("target/library-1.0.dist-info/RECORD", "library/__init__.py,,")
+    script = cluster.write("train.py", WHAT_IS_WARM.format(["library"]) + "import library")
+
+    assert (
+        cluster.run(script, env={"PYTHONPATH": "target"}).stdout == "[rank0]: warm: ['library']\n"
+    )
+
+
 def test_spawn_starts_a_new_interpreter(cluster):
     script = cluster.write("train.py", WHAT_IS_WARM.format(["numpy"]) + "import numpy")
 

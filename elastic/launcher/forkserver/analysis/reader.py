@@ -4,6 +4,7 @@ import ast
 import importlib
 import os
 import sys
+import time
 import warnings
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -20,7 +21,8 @@ _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _CATCH_MISSING_MODULES = ("ImportError", "ModuleNotFoundError", "Exception")
 _ATTACHED = "elastic.frameworks.hugging_face.preloaded"
 _HAS_LAZY_IMPORTS = sys.version_info >= (3, 15)
-_MOST_FILES = 2_000
+# Of processor time, so that a slow filesystem does not cut the plan short.
+_MOST_SECONDS = 5.0
 _MOST_CALLS = 5_000
 
 
@@ -36,8 +38,16 @@ def plan_imports(command: WorkerCommand, environ: Mapping[str, str]) -> ImportPl
         else:
             reader.read_file(os.path.join(os.getcwd(), command.target), "__main__", "", _Flow())
         return reader.finish()
+    except _TooMuchCodeError as error:
+        planner.apply(Blind("is unread"), str(error), certain=True)
+        caveat = f"there is too much of your own code to read, which stopped in {error}"
+        return replace(planner.finish(reader.sources), caveat=caveat)
     except RecursionError:
         return ImportPlan((), "the script is nested too deeply to read", reader.sources)
+
+
+class _TooMuchCodeError(Exception):
+    """The time for reading has run out, in that file."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,7 @@ class _Reader:
         self._lazy_imports: dict[tuple[str, str], list[tuple[str, tuple[str, ...]]]] = {}
         self._stack: list[ast.AST] = []
         self._calls = 0
+        self._deadline = time.thread_time() + _MOST_SECONDS
         # An import has failed, and the exception is on its way to a handler.
         self._failed = False
 
@@ -75,7 +86,8 @@ class _Reader:
             function, scope = self._functions.popitem()
             self._follow(function.body, scope.inside(function), _Flow(certain=False))
         # Accelerate imports it to deal out any loader. Many projects have a module of that name.
-        if (spec := self._locate("datasets")[0][1]) and spec.origin and is_library(spec.origin):
+        spec = self._locate("datasets")[0][1]
+        if spec and spec.origin and is_library(spec.origin, self._search_path()):
             self._planner.import_later("datasets", (), {"accelerate"})
         return self._planner.finish(self.sources)
 
@@ -92,9 +104,6 @@ class _Reader:
 
     def read_file(self, path: str, name: str, package: str, flow: _Flow) -> None:
         if name in self._modules:
-            return
-        if len(self._modules) >= _MOST_FILES:
-            self._planner.apply(Blind(f"imports over {_MOST_FILES} modules"), "the script", True)
             return
         scope = Scope(path, package, name == "__main__", self._modules, ChainMap())
         scope.names.update(__file__=Data(path), __name__=Data(name))
@@ -113,6 +122,8 @@ class _Reader:
 
     def _follow(self, statements: Sequence[ast.stmt], scope: Scope, flow: _Flow) -> None:
         for statement in statements:
+            if time.thread_time() > self._deadline:
+                raise _TooMuchCodeError(scope.path)
             where = f"{os.path.basename(scope.path)}:{statement.lineno}"
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 self._follow_import(statement, scope, where, flow)
@@ -267,7 +278,8 @@ class _Reader:
                 self._planner.apply(Unknown(f"imports {top} from elsewhere"), where, flow.certain)
             return
         origin = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
-        if spec.origin not in ("built-in", "frozen") and not is_library(origin):
+        is_built_in = spec.origin in ("built-in", "frozen")
+        if not is_built_in and not is_library(origin, self._search_path()):
             submodules = [self._locate(f"{module}.{name}")[-1] for name in names]
             for name, found in levels + submodules:
                 if found is not None and found.origin:
@@ -278,7 +290,10 @@ class _Reader:
             self._planner.import_library(module, names, where, flow.certain, flow.fallback)
 
     def _locate(self, module: str) -> list[tuple[str, ModuleSpec | None]]:
-        return find_levels(module, self._planner.path_front + self._path + self._planner.path_back)
+        return find_levels(module, self._search_path())
+
+    def _search_path(self) -> list[str]:
+        return self._planner.path_front + self._path + self._planner.path_back
 
 
 def _contexts(statement: ast.stmt, scope: Scope) -> set[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from elastic.launcher.config.command import WorkerCommand
+from elastic.launcher.forkserver.analysis import reader
 from elastic.launcher.forkserver.analysis.effects import WarningFilter
 from elastic.launcher.forkserver.analysis.reader import plan_imports
 
@@ -213,6 +214,28 @@ def test_what_transformers_imports_on_first_use_of_a_name_comes_ahead(plan):
 def test_accelerate_brings_datasets_along_unless_that_is_the_users(plan):
     assert modules(plan("import accelerate")) == ["accelerate", "datasets"]
     assert modules(plan("import accelerate", datasets="")) == ["accelerate"]
+
+
+def test_an_installed_distribution_is_a_library_wherever_it_lies(plan, tmp_path):
+    # As `pip install --target .` leaves it, beside an editable install's record.
+    for name, record in {"big": "big/__init__.py,,\nsmall.py,,\n", "mine": "mine.pth,,\n"}.items():
+        (tmp_path / f"{name}-1.0.dist-info").mkdir()
+        (tmp_path / f"{name}-1.0.dist-info" / "RECORD").write_text(record)
+    (tmp_path / "big").mkdir()
+    (tmp_path / "big" / "__init__.py").write_text("unknown()")
+
+    found = plan("import big, small, bigger, mine", small="", bigger="", mine="import library")
+
+    assert modules(found) == ["big", "small", "library"]
+
+
+def test_reading_stops_in_time_and_says_so(plan, monkeypatch):
+    monkeypatch.setattr(reader, "_MOST_SECONDS", 0.3)
+
+    found = plan("import torch, mine, library", mine="print(1)\n" * 50_000)
+
+    assert modules(found) == ["torch"]
+    assert found.caveat.startswith("there is too much of your own code to read")
 
 
 def needs_python(*version):
