@@ -36,7 +36,7 @@ _HEAD = re.compile(rb'"format":"%s","version":(\d{1,9}),"saved":([0-9.]+),' % FO
 
 @dataclass(frozen=True)
 class Index:
-    """All that a checkpoint says of itself. docs/checkpoint-format.md has the JSON."""
+    """All that a checkpoint says of itself. docs/reference/checkpoint-format.md has the JSON."""
 
     # Unix time.
     saved: float
