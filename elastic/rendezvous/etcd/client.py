@@ -1,7 +1,8 @@
 """Calls the little of etcd's v3 API that we need, over any number of endpoints.
 
 It takes only the generated stubs from etcd-sdk-python, whose own client is threaded and does
-not renew tokens.
+not renew tokens. Of the asyncio clients, aetcd has no TLS or failover, and etcd3aio is too young
+to rely on.
 """
 
 import asyncio
