@@ -244,10 +244,11 @@ class ResumableLoops:
     def _adopt_tensors(self, state: object, restored: Restored | None) -> FrozenWeights:
         """Carries on which of a restored state's tensors may be infinite, and which are frozen."""
         context = self._context
-        if restored is None:
+        # The first format's checkpoints do not say which are exempt.
+        if restored is None or restored.progress.exempt is None:
             context.finite_checker.begin(state, context.rank_sync("begin the loop"))
         else:
-            context.finite_checker.exempt = list(restored.progress.exempt or ())
+            context.finite_checker.exempt = list(restored.progress.exempt)
         frozen_weights = FrozenWeights()
         if restored and restored.progress.frozen:
             flat = FlatState(state, context.rank, context.size)

@@ -53,7 +53,7 @@ class FiniteChecker:
         self._executor = SerialExecutor("finite check")
 
     def begin(self, state: object, sync: RankSync) -> None:
-        """Finds the exempt tensors of a state that has not been restored. Every rank calls it."""
+        """Finds the exempt tensors, where no saved state lists them. Every rank calls it."""
         self.exempt = []
         earlier = set(self._ever_watched)
         try:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from elastic.checkpoint.storage import index
+from elastic.checkpoint.storage.filesystem import storage_path
 from tests.support.learning import FOLDER, checkpoints, learner, step_in, steps_done
 
 DATA = Path(__file__).parents[2] / "data"
@@ -28,6 +30,16 @@ for step in job.steps(total, {"model": model, "optimizer": optimizer}):
     optimizer.step()
     optimizer.zero_grad()
     print("loss", loss.item())
+"""
+MASKED = """
+import sys
+import torch
+import elastic
+
+job = elastic.init()
+mask = torch.nn.Parameter(torch.tensor([0.0, -torch.inf]))
+for step in job.steps(int(sys.argv[1]), {"model": torch.nn.ParameterList([mask])}):
+    pass
 """
 
 
@@ -51,3 +63,18 @@ def test_format_2_resumes_with_its_frozen_weights(cluster):
     # The last two of four steps with seed 0.
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", run.stdout)]
     assert losses == pytest.approx([0.1162878, 0.1084351], rel=1e-5)
+
+
+def test_an_infinite_mask_is_allowed_after_a_checkpoint_that_lists_no_exempt_tensors(cluster):
+    script = cluster.write("train.py", MASKED)
+    alone = {"program": [sys.executable], "env": {"ELASTIC_CHECKPOINT_DIR": "saved"}}
+    cluster.run(script, 2, **alone)
+    checkpoint = storage_path(str(cluster.folder / "saved" / "step-000002-gen-1"))
+    # As in `format-1`.
+    saved = index.read_index(checkpoint)
+    del saved.job["exempt"]
+    (checkpoint / index.NAME).replace_with(saved.to_bytes())
+
+    cluster.run(script, 4, **alone)
+
+    assert "step-000004-gen-2" in checkpoints(cluster.folder / "saved")
