@@ -57,7 +57,7 @@ lint: .venv/dev-installed
 
 bench: .venv/examples-installed system-packages paddle-launch
 	$(BIN)/pip install --quiet --editable '.[bench,paddle]'
-	$(BIN)/python benchmarks/everything.py $(ONLY)
+	$(BIN)/python -m benchmarks $(ONLY)
 
 # What the elastic mode of Paddle's launcher needs, apart from our packages, which it would break.
 paddle-launch: .venv/paddle-launch

@@ -1,0 +1,1 @@
+"""The time to save, load and reshard a checkpoint."""

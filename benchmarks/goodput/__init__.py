@@ -1,0 +1,1 @@
+"""The share of training that survives node kills, and what snapshots cost."""

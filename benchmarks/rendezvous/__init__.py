@@ -1,0 +1,1 @@
+"""The time to form a generation of many nodes, and what it costs the coordinator."""
