@@ -51,7 +51,7 @@ def main() -> None:
     markdown.print_machine("torch")
     rows = [
         ("A request to torch's store", f"{store_request() * 1e6:.0f} µs"),
-        ("1 GB from one agent to another", f"{gigabyte_over_tcp():.2f} s"),
+        ("1 GB over TCP", f"{gigabyte_over_tcp():.2f} s"),
     ]
     markdown.print_table("On real sockets", ("", "CPU time of both ends"), rows)
 
