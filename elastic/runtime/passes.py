@@ -18,6 +18,7 @@ from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.loop.step import expert_parameters, loss_fractions
 from elastic.runtime.objective import Objective
 from elastic.runtime.parallel.check.object_state import ObjectState
+from elastic.runtime.review.batch_norms import RunningStatistics
 from elastic.runtime.review.repeats import unreduced
 
 
@@ -111,6 +112,7 @@ class MicroBatchRunner(ModelRunner):
         # Each micro-batch's fraction of the global batch. That of padding is 0.
         self.shares = loss_fractions(grad_sync, loaded, weight or self._objective.weight)
         self._grad_sync = grad_sync
+        self._statistics = RunningStatistics.of_step(self._mesh)
         self._loss_scale = self._scale_of(scaler)
         self._loss_sum = self._float64_zero()
         # Hooks that last for one backward pass.
@@ -130,9 +132,17 @@ class MicroBatchRunner(ModelRunner):
             return total / (self._mesh.sp * self._mesh.tp)
 
     def _run_schedule(self) -> None:
+        self._statistics.begin()
         if self._pipeline:
             self._pipeline.run(self)
-            return
+        else:
+            self._run_in_order()
+        self._statistics.merge(rounds=len(self.loaded))
+        if self._pipeline:
+            for finish in self._pipeline.after_run:
+                finish()
+
+    def _run_in_order(self) -> None:
         for number in range(len(self.loaded)):
             with self._wrapper_sync(number):
                 loss = self.forward(number, self.loss)
@@ -146,7 +156,7 @@ class MicroBatchRunner(ModelRunner):
         if self._review:
             self._review.begin_micro_batch(spec.is_padding)
         batch = self._begin_pass(batch)
-        with self._seeded(seed_on(self._mesh, spec.seed)), self._padding_undone(number):
+        with self._seeded(seed_on(self._mesh, spec.seed)), self._changing_buffers(number):
             return finish(number, self._objective.run(self._model, batch), batch)
 
     def loss(self, number: int, output: Any, batch: Any) -> Tensor:
@@ -178,7 +188,7 @@ class MicroBatchRunner(ModelRunner):
             self._hooks += [parameter.register_hook(self._zeroed) for parameter in trained]
         with (
             # Activation checkpointing runs the forward pass again.
-            self._padding_undone(number),
+            self._changing_buffers(number),
             self._autocast_off(),
             grad_sync.round(is_last=number == len(self.loaded) - 1),
         ):
@@ -189,9 +199,12 @@ class MicroBatchRunner(ModelRunner):
                     self._hooks.pop().remove()
 
     @contextlib.contextmanager
-    def _padding_undone(self, number: int) -> Iterator[None]:
+    def _changing_buffers(self, number: int) -> Iterator[None]:
+        """Records what a pass adds to running statistics, and undoes all that padding changes."""
+        is_padding = self.loaded[number].spec.is_padding
         with contextlib.ExitStack() as stack:
-            if self.loaded[number].spec.is_padding:
+            stack.enter_context(self._statistics.recording(number, is_padding=is_padding))
+            if is_padding:
                 stack.enter_context(self._buffers_restored())
                 if self._review:
                     stack.enter_context(self._review.tables_kept())

@@ -104,6 +104,14 @@ class Loop:
                 program.zero_gradients(self._optimizers)
             self._change_weights()
         self._record.last_weights = self._weights()
+        # Only passes that the job deals out, and that run to their end, are merged.
+        if not draw.has("own_backward", "retry", "retry_on_one_rank"):
+            self._record_statistics()
+
+    def _record_statistics(self) -> None:
+        for name, statistic in self._program.running_statistics():
+            for index, value in enumerate(self._program.local_values(statistic)):
+                self._record.partial[f"{name}[{index}]"] = value
 
     def _weights(self) -> dict[str, list[float]]:
         program = self._program

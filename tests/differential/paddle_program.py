@@ -110,7 +110,7 @@ class PaddleProgram(Program):
             parameter.stop_gradient = True
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
-        """Without running statistics, which depend on the mesh."""
+        """Without running statistics, which all start alike and so are compared by name."""
         named = super().named_parameters()
         return [pair for pair in named if not pair[0].endswith(("._mean", "._variance"))]
 

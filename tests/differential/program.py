@@ -31,6 +31,7 @@ IGNORED = -100
 FROZEN_PART = ("blocks.first.down.bias", "blocks.last.down.weight")
 HOOKED = ("blocks.first.up.bias", "blocks.last.up.weight", "blocks.last.down.bias", "head.bias")
 MARKED = ("blocks.first.up.bias", "blocks.last.up.weight", "head.weight")
+_STATISTICS = (".running_mean", ".running_var", ".num_batches_tracked", "._mean", "._variance")
 _OPTIONAL_LAYERS = (
     *("conv1d", "lstm", "batch_norm", "attention", "branch", "conv2d"),
     *("group_norm", "experts", "gru", "slope", "wrong_across_tokens"),
@@ -80,6 +81,10 @@ class Program(ABC):
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
         return [*self.model.named_parameters(), *self.outside_model.items()]
+
+    def running_statistics(self) -> list[tuple[str, Tensor]]:
+        named = [*self.model.named_buffers(), *self.model.named_parameters()]
+        return [(name, tensor) for name, tensor in named if name.endswith(_STATISTICS)]
 
     def parameters(self, prefix: str | tuple[str, ...] = "") -> list[Tensor]:
         """By name, since a pipeline stage lacks the modules of the others."""

@@ -31,7 +31,7 @@ from transformers import EarlyStoppingCallback, TrainerControl, TrainerState
 from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face import _compat, one_process
 from elastic.frameworks.hugging_face.batches import ElasticBatches
-from elastic.frameworks.hugging_face.buffers import ModelBuffers, NormUpdates
+from elastic.frameworks.hugging_face.buffers import ModelBuffers
 from elastic.frameworks.hugging_face.checkpoint_dirs import (
     STATE_FILE,
     TrainerCheckpointDirs,
@@ -46,6 +46,7 @@ from elastic.frameworks.torch.training import seeds
 from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.job import Job
+from elastic.runtime.review.batch_norms import RunningStatistics
 
 
 class TrainSession:
@@ -54,6 +55,7 @@ class TrainSession:
     _epochs: int
     # Set when the training begins.
     _buffers: ModelBuffers
+    _statistics: RunningStatistics
     _frozen: list[torch.nn.Parameter]
 
     def __init__(self, trainer: Any, job: Job, counters: Counters) -> None:
@@ -75,8 +77,8 @@ class TrainSession:
         # What is left of the current step, and what is running. None is an idle slot.
         self._slots = deque[LoadedMicroBatch | None]()
         self._slot: LoadedMicroBatch | None = None
-        # How each of this rank's micro-batches in the step has changed counters and buffers.
-        self._changes: list[tuple[Changes, NormUpdates]] = []
+        # How each of this rank's micro-batches in the step has changed counters.
+        self._changes: list[Changes] = []
         self._is_epoch_complete = False
         self._is_between_epochs = False
         self._muted_warnings = contextlib.ExitStack()
@@ -157,7 +159,10 @@ class TrainSession:
         self.snapshot = TrainerSnapshot(trainer, self._job)
         self._has_stepped = False
         self._counters.find_variables()
-        self._buffers = ModelBuffers(trainer.model, self._job.world_size)
+        mesh = self._job.mesh
+        self._buffers = ModelBuffers(trainer.model, mesh)
+        self._statistics = mesh.backend.running_statistics(mesh, {"model": trainer.model})
+        self._statistics.begin()
         self._frozen = frozen_in_ddp(trainer.model_wrapped)
         check_optimizer(trainer)
         kept = state_of(trainer, self.snapshot)
@@ -314,13 +319,14 @@ class TrainSession:
             self.as_one_process(),
             patched(self._trainer, current_gradient_accumulation_steps=micro_batches),
             one_process.running_micro_batch(self._trainer),
-            self._buffers.recording() as updates,
+            self._buffers.unchanged(),
+            self._statistics.recording(len(self._changes), is_padding=slot.spec.is_padding),
             self._counters.recording() as changes,
         ):
             # The loop has been shown no samples for a filler, so that it counts none.
             loss = training_step(slot.batch if slot.spec.is_padding else inputs)
         if ranks > 1:
-            self._changes.append((Changes(), {}) if slot.spec.is_padding else (changes, updates))
+            self._changes.append(Changes() if slot.spec.is_padding else changes)
         if not self._slots and ranks > 1:
             self._merge_changes()
             # DDP has taken the mean. A weight on the loss would round bfloat16 by the job's size.
@@ -331,13 +337,13 @@ class TrainSession:
         return loss * (0 if slot.spec.is_padding else ranks)
 
     def _merge_changes(self) -> None:
+        self._statistics.merge(rounds=len(self._changes))
         by_rank = [self._changes] * self._job.world_size
         dist.all_gather_object(by_rank, self._changes)
         self._changes = []
         # Micro-batches are dealt in turn, so one process has them round by round.
         in_order = list(itertools.chain.from_iterable(zip(*by_rank, strict=True)))
-        self._counters.merge([changes for changes, _ in in_order])
-        self._buffers.merge([updates for _, updates in in_order])
+        self._counters.merge(in_order)
 
     @contextlib.contextmanager
     def _weighted_backward(self, *, is_padding: bool) -> Iterator[None]:

@@ -200,7 +200,7 @@ def _var_type(dtype: Any) -> Any:
 LAYERS = {
     **_fields("nn.Layer", "_sub_layers", "_parameters", "_buffers"),
     **_fields("nn.Layer", "_non_persistable_buffer_names_set", "_state_dict_hooks"),
-    **_fields("nn.BatchNorm1D", "_mean", "_variance"),
+    **_fields("nn.BatchNorm1D", "_mean", "_variance", "_momentum"),
     **_fields("nn.Embedding", "_max_norm", "_sparse"),
     **_attributes("base.framework", "EagerParamBase"),
     **_fields("DataParallel", "_layers"),
@@ -255,6 +255,11 @@ def statistics(layer: Any) -> Iterator[tuple[str, Tensor]]:
     for name in _STATISTICS:
         if (kept := layer._parameters.get(name)) is not None and kept.stop_gradient:
             yield name, kept
+
+
+def momentum_of(batch_norm: Any) -> float:
+    """Returns the share of its running statistics that a call keeps."""
+    return float(getattr(batch_norm, "_momentum", 1.0))
 
 
 def is_persistable(layer: Any, buffer_name: str) -> bool:

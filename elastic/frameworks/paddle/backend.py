@@ -12,6 +12,7 @@ from elastic.frameworks.paddle import _compat, devices
 from elastic.frameworks.paddle.distributed import store
 from elastic.frameworks.paddle.distributed.groups import check_backend
 from elastic.frameworks.paddle.optim import plain, step_hooks
+from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.state.export import PaddleStateDicts
 from elastic.frameworks.paddle.training import batches, loaders, passes, step_batches
 from elastic.runtime.loop.updates import note_training
@@ -43,6 +44,7 @@ class PaddleBackend:
     load = staticmethod(batches.load)
     describe_loader = staticmethod(loaders.describe_loader)
     own_pass = staticmethod(step_batches.own_pass)
+    running_statistics = staticmethod(LEAVES.running_statistics)
     prepare_loader = staticmethod(batches.prepare_loader)
     forward_backward = staticmethod(passes.forward_backward)
     evaluator = passes.PaddleEvaluator

@@ -19,6 +19,7 @@ from elastic.frameworks.torch.compile import sharing
 from elastic.frameworks.torch.distributed.groups import check_backend
 from elastic.frameworks.torch.optim import step_hooks
 from elastic.frameworks.torch.parallel import meta_changes
+from elastic.frameworks.torch.review.live_objects import LEAVES
 from elastic.frameworks.torch.state.export import TorchStateDicts
 from elastic.frameworks.torch.training import batches, loaders, passes, step_batches
 from elastic.runtime.backend import LoadedMicroBatch, LossFunction, WeightFunction
@@ -59,6 +60,7 @@ class TorchBackend:
     load = staticmethod(batches.load)
     describe_loader = staticmethod(loaders.describe_loader)
     own_pass = staticmethod(step_batches.own_pass)
+    running_statistics = staticmethod(LEAVES.running_statistics)
     prepare_loader = staticmethod(batches.prepare_loader)
     evaluator = passes.TorchEvaluator
     state_dicts = TorchStateDicts()

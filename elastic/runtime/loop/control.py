@@ -18,6 +18,7 @@ from elastic.runtime.loop.updates import UpdateDetector
 from elastic.runtime.monitor.heartbeat import progress_reporter
 from elastic.runtime.recovery.resume import ResumableLoops
 from elastic.runtime.recovery.tracker import ProgressTracker, StepSettings
+from elastic.runtime.review.batch_norms import RunningStatistics
 from elastic.snapshot.metadata import Finish
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,7 @@ class _Loop:
         tracker = self._tracker
         first = tracker.epoch_start
         unkept = self._watch_unkept()
+        statistics = self._mesh.backend.running_statistics(self._mesh, self.state)
         loop = LoopContext(
             range(tracker.step - first, total),
             save=tracker.save,
@@ -82,7 +84,7 @@ class _Loop:
         with contextlib.closing(progress_reporter().loading(data.steps(loop))) as steps:
             for step in steps:
                 if not loop.is_left_out(step.index):
-                    yield from self._run_step(step)
+                    yield from self._run_step(step, statistics)
                 tracker.step = step.global_index + 1
                 is_last = step.index + 1 == total
                 self._warn_of_unkept(unkept, is_last=is_last)
@@ -90,13 +92,13 @@ class _Loop:
                     return
                 tracker.end_step()
 
-    def _run_step(self, step: Step) -> Generator[Step, None, None]:
+    def _run_step(self, step: Step, statistics: RunningStatistics) -> Generator[Step, None, None]:
         self._updates.reset()
         self._step = step
         is_kept = self._tracker.keeps_state
         with (
             WATCH.in_step(self._mesh, index=step.index, state=self.state, is_kept=is_kept),
-            step_batches.in_step(),
+            step_batches.in_step(statistics),
         ):
             yield step
         self._step = None

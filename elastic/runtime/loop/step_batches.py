@@ -14,6 +14,7 @@ from elastic.errors import TrainingError
 from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.review.batch_norms import RunningStatistics
 
 
 class StepBatches:
@@ -43,14 +44,20 @@ class StepBatches:
 
     def __iter__(self) -> Iterator[Any]:
         passes_before = self._backward_passes
+        statistics = RunningStatistics.of_step(self._mesh)
+        statistics.begin()
         try:
             for index, micro_batch in enumerate(self._micro_batches):
                 self._index = index
                 with (
+                    statistics.recording(index, is_padding=micro_batch.spec.is_padding),
                     host_seeded(micro_batch.spec.seed),
                     self._mesh.backend.own_pass(self._mesh, micro_batch) as batch,
                 ):
                     yield batch
+            # Without a backward pass, this may be the only rank that looks at its batches.
+            if self._backward_passes > passes_before:
+                statistics.merge(rounds=len(self._micro_batches))
         finally:
             self._index = None
             self._was_only_read |= self._backward_passes == passes_before
@@ -120,13 +127,15 @@ class StepBatches:
 
 
 @contextlib.contextmanager
-def in_step() -> Iterator[None]:
+def in_step(statistics: RunningStatistics) -> Iterator[None]:
     """Wraps the script's code for one step, beyond which no backward pass is scaled."""
     StepBatches.current = None
+    RunningStatistics.current = statistics
     try:
         yield
     finally:
         StepBatches.current = None
+        RunningStatistics.current = None
 
 
 def backward_scale() -> contextlib.AbstractContextManager[float]:

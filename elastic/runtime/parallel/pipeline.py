@@ -105,8 +105,6 @@ class Pipeline(ABC):
                 gradient_sends = self._backward(passes, number, in_flight.pop(number))
                 _wait(earlier_sends)
         _wait(gradient_sends)
-        for finish in self.after_run:
-            finish()
 
     def pass_on(self, model: Callable[[], Any], counts: bool) -> Any:
         """Runs forward only, while the other stages work on other micro-batches."""

@@ -19,6 +19,10 @@ from elastic.collectives.group import Tensor
 from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.optim.sharded import ShardedOptimizerBase
+from elastic.runtime.parallel.plan import Module
+from elastic.runtime.recovery.state.contents import StateContents, is_model
+from elastic.runtime.review.batch_norms import BatchNorm, RunningStatistics
+from elastic.runtime.review.operations import TensorOperations
 
 
 class LiveObjects(Protocol):
@@ -34,6 +38,9 @@ class LiveObjects(Protocol):
 
     def start_watching(self, note: Callable[[Any], None]) -> None:
         """Is called once. From then on, it calls `note` with each optimizer that is made."""
+
+    def batch_norms_in(self, model: Module, device: Any) -> Iterable[tuple[str, BatchNorm]]:
+        """Returns the model's norms that keep statistics on that device, each after its path."""
 
     def groups_of(self, optimizer: Any) -> list[Sequence[Tensor]]: ...
 
@@ -85,8 +92,9 @@ Joined = Callable[[dict[Leaf, Tensor]], None]
 class Leaves:
     """One for the process. It keeps nothing alive."""
 
-    def __init__(self, objects: LiveObjects) -> None:
+    def __init__(self, objects: LiveObjects, operations: TensorOperations) -> None:
         self.objects = objects
+        self.operations = operations
         # Whether `forward_backward` is running, for any model.
         self.is_in_passes = False
         self.has_searched = False
@@ -126,6 +134,27 @@ class Leaves:
                 if model.mesh is mesh and not model.wrapper_reduces:
                     stack.enter_context(model.review.of_turn())
             yield
+
+    def running_statistics(self, mesh: JobMesh, state: object) -> RunningStatistics:
+        """Returns what merges the batch norms of the models on the mesh and in a loop's state."""
+
+        @functools.lru_cache(maxsize=1)
+        def find_norms(models_added: int) -> dict[str, BatchNorm]:
+            # One pipeline runs micro-batches in another order than one process, if it recomputes.
+            if mesh.data_size * mesh.pp == 1:
+                return {}
+            models = dict(StateContents(state).objects)
+            for grad_sync in self.models():
+                if grad_sync.mesh is mesh:
+                    models[f"model {grad_sync.review.number}"] = grad_sync.review.model.module()
+            by_module: dict[int, tuple[str, BatchNorm]] = {}
+            for name, model in models.items():
+                if is_model(model):
+                    for path, norm in self.objects.batch_norms_in(model, mesh.backend.device):
+                        by_module.setdefault(id(norm.module), (f"{name}/{path}", norm))
+            return dict(by_module.values())
+
+        return RunningStatistics(mesh, self.operations, lambda: find_norms(self.models_added))
 
     def search(self) -> None:
         """Looks through the whole process, which takes about as long as a garbage collection."""

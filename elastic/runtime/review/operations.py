@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from xxhash import xxh3_64_intdigest
 
 from elastic.collectives.group import Tensor
+from elastic.dtypes import Array
 from elastic.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 
@@ -15,7 +16,15 @@ from elastic.runtime.job_mesh import JobMesh
 class TensorOperations(Protocol):
     """Each works on this rank's part of a tensor, and autograd records none of them."""
 
-    def doubles(self, values: Sequence[float], device: Any) -> Tensor: ...
+    def doubles(self, values: Sequence[float] | Array, device: Any) -> Tensor: ...
+
+    def concatenate(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Returns a copy of all their elements as one float64 vector, without waiting for it."""
+
+    def fill(self, tensors: Sequence[Tensor], values: Array) -> None:
+        """Writes a vector like that of `concatenate` into the tensors' own memory."""
+
+    def to_numpy(self, tensor: Tensor) -> Array: ...
 
     def checksums(self, tensors: Sequence[Tensor]) -> list[int]:
         """Returns a number for each tensor that changes with any of its bits."""

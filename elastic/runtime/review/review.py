@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 from elastic.collectives.group import Tensor
 from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.grad.views import scale
+from elastic.runtime.parallel.plan import Module
 from elastic.runtime.review import embeddings
 from elastic.runtime.review.embeddings import RenormalisedTable
 from elastic.runtime.review.forward_changes import (
@@ -52,6 +53,9 @@ class ReviewedModel(BufferSource, Protocol):
     problem: str | None
     # Whether changes to temporary copies of the weights are looked for by their checksums.
     is_thorough: bool
+
+    def module(self) -> Module | None:
+        """Returns the model itself, unless it has been collected."""
 
     @property
     def names(self) -> Mapping[Tensor, str]:
@@ -96,6 +100,8 @@ class Review:
         mesh = reduction.mesh
         spreads = {parameter: reduction.specs[parameter] for parameter in model.names}
         self.model = model
+        # Counts the models as they are put on a mesh, alike on every rank.
+        self.number = leaves.models_added
         self._mesh = mesh
         self._autograd = reduction.autograd
         self._operations = operations

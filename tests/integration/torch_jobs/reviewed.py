@@ -70,6 +70,7 @@ class Script:
         self.rank = self.job.rank if mesh else 0
         self.global_batch = global_batch
         self.own_backward = own_backward
+        self.own_batches = options.pop("own_batches", False)
         self.options = options
         torch.manual_seed(0)
         self.model = Model(max_norm).double()
@@ -117,11 +118,18 @@ class Script:
         for index, step in enumerate(steps):
             for _ in range(self.calls):
                 if self.job and not self.own_backward:
-                    step.forward_backward(self.model, self.loss, self.weight, scaler=self.scaler)
+                    self.passes(step)
                 else:
                     self._backward(index)
             self._step()
             self.after_step(index)
+
+    def passes(self, step):
+        if not self.own_batches:
+            step.forward_backward(self.model, self.loss, self.weight, scaler=self.scaler)
+            return
+        for batch in step.batches:
+            (self.loss(self.model(batch), batch) / len(step.batches)).backward()
 
     def _backward(self, index):
         samples = WORDS[index * self.global_batch :][: self.global_batch]
@@ -530,6 +538,64 @@ def with_buffers(mesh, kind, **options):
     else:
         script.model.head = nn.Sequential(Counter(), nn.BatchNorm1d(4).double(), script.model.head)
     return script.run()
+
+
+class Norms(nn.Module):
+    """Has every kind of running statistics. Only some micro-batches call the last."""
+
+    def __init__(self, recomputes):
+        super().__init__()
+        self.recomputes = recomputes
+        self.twice = nn.BatchNorm1d(4, momentum=0.3)
+        self.average = nn.BatchNorm1d(4, momentum=None)
+        self.instance = nn.InstanceNorm1d(4, track_running_stats=True)
+        self.rare = nn.BatchNorm1d(4)
+
+    def forward(self, states):
+        if self.recomputes:
+            return checkpoint(self._normalise, states, use_reentrant=False)
+        return self._normalise(states)
+
+    def _normalise(self, states):
+        if states[0, 0, 0] > 0:
+            self.rare(states.detach())
+        return self.instance(self.twice(self.average(self.twice(states) + states) + states))
+
+
+def statistics_of(model):
+    return {name: flat([buffer.double()]) for name, buffer in model.named_buffers()}
+
+
+def with_batch_norms(mesh, recomputes=False, **options):
+    script = Script(mesh, **options)
+    for block in script.model.blocks:
+        block.down = nn.Sequential(block.down, Norms(recomputes).double())
+    return script.run() | statistics_of(script.model)
+
+
+def with_batch_norms_under_ddp(mesh, own_batches):
+    """The loss calls the model again, before which DDP would broadcast its buffers."""
+    torch.manual_seed(0)
+    model = wrapper = nn.Sequential(nn.Embedding(40, 4), nn.BatchNorm1d(4)).double()
+
+    def loss(output, words):
+        return plain_loss(output + wrapper(words.flip(1) // 2), words)
+
+    if not mesh:
+        for batch in WORDS[:18].split(MICRO_BATCH):
+            loss(model(batch), batch)
+        return statistics_of(model)
+    job = job_on(mesh)
+    wrapper = DistributedDataParallel(model)
+    sizes = {"global_batch": 6, "micro_batch": MICRO_BATCH, "shuffle": False}
+    for step in job.steps(3, {"model": model}, dataset=WORDS, **sizes):
+        if own_batches:
+            for batch in step.batches:
+                loss(wrapper(batch), batch).backward()
+        else:
+            step.forward_backward(wrapper, loss)
+        model.zero_grad()
+    return statistics_of(model)
 
 
 def with_counter_read_later(mesh):

@@ -48,9 +48,9 @@ def test_recomputed_activations_have_the_same_dropout(ranks_for):
         assert recomputed == pytest.approx(plain, rel=1e-6)
 
 
-def test_a_filler_changes_no_buffer(ranks_for):
-    assert ranks_for("dp=2").ask("cases.batches_counted('dp=2')") == [[2, True], [1, True]]
-    assert ranks_for("dp=4").ask("cases.batches_counted('dp=4')")[3] == [0, False]
+def test_every_rank_counts_all_micro_batches_and_no_padding(ranks_for):
+    assert ranks_for("dp=2").ask("cases.batches_counted('dp=2')") == [[3, True], [3, True]]
+    assert ranks_for("dp=4").ask("cases.batches_counted('dp=4')")[3] == [3, True]
 
 
 def test_a_stage_keeps_only_the_activations_that_1f1b_needs(ranks_for):

@@ -311,6 +311,27 @@ def test_buffers_that_only_record_are_accepted_and_see_no_repeated_pass(on):
     assert on("dp=2", reviewed.calls_of_counter) == [6, 6]
 
 
+@pytest.mark.parametrize(
+    ("mesh", "options"),
+    [
+        ("dp=2", {}),
+        ("dp=2", {"global_batch": 2}),
+        ("dp=2", {"global_batch": 6, "recomputes": True}),
+        ("dp=2", {"global_batch": 6, "own_batches": True}),
+        ("sharding=2", {"shard_parameters": True}),
+        ("pp=2", {"recomputes": True}),
+        ("dp=2,pp=2", {"global_batch": 10}),
+    ],
+)
+def test_running_statistics_are_those_of_one_process(on, mesh, options):
+    assert_is_one_process(on, mesh, reviewed.with_batch_norms, **options)
+
+
+@pytest.mark.parametrize("own_batches", [False, True])
+def test_ddp_does_not_overwrite_running_statistics(on, own_batches):
+    assert_is_one_process(on, "dp=2", reviewed.with_batch_norms_under_ddp, own_batches=own_batches)
+
+
 def test_a_repeated_pass_leaves_nothing_in_the_scripts_list(on):
     assert_is_one_process(on, "dp=2", reviewed.with_collected_features)
 

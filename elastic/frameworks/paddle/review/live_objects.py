@@ -3,16 +3,18 @@
 import functools
 import gc
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CellType
 from typing import Any
 
 import paddle
-from paddle import Tensor, optimizer
+from paddle import Tensor, nn, optimizer
 
-from elastic.frameworks.paddle import _compat
+from elastic.frameworks.paddle import _compat, devices
 from elastic.frameworks.paddle.optim.state import GIVEN_GROUPS
+from elastic.frameworks.paddle.review import operations
 from elastic.frameworks.paddle.review.backward_end import BACKWARD_END, watch_backward
+from elastic.runtime.review.batch_norms import BatchNorm
 from elastic.runtime.review.leaves import Leaves, instances_among
 
 
@@ -26,6 +28,17 @@ class PaddleObjects:
         # AdamW alone does not call its base's constructor.
         for kind in (optimizer.Optimizer, optimizer.AdamW):
             kind.__init__ = _followed_by(kind.__init__, note)  # type: ignore[method-assign]
+
+    def batch_norms_in(self, model: nn.Layer, device: str) -> Iterator[tuple[str, BatchNorm]]:
+        attributes = _compat.BATCH_STATISTICS
+        for path, layer in model.named_sublayers(include_self=True):
+            mean = dict(_compat.statistics(layer)).get(attributes[0])
+            # SyncBatchNorm's are the same on all ranks already.
+            if mean is None or isinstance(layer, nn.SyncBatchNorm):
+                continue
+            if _compat.has_memory(mean) and devices.device_of(mean) == device:
+                decay = functools.partial(_compat.momentum_of, layer)
+                yield path, BatchNorm(layer, attributes, int(mean.size), decay)
 
     def groups_of(self, optimizer: Any) -> list[Sequence[Tensor]]:
         if GIVEN_GROUPS in vars(optimizer):
@@ -84,4 +97,4 @@ def _followed_by(constructor: Callable[..., None], note: Callable[[Any], None]) 
     return construct
 
 
-LEAVES = Leaves(PaddleObjects())
+LEAVES = Leaves(PaddleObjects(), operations)

@@ -47,6 +47,9 @@ class PaddleModel:
         # The model holds this object, and should go without a garbage collection.
         self._model = weakref.ref(model)
 
+    def module(self) -> nn.Layer | None:
+        return self._model()
+
     def buffers(self) -> dict[str, Tensor]:
         # A review that awaits collection may outlive its model.
         if (model := self._model()) is None:

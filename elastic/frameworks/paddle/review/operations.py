@@ -18,8 +18,22 @@ _EPSILONS = {"bfloat16": 2**-7, "float16": 2**-10, "float32": 2**-23, "float64":
 _EPSILONS |= {"complex64": _EPSILONS["float32"], "complex128": _EPSILONS["float64"]}
 
 
-def doubles(values: Sequence[float], device: str) -> Tensor:
+def doubles(values: Sequence[float] | Array, device: str) -> Tensor:
     return paddle.to_tensor(values, "float64")
+
+
+def concatenate(tensors: Sequence[Tensor]) -> Tensor:
+    with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+        return paddle.concat([tensor.astype("float64").flatten() for tensor in tensors])
+
+
+def fill(tensors: Sequence[Tensor], values: Array) -> None:
+    start = 0
+    for tensor in tensors:
+        part = values[start : start + tensor.size].reshape(tensor.shape)
+        # Through a view, since a backward pass that is still to come may have saved it.
+        write(_compat.alias(tensor), paddle.to_tensor(part).astype(tensor.dtype))
+        start += tensor.size
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
@@ -64,7 +78,7 @@ def write(tensor: Tensor, values: Tensor) -> None:
     if devices.device_of(tensor) == devices.device_of(values):
         arrays.assign(tensor, values)
     else:
-        arrays.upload(_on_host(values), tensor)
+        arrays.upload(to_numpy(values), tensor)
 
 
 def scale(tensor: Tensor, factor: float) -> None:
@@ -90,11 +104,11 @@ def _widened(tensor: Tensor) -> Array:
     host = arrays.on_host(tensor)
     if tensor.dtype in _NARROW:
         host = _compat.strided_alias(host).astype("float32")
-    values = _on_host(host)
+    values = to_numpy(host)
     return values.astype(np.promote_types(values.dtype, np.float32), copy=False)
 
 
-def _on_host(tensor: Tensor) -> Array:
+def to_numpy(tensor: Tensor) -> Array:
     return arrays.to_numpy(arrays.on_host(tensor), arrays.FROM_PADDLE[tensor.dtype])
 
 

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdRef
 
 from elastic.frameworks.torch import _compat
-from elastic.frameworks.torch.review.operations import has_plain_memory
+from elastic.frameworks.torch.review import batch_norms, operations
 from elastic.frameworks.torch.state.tensors import local_of
 from elastic.runtime.review.leaves import Leaves, instances_among
 
@@ -18,6 +18,7 @@ from elastic.runtime.review.leaves import Leaves, instances_among
 class TorchObjects:
     optimizer_type: type = optim.Optimizer
     reference_type: Any = WeakIdRef
+    batch_norms_in = staticmethod(batch_norms.batch_norms_in)
 
     @property
     def wrapper_types(self) -> tuple[type, ...]:
@@ -54,7 +55,7 @@ class TorchObjects:
         return [tensor for tensor in plain if tensor.requires_grad]
 
     def is_plain(self, tensor: Tensor) -> bool:
-        if local_of(tensor) is not tensor or not has_plain_memory(tensor):
+        if local_of(tensor) is not tensor or not operations.has_plain_memory(tensor):
             return False
         is_inexact = tensor.is_floating_point() or tensor.is_complex()
         return is_inexact and tensor.is_leaf and not tensor.is_inference()
@@ -82,4 +83,4 @@ class TorchObjects:
             node.register_hook(lambda *_: self.after_outermost_backward(call))
 
 
-LEAVES = Leaves(TorchObjects())
+LEAVES = Leaves(TorchObjects(), operations)

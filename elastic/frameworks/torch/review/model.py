@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from elastic.frameworks.torch import _compat, data_attribute
 from elastic.frameworks.torch.review import operations
+from elastic.frameworks.torch.review.batch_norms import STATISTICS
 from elastic.frameworks.torch.review.embeddings import TorchTable, renormalises
 from elastic.frameworks.torch.review.gathered import GatheredWatch
 from elastic.frameworks.torch.review.live_objects import LEAVES
@@ -20,7 +21,6 @@ from elastic.runtime.review.embeddings import OTHER_USE
 from elastic.runtime.review.review import Review
 from elastic.runtime.review.spectral_norms import SpectralNorm
 
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _CHANGES_A_COPY = (
     "a forward pass changes {} in place, as an embedding's max_norm does, but under FSDP2 it has "
     "only a temporary copy, so the change is lost. Make it after the optimizer's step, or leave "
@@ -55,13 +55,16 @@ class TorchModel:
                 unit, self.names, is_thorough=self._needs_checksums, report=self._report_copy
             )
 
+    def module(self) -> nn.Module | None:
+        return self._model()
+
     def buffers(self) -> dict[str, Tensor]:
         found = {}
         for path, module in self.named_modules():
             # A subclass with a forward of its own, such as batch renormalisation, may read them.
             is_torchs = type(module).forward.__module__.startswith("torch.nn.modules.")
             for name, buffer in module.named_buffers(path, recurse=False):
-                if not (is_torchs and name.endswith(_STATISTICS)):
+                if not (is_torchs and name.endswith(STATISTICS)):
                     found[name] = buffer
         return found
 

@@ -5,14 +5,33 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from elastic.dtypes import Array
 from elastic.frameworks.torch.state.tensors import local_of
 from elastic.runtime.review.operations import checksum_at
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
-def doubles(values: Sequence[float], device: torch.device) -> Tensor:
+def doubles(values: Sequence[float] | Array, device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=torch.float64, device=device)
+
+
+def concatenate(tensors: Sequence[Tensor]) -> Tensor:
+    parts = [local_of(tensor).detach().reshape(-1) for tensor in tensors]
+    # Beside one float64, `cat` widens all of them.
+    return torch.cat([parts[0].double(), *parts[1:]])
+
+
+def fill(tensors: Sequence[Tensor], values: Array) -> None:
+    targets = list(map(local_of, tensors))
+    if targets:
+        parts = doubles(values, targets[0].device).split([target.numel() for target in targets])
+        for target, part in zip(targets, parts, strict=True):
+            write(target, part.view(target.shape))
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    return tensor.numpy(force=True)
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:

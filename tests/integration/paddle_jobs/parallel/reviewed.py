@@ -49,12 +49,13 @@ def plain_loss(output, words):
 class Script:
     """A training of a few steps, whose parts a case may replace before `run`."""
 
-    def __init__(self, mesh, *, global_batch=8, own_backward=False, max_norm=None, sharded=False):
+    def __init__(self, mesh, *, global_batch=8, own_backward=False, max_norm=None, **options):
         self.job = job_on(mesh) if mesh else None
         self.rank = self.job.rank if mesh else 0
         self.global_batch = global_batch
         self.own_backward = own_backward
-        self.is_sharded = sharded
+        self.is_sharded = options.get("sharded", False)
+        self.own_batches = options.get("own_batches", False)
         self.model = in_doubles(lambda: Model(max_norm))
         self.loss = plain_loss
         self.weight = len
@@ -98,7 +99,7 @@ class Script:
         for index, step in enumerate(steps):
             for _ in range(self.calls):
                 if self.job and not self.own_backward:
-                    step.forward_backward(self.model, self.loss, self.weight)
+                    self.passes(step)
                 else:
                     self._backward(index)
             for tensor in self.outside:
@@ -107,6 +108,13 @@ class Script:
                 optimizer.step()
                 optimizer.clear_grad()
             self.after_step(index)
+
+    def passes(self, step):
+        if not self.own_batches:
+            step.forward_backward(self.model, self.loss, self.weight)
+            return
+        for batch in step.batches:
+            (self.loss(self.model(batch), batch) / len(step.batches)).backward()
 
     def _backward(self, index):
         samples = paddle.to_tensor(WORDS[index * self.global_batch :][: self.global_batch])
@@ -333,9 +341,10 @@ def with_buffers(mesh, kind, **options):
     if kind == "spectral norm":
         in_doubles(lambda: nn.utils.spectral_norm(model.head))
         return script.run()
-    model.head = nn.Sequential(in_doubles(lambda: nn.BatchNorm1D(4)), model.head)
-    found = script.run()
-    return {name: found[name] for name in found if not name.endswith(("_mean", "_variance"))}
+    twice = in_doubles(lambda: nn.BatchNorm1D(4, momentum=0.75))
+    frozen = in_doubles(lambda: nn.BatchNorm1D(4, use_global_stats=True))
+    model.head = nn.Sequential(twice, nn.Tanh(), twice, frozen, model.head)
+    return script.run()
 
 
 def with_collected_features(mesh):
