@@ -1,6 +1,5 @@
 """Finds the variables of a script's loop that a restart would lose."""
 
-import ast
 import dis
 import inspect
 import math
@@ -8,7 +7,6 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Number
-from types import FrameType
 from typing import Any
 
 from elastic.errors import TrainingError
@@ -19,13 +17,12 @@ from elastic.runtime.loop.variable_flow import (
     Source,
     Variable,
     VariableFlow,
+    find_running_loop,
     members_of,
-    parse,
 )
 
 # A number that is this many seconds behind a clock is taken for a timer's start.
 _RECENT = 600.0
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
@@ -34,11 +31,10 @@ def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
     Refuses a lost variable that decides a file, the training or the loop's end, and returns advice
     on the others.
     """
-    frame = _find_script_frame()
-    found = frame and _find_loop(parse(frame.f_code.co_filename), frame.f_lineno)
-    if not (frame and found):
+    found = find_running_loop()
+    if found is None:
         return []
-    loop, afterwards = found
+    frame, loop, afterwards = found
     parts = list(_parts_of(state))
     flow = VariableFlow(frame, set(map(id, parts)))
     flow.run_pass(loop)
@@ -96,38 +92,6 @@ def _refuse_effects(
 
 def _listed(variables: Iterable[Variable]) -> str:
     return listed(sorted({variable.label for variable in variables}))
-
-
-def _find_script_frame() -> FrameType | None:
-    """Passes over our own frames, and generators such as a progress bar's."""
-    frame = inspect.currentframe()
-    while frame:
-        is_ours = frame.f_globals.get("__name__", "").startswith("elastic.")
-        if not is_ours and not frame.f_code.co_flags & inspect.CO_GENERATOR:
-            break
-        frame = frame.f_back
-    return frame
-
-
-def _find_loop(node: ast.AST, line: int) -> tuple[ast.For, list[ast.stmt]] | None:
-    """Returns the loop whose header has that line, and what follows it in its function."""
-    following: list[ast.stmt] = []
-    while not (isinstance(node, ast.For) and line < node.body[0].lineno):
-        if isinstance(node, _SCOPES):
-            following = []
-        places = (
-            (child, block[index + 1 :])
-            for _, block in ast.iter_fields(node)
-            if isinstance(block, list)
-            for index, child in enumerate(block)
-            if isinstance(child, ast.stmt | ast.ExceptHandler)
-            if child.lineno <= line <= (child.end_lineno or 0)
-        )
-        if (found := next(places, None)) is None:
-            return None
-        node, later = found
-        following = later + following
-    return node, following
 
 
 def _parts_of(value: Any) -> Iterator[object]:

@@ -89,7 +89,12 @@ class Step:
         """This rank's micro-batches, for the script's own passes. Its `len()` is of all ranks'."""
         if self._batches is None:
             local_batch = self._require_data("batches")
-            self._batches = StepBatches(self._mesh, local_batch.batches, local_batch.micro_batches)
+            self._batches = StepBatches(
+                self._mesh,
+                local_batch.batches,
+                global_count=local_batch.micro_batches,
+                earlier_steps=self.index - self._loop.indices.start,
+            )
         StepBatches.current = self._batches
         return self._batches
 

@@ -14,7 +14,9 @@ from elastic.errors import TrainingError
 from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.loop.criterion_state import CriterionWatch
 from elastic.runtime.review.batch_norms import RunningStatistics
+from elastic.runtime.review.forward_changes import is_thorough
 
 
 class StepBatches:
@@ -24,9 +26,18 @@ class StepBatches:
     current: "StepBatches | None" = None
 
     def __init__(
-        self, mesh: JobMesh, micro_batches: list[LoadedMicroBatch], global_count: int
+        self,
+        mesh: JobMesh,
+        micro_batches: list[LoadedMicroBatch],
+        *,
+        global_count: int,
+        earlier_steps: int,
     ) -> None:
-        """`global_count` counts all ranks' micro-batches together, without padding."""
+        """`global_count` counts all ranks' micro-batches together, without padding.
+
+        `earlier_steps` counts those that this process has run of the same loop.
+        """
+        self._earlier_steps = earlier_steps
         self._mesh = mesh
         self._micro_batches = micro_batches
         self._global_count = global_count
@@ -46,6 +57,9 @@ class StepBatches:
         passes_before = self._backward_passes
         statistics = RunningStatistics.of_step(self._mesh)
         statistics.begin()
+        criterion = None
+        if self._mesh.data_size > 1 and self._global_count > 1 and is_thorough(self._earlier_steps):
+            criterion = CriterionWatch(is_first_step=self._earlier_steps == 0)
         try:
             for index, micro_batch in enumerate(self._micro_batches):
                 self._index = index
@@ -55,6 +69,8 @@ class StepBatches:
                     self._mesh.backend.own_pass(self._mesh, micro_batch) as batch,
                 ):
                     yield batch
+                if criterion:
+                    criterion.check()
             # Without a backward pass, this may be the only rank that looks at its batches.
             if self._backward_passes > passes_before:
                 statistics.merge(rounds=len(self._micro_batches))

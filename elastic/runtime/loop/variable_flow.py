@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from types import CodeType, FrameType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 MISSING = object()
 _CALL_DEPTH = 3
@@ -71,6 +71,54 @@ class _Scope:
     tests: Origins = _NONE
     jumps: Origins = _NONE
     returned: Origins = _NONE
+
+
+class RunningLoop(NamedTuple):
+    """A `for` statement of the script's that is waiting for an item."""
+
+    frame: FrameType
+    node: ast.For
+    # The statements that follow it in its function.
+    afterwards: list[ast.stmt]
+
+
+def find_script_frame() -> FrameType | None:
+    """Returns the nearest caller that is neither ours nor a generator, as a progress bar is."""
+    frame = inspect.currentframe()
+    while frame:
+        is_ours = frame.f_globals.get("__name__", "").startswith("elastic.")
+        if not is_ours and not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            break
+        frame = frame.f_back
+    return frame
+
+
+def find_running_loop() -> RunningLoop | None:
+    """Returns the script's loop that has called us, or None if it has called `next` itself."""
+    frame = find_script_frame()
+    if frame is None:
+        return None
+    node: ast.AST = parse(frame.f_code.co_filename)
+    afterwards: list[ast.stmt] = []
+    while not (isinstance(node, ast.For) and frame.f_lineno < node.body[0].lineno):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            afterwards = []
+        found = _statement_at(node, frame.f_lineno)
+        if found is None:
+            return None
+        node, later = found
+        afterwards = later + afterwards
+    return RunningLoop(frame, node, afterwards)
+
+
+def _statement_at(parent: ast.AST, line: int) -> tuple[ast.AST, list[ast.stmt]] | None:
+    """Returns the child statement that has that line, and the rest of its block."""
+    for _, block in ast.iter_fields(parent):
+        for index, child in enumerate(block if isinstance(block, list) else ()):
+            is_statement = isinstance(child, ast.stmt | ast.ExceptHandler)
+            if is_statement and child.lineno <= line <= child.end_lineno:
+                return child, block[index + 1 :]
+    return None
 
 
 class VariableFlow:
@@ -311,8 +359,14 @@ class VariableFlow:
         if value is MISSING and isinstance(callee, ast.Attribute):
             value = self._value_of(callee.value)
             method = callee.attr
-        function = inspect.getattr_static(type(value), method, None)
-        return inspect.unwrap(function) if isinstance(function, FunctionType) else None, value
+        return self._method_of(value, method), value
+
+    def _method_of(self, value: object, name: str) -> object:
+        function = inspect.getattr_static(type(value), name, None)
+        return inspect.unwrap(function) if isinstance(function, FunctionType) else None
+
+    def _members_of(self, owner: object) -> Mapping[str, Any]:
+        return members_of(owner)
 
     def _find(self, node: ast.AST | None) -> Variable | None:
         scope = self._scope
@@ -326,7 +380,7 @@ class VariableFlow:
                 return self._variable(id(scope.globals), name, value)
             case ast.Attribute(parent, name):
                 owner = self._value_of(parent)
-                return self._member(node, owner, members_of(owner), name)
+                return self._member(node, owner, self._members_of(owner), name)
             case ast.Subscript(parent, ast.Constant(key)) | ast.Call(
                 ast.Attribute(parent, "get"), [ast.Constant(key), *_]
             ):

@@ -12,8 +12,13 @@ from elastic.collectives.group import Tensor
 from elastic.runtime.review.repeats import BufferSource, numbers_in
 
 # What is trusted is also looked at in so many of the first reviews, and then in one of so many.
-FIRST_THOROUGH_REVIEWS = 3
-THOROUGH_INTERVAL = 50
+_FIRST_THOROUGH_REVIEWS = 3
+_THOROUGH_INTERVAL = 50
+
+
+def is_thorough(earlier_reviews: int) -> bool:
+    """Returns whether the next review also makes the checks that are too slow for every step."""
+    return earlier_reviews < _FIRST_THOROUGH_REVIEWS or earlier_reviews % _THOROUGH_INTERVAL == 0
 
 
 class Checksums(NamedTuple):

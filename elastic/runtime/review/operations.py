@@ -1,8 +1,9 @@
 """What a review needs from a framework, and how ranks tell each other what they have found."""
 
+import contextlib
 import ctypes
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from xxhash import xxh3_64_intdigest
@@ -66,6 +67,17 @@ class TensorOperations(Protocol):
 
     def set_gradient(self, tensor: Tensor, total: Tensor, is_sparse: bool) -> None:
         """Makes a `weighted_sum` the tensor's `grad`."""
+
+
+@contextlib.contextmanager
+def values_kept(
+    mesh: JobMesh, operations: TensorOperations, tensors: Sequence[Tensor]
+) -> Iterator[None]:
+    """Gives the tensors their present values again afterwards."""
+    copies = [operations.copy(tensor, mesh.backend.device) for tensor in tensors]
+    yield
+    for tensor, values in zip(tensors, copies, strict=True):
+        operations.write(tensor, values)
 
 
 def checksum_at(address: int, size: int) -> int:

@@ -18,11 +18,10 @@ from elastic.runtime.parallel.plan import Module
 from elastic.runtime.review import embeddings
 from elastic.runtime.review.embeddings import RenormalisedTable
 from elastic.runtime.review.forward_changes import (
-    FIRST_THOROUGH_REVIEWS,
-    THOROUGH_INTERVAL,
     Checksums,
     ForwardChanges,
     Suspects,
+    is_thorough,
 )
 from elastic.runtime.review.leaves import Leaf, Leaves
 from elastic.runtime.review.loss_state import LossState
@@ -163,7 +162,7 @@ class Review:
 
     def of_loss(self) -> contextlib.AbstractContextManager[None]:
         """Around the loss function, for the first micro-batch."""
-        return self._loss_state.watched() if self._loss_state else contextlib.nullcontext()
+        return self._loss_state.watching() if self._loss_state else contextlib.nullcontext()
 
     def begin_micro_batch(self, is_padding: bool) -> None:
         if self._iterations:
@@ -317,7 +316,7 @@ class Review:
 
     @property
     def _is_thorough(self) -> bool:
-        return self._reviews < FIRST_THOROUGH_REVIEWS or self._reviews % THOROUGH_INTERVAL == 0
+        return is_thorough(self._reviews)
 
     def _checksums(self) -> dict[Tensor, int]:
         parameters = list(self.model.names)

@@ -659,6 +659,44 @@ def with_a_loss_that_keeps_state(mesh, feeds=None, records=False, **options):
     return result
 
 
+def with_a_loss_that_only_keeps(mesh, kind, is_read=True, **options):
+    """Its only state is a growing list, or a maximum that the same samples never move."""
+    script = Script(mesh, **options)
+    bank = []
+    most = {"number": 0.0, "tensor": torch.zeros((), dtype=torch.float64)}
+
+    def with_bank(output, words):
+        scale = 1 + len(bank) if is_read else 1
+        bank.append((output.detach(), words))
+        return plain_loss(output / scale, words)
+
+    def with_maximum(output, words):
+        largest = output.detach().abs().max()
+        most[kind] = max(most[kind], largest.item() if kind == "number" else largest)
+        return plain_loss(output / most[kind] if is_read else output, words)
+
+    script.loss = with_bank if kind == "list" else with_maximum
+    return script.run()
+
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(3, dtype=torch.float64))
+
+    def forward(self, output, words):
+        loss = plain_loss(output - self.centre, words)
+        if self.training:
+            self.centre.lerp_(output.detach().mean((0, 1)), 0.1)
+        return loss
+
+
+def with_a_criterion_in_its_own_loop(mesh, is_updated, **options):
+    script = Script(mesh, own_batches=True, **options)
+    script.loss = Centred().train(is_updated)
+    return script.run()
+
+
 def with_spectral_norms(mesh, twice=False, recomputes=False, **options):
     script = Script(mesh, **options)
     model = script.model

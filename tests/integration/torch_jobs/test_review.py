@@ -275,6 +275,21 @@ def test_a_loss_may_keep_state_that_the_mesh_cannot_affect(on, mesh, options):
     assert_is_one_process(on, mesh, reviewed.with_a_loss_that_keeps_state, **options)
 
 
+@pytest.mark.parametrize("kind", ["list", "number", "tensor"])
+def test_a_loss_may_keep_a_list_or_a_maximum_only_if_it_does_not_read_it(on, kind):
+    script = reviewed.with_a_loss_that_only_keeps
+    assert_refused(on("dp=2", script, kind=kind, global_batch=4), "loss_fn changes")
+    assert_is_one_process(on, "dp=2", script, kind=kind, is_read=False)
+
+
+@pytest.mark.parametrize("global_batch", [4, 8])
+def test_a_criterion_that_changes_in_the_loop_over_step_batches_is_refused(on, global_batch):
+    script = reviewed.with_a_criterion_in_its_own_loop
+    results = on("dp=2", script, is_updated=True, global_batch=global_batch)
+    assert_refused(results, "changes Centred.centre", "between steps")
+    assert_is_one_process(on, "dp=2", script, is_updated=False, global_batch=global_batch)
+
+
 def test_a_loss_may_have_its_own_generator_and_records_no_repeated_call(on):
     records = on("dp=2", reviewed.with_a_loss_that_keeps_state, feeds="noise", records=True)
     assert records == [[6, 6, 6]] * 2

@@ -93,6 +93,22 @@ class ObjectState:
                 if is_readable or value is None or isinstance(value, int | float):
                     yield (number, f"{namespace.path}.{key}"), value
 
+    def assign(self, key: tuple[int, str], value: object) -> None:
+        """Sets a variable that `numbers_and_tensors` has yielded under that key."""
+        number, path = key
+        namespace = self._namespaces[number]
+        entries = namespace.read()
+        names = [name for name in entries if f"{namespace.path}.{name}" == path]
+        namespace.write(entries | dict.fromkeys(names, value))
+
+    def grown(self) -> list[str]:
+        """Returns the paths of the containers and objects that have more entries than they had."""
+        return [
+            namespace.path
+            for namespace in self._namespaces
+            if len(namespace.read()) > len(namespace.before)
+        ]
+
     def replace_new_tensors(self, change: Callable[[str, Tensor], Tensor]) -> None:
         """Calls `change` with the path of each tensor that has been stored since."""
         for namespace in self._namespaces:

@@ -300,14 +300,26 @@ def decaying_after_many_calls(mesh, in_buffer):
     return script.run()
 
 
-def with_a_running_centre(mesh, is_read):
-    script = Script(mesh)
+def with_a_running_centre(mesh, is_read, **options):
+    script = Script(mesh, **options)
     centre = paddle.zeros([3], "float64")
 
     def loss(output, words):
         value = plain_loss(output - centre.clone() if is_read else output, words)
         centre.lerp_(output.detach().mean([0, 1]), 0.125)
         return value
+
+    script.loss = loss
+    return script.run()
+
+
+def with_a_running_maximum(mesh):
+    script = Script(mesh, global_batch=4)
+    most = {"value": paddle.zeros([], "float64")}
+
+    def loss(output, words):
+        most["value"] = paddle.maximum(most["value"], output.detach().abs().max())
+        return plain_loss(output / most["value"], words)
 
     script.loss = loss
     return script.run()

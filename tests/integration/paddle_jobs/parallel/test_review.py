@@ -59,6 +59,7 @@ def assert_refused(results, *words):
         ("dp=2", reviewed.changing_itself, {"change": "clip", "own_backward": True}),
         ("dp=2", reviewed.with_collected_features, {}),
         ("dp=2", reviewed.with_a_running_centre, {"is_read": False}),
+        ("dp=2", reviewed.with_a_running_centre, {"is_read": False, "own_batches": True}),
     ],
 )
 def test_a_script_trains_as_in_one_process(on, mesh, script, options):
@@ -83,6 +84,12 @@ def test_other_models_in_the_process_are_left_alone(on, own_backward):
         (reviewed.updated_by_hand, {}, ["updated it differently"]),
         (reviewed.updated_by_hand, {"own_backward": True}, ["updated it differently"]),
         (reviewed.in_one_ranks_optimizer, {}, ["cannot tell which of their tensors"]),
+        (reviewed.with_a_running_maximum, {}, ["loss_fn changes"]),
+        (
+            reviewed.with_a_running_centre,
+            {"is_read": True, "own_batches": True},
+            ["changes centre"],
+        ),
         (reviewed.table_used_whole, {}, ["words.weight", "also used whole"]),
         (reviewed.changed_on_one_rank, {"factor": 1.001}, ["head.bias", "no longer the same"]),
         (reviewed.with_buffers, {"kind": "feedback"}, ["the buffer head.calls"]),
