@@ -1,5 +1,6 @@
 """Finds the models, optimizers, schedulers and scalers that a loop changes outside its state."""
 
+import ast
 import inspect
 import itertools
 import linecache
@@ -8,14 +9,18 @@ import math
 import re
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from elastic.checkpoint.state.tensors import Frameworks
 from elastic.checkpoint.state.values import PerRank
 from elastic.errors import TrainingError
-from elastic.runtime.recovery.state.contents import is_model
+from elastic.runtime.loop.variable_flow import find_running_loop, parse
+from elastic.runtime.recovery.state.contents import StateContents, is_model
 from elastic.runtime.recovery.state_watch import objects_and_submodules
 
 log = logging.getLogger("elastic")
@@ -27,8 +32,6 @@ _DEPTH = 2
 _DEPTH_IN_STATE = 4
 # A look waits for this many times as long as the last one took.
 _PAUSE_FACTOR = 200
-# How a script fills one model from another.
-_COPIES = re.compile(r"\.(load_state_dict|set_state_dict|copy_|set_value)\(|\.data = ")
 _AVERAGE = re.compile("EMA|Ema|Average")
 
 
@@ -46,6 +49,11 @@ class UnkeptObjects:
         frame = _find_script_frame() if state is not None else None
         found = _script_objects(frame) if frame else {}
         self._filename = frame.f_code.co_filename if frame else ""
+        loop = find_running_loop() if found else None
+        self._loop = loop.node if loop else None
+        self._optimized = (
+            _optimized_ids([state, *(value for _, value in found.values())]) if found else set()
+        )
         for part in objects_and_submodules(state):
             found.pop(id(part), None)
         self._kept = _kept_ids(state) if found else set()
@@ -53,6 +61,11 @@ class UnkeptObjects:
         for key, (name, value) in found.items():
             if key not in self._kept and any(fingerprint := self._fingerprint(value)):
                 self._watched[name] = weakref.ref(value), fingerprint
+        # The last scale of each watched `GradScaler`.
+        self._scales = {
+            name: _scale_of(value) for name, value in found.values() if _is_scaler(value)
+        }
+        self._named: set[str] = set()
         self._next_look = 0.0
 
     def advice(self, *, is_last: bool) -> list[str]:
@@ -65,14 +78,18 @@ class UnkeptObjects:
             value = reference()
             if value is None or (now := self._fingerprint(value)) == first:
                 continue
-            del self._watched[name]
+            # A scaler may become a problem later.
+            if not _is_scaler(value):
+                del self._watched[name]
             problem = (
                 f"the loop changes {name} ({type(value).__name__}), which is not in its state, "
                 "so a restart would reset it. Put it in the state's dict"
             )
             if self._is_progress(name, value, has_new_tensors=now.tensors != first.tensors):
                 raise TrainingError(f"{problem}.")
-            advice.append(problem)
+            if name not in self._named:
+                self._named.add(name)
+                advice.append(problem)
         self._next_look = began + (time.monotonic() - began) * _PAUSE_FACTOR
         return advice
 
@@ -81,12 +98,27 @@ class UnkeptObjects:
         source = "".join(linecache.getlines(self._filename))
         if _AVERAGE.search(type(value).__name__):
             return has_new_tensors
+        if _is_scaler(value):
+            # Scaling is exact, until gradients overflow. A new scaler would then skip more steps.
+            last_scale = self._scales[name]
+            self._scales[name] = _scale_of(value)
+            return self._scales[name] < last_scale
         if is_model(value):
-            return has_new_tensors and not _COPIES.search(source)
+            return has_new_tensors and not self._is_refilled(name, value)
         if hasattr(value, "last_epoch"):
             call = rf"\b{re.escape(name.rpartition('.')[2])}\.step\(\)"
             return hasattr(value, "best") or bool(re.search(call, source))
         return has_new_tensors and hasattr(value, "step")
+
+    def _is_refilled(self, name: str, model: Any) -> bool:
+        """Returns whether the loop may overwrite the model's weights with those of another."""
+        script = parse(self._filename)
+        receivers = set(_overwritten_in(_code_run_by(self._loop or script, script)))
+        if name.rpartition(".")[2] in receivers:
+            return True
+        # A copy under another name, or weight by weight, is hardly of a model that trains itself.
+        is_optimized = any(id(parameter) in self._optimized for parameter in model.parameters())
+        return bool(receivers) and not is_optimized
 
     def _fingerprint(self, value: Any) -> _Fingerprint:
         """Does not call `state_dict`, which may need all ranks."""
@@ -100,6 +132,59 @@ class UnkeptObjects:
         # An optimizer that carries nothing may still hold its rate in a tensor.
         numbers += _samples([tensor for tensor in own if _is_scalar(tensor)])
         return _Fingerprint(numbers, _samples([tensor for tensor in own if not _is_scalar(tensor)]))
+
+
+def _is_scaler(value: object) -> bool:
+    return hasattr(type(value), "unscale_")
+
+
+def _scale_of(scaler: Any) -> float:
+    # One that is disabled saves nothing.
+    return float(np.sum(scaler.state_dict().get("scale", 1.0)))
+
+
+def _optimized_ids(objects: list[object]) -> set[int]:
+    """Returns the ids of the parameters of the optimizers among those objects."""
+    contents = StateContents(None)
+    groups = [
+        group
+        for value in objects_and_submodules(objects)
+        for framework in contents.frameworks
+        for group in framework.groups_of(value)
+    ]
+    return {id(parameter) for group in groups for parameter in group["params"] or ()}
+
+
+def _code_run_by(loop: ast.AST, script: ast.Module) -> list[ast.AST]:
+    """Returns the nodes of the loop, and of the script's functions that it calls, by their names."""
+    functions = defaultdict(list)
+    for node in ast.walk(script):
+        if isinstance(node, ast.FunctionDef):
+            functions[node.name].append(node)
+    nodes = list(ast.walk(loop))
+    for node in nodes:
+        if isinstance(node, ast.Call):
+            for function in functions.pop(_last_name(node.func), ()):
+                nodes.extend(ast.walk(function))
+    return nodes
+
+
+def _overwritten_in(nodes: list[ast.AST]) -> Iterator[str]:
+    """Yields the name of each model or tensor that gets values which do not come from its own."""
+    for node in nodes:
+        match node:
+            case ast.Call(ast.Attribute(target, "load_state_dict" | "set_state_dict"), _):
+                yield _last_name(target)
+            case ast.Call(ast.Attribute(target, "copy_" | "set_value"), [source, *_]) | ast.Assign(
+                [ast.Attribute(target, "data")], source
+            ):
+                name = ast.unparse(target).removesuffix(".data").removesuffix(".detach()")
+                if name not in (ast.unparse(part) for part in ast.walk(source)):
+                    yield name
+
+
+def _last_name(node: ast.expr) -> str:
+    return ast.unparse(node).rpartition(".")[2]
 
 
 def _is_scalar(tensor: Any) -> bool:
