@@ -52,7 +52,7 @@ def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
         if _is_progress(variable, origins, is_ranked=variable in flow.ranked)
     }
     place = f"the loop at {frame.f_code.co_filename}:{loop.lineno}"
-    _refuse_effects(place, carried, flow.effects)
+    _refuse_effects(place, carried, flow)
 
     advice = []
     if carried:
@@ -70,17 +70,16 @@ def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
     return advice
 
 
-def _refuse_effects(
-    place: str, carried: set[Variable], effects: Mapping[Variable | Source, str]
-) -> None:
+def _refuse_effects(place: str, carried: set[Variable], flow: VariableFlow) -> None:
     # A flag usually marks the first pass of a process, which a restart is meant to set again.
     # And what has a state of its own may be assigned anew only to wrap or move it.
     numbers = {
         variable
         for variable in carried
-        if not (isinstance(variable.value, bool) or hasattr(type(variable.value), "state_dict"))
+        if variable in flow.scheduled
+        or not (isinstance(variable.value, bool) or hasattr(type(variable.value), "state_dict"))
     }
-    for origin, effect in effects.items():
+    for origin, effect in flow.effects.items():
         if isinstance(origin, Variable) and origin in numbers:
             raise TrainingError(
                 f"{place} carries {_listed(numbers)} from one pass to the next, outside the state. "

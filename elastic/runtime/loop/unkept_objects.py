@@ -156,7 +156,7 @@ def _optimized_ids(objects: list[object]) -> set[int]:
 
 
 def _code_run_by(loop: ast.AST, script: ast.Module) -> list[ast.AST]:
-    """Returns the nodes of the loop, and of the script's functions that it calls, by their names."""
+    """Returns the nodes of the loop, and of the script's functions that it calls by name."""
     functions = defaultdict(list)
     for node in ast.walk(script):
         if isinstance(node, ast.FunctionDef):

@@ -131,6 +131,8 @@ class VariableFlow:
         # Those whose value from before the pass is read, and those where it is ranked by size.
         self.read: set[Variable | Source] = set()
         self.ranked: set[Variable | Source] = set()
+        # Those that a scheduler's function reads.
+        self.scheduled: set[Variable | Source] = set()
         # For each one that decides a file, the training or the loop's end, the first such place.
         self.effects: dict[Variable | Source, str] = {}
 
@@ -307,6 +309,8 @@ class VariableFlow:
                 self._update(receiver, _NONE)
                 return _NONE
         origins |= self._evaluate(receiver)
+        if owner and method == "step":
+            origins |= self._run_schedule(owner.value)
         if _TRAINS.fullmatch(callee) or _writes_file(node, callee):
             self._note_effect(node, origins)
         if method in ("min", "max"):
@@ -318,14 +322,29 @@ class VariableFlow:
         # A script that counts its draws does so to find its place in the data again.
         return _NONE if callee == "next" else origins
 
+    def _run_schedule(self, scheduler: object) -> Origins:
+        """Returns the origins of what the functions of a `LambdaLR` return."""
+        origins = _NONE
+        for function in _functions_of(scheduler):
+            origins |= (
+                self._run_function(function, MISSING, ast.Call(ast.Name(""), [], [])) or _NONE
+            )
+        self.scheduled |= origins
+        return origins
+
     def _follow(self, node: ast.Call) -> Origins | None:
         """Runs through a function of the script's own. Returns None for any other."""
-        caller = self._scope
         function, instance = self._find_function(node.func)
+        if getattr(function, "__name__", None) == "<lambda>":
+            return None
+        return self._run_function(function, instance, node)
+
+    def _run_function(self, function: object, instance: object, node: ast.Call) -> Origins | None:
+        caller = self._scope
         if not isinstance(function, FunctionType) or caller.depth == _CALL_DEPTH:
             return None
-        definition = _find_definition(function.__code__)
-        if definition is None:
+        body = _find_body(function.__code__)
+        if body is None:
             return None
         code = function.__code__
         scope = _Scope(
@@ -345,7 +364,7 @@ class VariableFlow:
             self.origins[Variable(scope, name, name, MISSING)] = self._evaluate(argument)
         scope.jumps = caller.tests | caller.jumps
         self._scope = scope
-        self.run(definition.body)
+        self.run(body)
         self._scope = caller
         self.origins = {key: value for key, value in self.origins.items() if key.owner is not scope}
         return scope.returned
@@ -432,15 +451,33 @@ def parse(filename: str) -> ast.Module:
 
 
 @functools.cache
-def _find_definition(code: CodeType) -> ast.FunctionDef | None:
+def _find_body(code: CodeType) -> list[ast.stmt] | None:
     if code.co_flags & inspect.CO_GENERATOR or _LIBRARY.search(code.co_filename):
         return None
+    # Several on one line cannot be told apart, so all of them count.
+    lambdas: list[ast.stmt] = []
     for node in ast.walk(parse(code.co_filename)):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
             first = node.decorator_list[0] if node.decorator_list else node
             if first.lineno == code.co_firstlineno:
-                return node
-    return None
+                return node.body
+        elif isinstance(node, ast.Lambda) and (code.co_name, code.co_firstlineno) == (
+            "<lambda>",
+            node.lineno,
+        ):
+            lambdas.append(ast.copy_location(ast.Return(node.body), node))
+    return lambdas or None
+
+
+def _functions_of(scheduler: object) -> list[object]:
+    """Returns the functions of a torch or Paddle scheduler, and of those that it is made of."""
+    members = members_of(scheduler)
+    functions = [*members.get("lr_lambdas", ()), members.get("lr_lambda")]
+    for part in members.get("_schedulers", ()):
+        functions += _functions_of(part)
+    return [
+        function.func if type(function) is functools.partial else function for function in functions
+    ]
 
 
 def _closure_of(function: FunctionType) -> Mapping[str, Any]:

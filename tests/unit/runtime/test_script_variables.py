@@ -167,3 +167,24 @@ def test_a_script_that_loses_nothing_hears_nothing(tmp_path, body):
 def test_a_lost_variable_that_decides_a_file_or_the_training_is_refused(tmp_path, body, name):
     with pytest.raises(TrainingError, match=re.escape(f"would reset {name}")):
         advice_on(body, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("function", "change", "name"),
+    [
+        ("lambda step: factor", "if n == 1: factor = 0.1", "factor"),
+        ("lambda step: 0.1 if is_late else 1", "if n == 1: is_late = True", "is_late"),
+        ("lambda step: stats['best']", "stats['best'] /= 2", "stats['best']"),
+        ("rate", "factor /= 2", "factor"),
+    ],
+)
+@pytest.mark.parametrize("holder", ["lr_lambdas = [{}]", "lr_lambda = {}"], ids=["torch", "paddle"])
+def test_a_lost_variable_that_a_schedule_reads_is_refused(tmp_path, holder, function, change, name):
+    script = (
+        "factor, is_late = 1.0, False\ndef rate(step): return factor / (step + 1)\n"
+        f"scheduler.{holder.format(function)}\n"
+        "for n in steps([scheduler]):\n {}\n scheduler.step()"
+    )
+    with pytest.raises(TrainingError, match=re.escape(f"would reset {name}")):
+        advice_on(script.format(change), tmp_path)
+    assert advice_on(script.format("factor = 1 / (n + 1)"), tmp_path) == ""
