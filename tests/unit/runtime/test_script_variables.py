@@ -187,4 +187,6 @@ def test_a_lost_variable_that_a_schedule_reads_is_refused(tmp_path, holder, func
     )
     with pytest.raises(TrainingError, match=re.escape(f"would reset {name}")):
         advice_on(script.format(change), tmp_path)
-    assert advice_on(script.format("factor = 1 / (n + 1)"), tmp_path) == ""
+    # A file is parsed only once.
+    (tmp_path / "other").mkdir()
+    assert advice_on(script.format("factor = 1 / (n + 1)"), tmp_path / "other") == ""
