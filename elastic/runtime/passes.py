@@ -124,9 +124,9 @@ class MicroBatchRunner(ModelRunner):
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._objective.active())
             if review:
-                stack.enter_context(review.of_passes(self))
-            iterating = review.iterating() if review else contextlib.nullcontext()
-            with self._grad_sync.managed_passes(), iterating:
+                stack.enter_context(review.around_forward_backward(self))
+            reviewed = review.around_micro_batches() if review else contextlib.nullcontext()
+            with self._grad_sync.managed_passes(), reviewed:
                 self._run_schedule()
             total = review.finish_passes(self._loss_sum, self) if review else self._loss_sum
             return total / (self._mesh.sp * self._mesh.tp)
@@ -162,7 +162,7 @@ class MicroBatchRunner(ModelRunner):
     def loss(self, number: int, output: Any, batch: Any) -> Tensor:
         """Returns a micro-batch's loss, scaled so that the reduced gradient is the global one."""
         review = self._review if number == 0 else None
-        with review.of_loss() if review else contextlib.nullcontext():
+        with review.around_loss() if review else contextlib.nullcontext():
             loss = self._objective.loss(output, batch, self.tensor_type)
         loss = self._for_scaling(loss)
         share = self.shares[number]
@@ -214,7 +214,7 @@ class MicroBatchRunner(ModelRunner):
         """Runs the model on the first micro-batch again, and returns the output's tensors."""
         return self._repeat(with_loss=False)
 
-    def rehearse(self) -> list[Tensor]:
+    def repeat_with_loss(self) -> list[Tensor]:
         """Does as `repeat_forward`, and on the last pipeline stage also computes the loss."""
         return self._repeat(with_loss=self._mesh.next_stage is None)
 

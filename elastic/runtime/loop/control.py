@@ -11,9 +11,9 @@ from elastic.runtime.data.source import DataSource
 from elastic.runtime.grad.sync import check_interruptions
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop import step_batches
-from elastic.runtime.loop.script_variables import check_variables
+from elastic.runtime.loop.analysis.script_variables import check_variables
+from elastic.runtime.loop.analysis.unsaved_objects import UnsavedObjects
 from elastic.runtime.loop.step import LoopContext, Step
-from elastic.runtime.loop.unkept_objects import UnkeptObjects
 from elastic.runtime.loop.updates import UpdateDetector
 from elastic.runtime.monitor.heartbeat import progress_reporter
 from elastic.runtime.recovery.resume import ResumableLoops
@@ -54,12 +54,12 @@ class _Loop:
             if self._loops.is_first_start:
                 self._tracker.warn(advice)
 
-    def _watch_unkept(self) -> UnkeptObjects:
+    def _watch_unsaved(self) -> UnsavedObjects:
         is_watching = self._tracker.keeps_state and self._mesh.rank == 0
-        return UnkeptObjects(self.state if is_watching else None)
+        return UnsavedObjects(self.state if is_watching else None)
 
-    def _warn_of_unkept(self, unkept: UnkeptObjects, *, is_last: bool) -> None:
-        for advice in unkept.advice(is_last=is_last):
+    def _warn_of_unsaved(self, unsaved: UnsavedObjects, *, is_last: bool) -> None:
+        for advice in unsaved.advice(is_last=is_last):
             self._tracker.warn(advice)
 
     def _run_steps(
@@ -68,7 +68,7 @@ class _Loop:
         """Yields the steps that are left. The caller keeps the state of the last one."""
         tracker = self._tracker
         first = tracker.epoch_start
-        unkept = self._watch_unkept()
+        unsaved = self._watch_unsaved()
         statistics = self._mesh.backend.running_statistics(self._mesh, self.state)
         loop = LoopContext(
             range(tracker.step - first, total),
@@ -87,7 +87,7 @@ class _Loop:
                     yield from self._run_step(step, statistics)
                 tracker.step = step.global_index + 1
                 is_last = step.index + 1 == total
-                self._warn_of_unkept(unkept, is_last=is_last)
+                self._warn_of_unsaved(unsaved, is_last=is_last)
                 if self._is_stopped or is_last:
                     return
                 tracker.end_step()
@@ -229,13 +229,13 @@ class EpochLoop(_Loop):
         self._step = None
         self._updates.reset()
         self.epoch = epoch
-        unkept = self._watch_unkept()
+        unsaved = self._watch_unsaved()
         try:
             yield epoch
         finally:
             self.epoch = None
         self._reenter()
-        self._warn_of_unkept(unkept, is_last=True)
+        self._warn_of_unsaved(unsaved, is_last=True)
         if not self._has_steps:
             self._tracker.begin(StepSettings(self.state))
 

@@ -14,7 +14,7 @@ from elastic.errors import TrainingError
 from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.loop.criterion_state import CriterionWatch
+from elastic.runtime.loop.analysis.criterion_state import CriterionWatch
 from elastic.runtime.review.batch_norms import RunningStatistics
 from elastic.runtime.review.forward_changes import is_thorough
 

@@ -125,10 +125,10 @@ class RunningStatistics:
         calls = layout.calls_between(values, marks)
         own_calls, added = layout.by_micro_batch(values, calls, marks=marks, rounds=rounds)
         all_calls, merged = self._sum(layout, values[0], own_calls=own_calls, added=added)
-        has_run = all_calls.any(axis=0)
+        has_run = all_calls.sum(axis=0) > 0
         result = np.where(has_run[layout.owners], layout.from_sums(merged), values[0])
         # What only padding has called goes back to where it was.
-        must_write = has_run | calls.any(axis=0)
+        must_write = has_run | (calls.sum(axis=0) > 0)
         tensors = [
             tensor
             for norm, is_written in zip(self._norms, must_write, strict=True)
@@ -210,7 +210,8 @@ class _Layout:
 
     def decay_over(self, calls: Array) -> Array:
         """Returns the share of each element that is left after so many calls of each norm."""
-        return np.power(self._decays, calls[..., self.owners])
+        shares: Array = self._decays ** calls[..., self.owners]
+        return shares
 
     def to_sums(self, values: Array) -> Array:
         return np.where(self._is_average, values * values[self._lasts][self.owners], values)

@@ -1,4 +1,4 @@
-"""Finding what forward passes change in a model, and deciding when that needs a closer look.
+"""Finds what forward passes change in a model, and decides when that needs a closer look.
 
 Every step's changes are found by checksums. A closer look repeats the forward pass several times,
 which is too slow for every step. So once a change has proved harmless, a parameter's needs only one
@@ -22,12 +22,16 @@ def is_thorough(earlier_reviews: int) -> bool:
 
 
 class Checksums(NamedTuple):
+    """A model's checksums at one moment."""
+
     parameters: Mapping[Tensor, int]
     # With the modules' attributes that are numbers.
     buffers: Mapping[str, int]
 
 
 class Suspects(NamedTuple):
+    """The parameters and buffers whose change must be checked by repeating a pass."""
+
     parameters: list[Tensor]
     buffers: list[str]
     # Whether any of the parameters needs the closer look.
@@ -35,10 +39,12 @@ class Suspects(NamedTuple):
 
 
 class ForwardChanges:
+    """Remembers which changes to one model have proved harmless."""
+
     def __init__(self) -> None:
         # Parameters whose change is idempotent, and buffers whose change affects no output.
-        self._constrained: set[Tensor] = set()
-        self._recording: set[str] = set()
+        self._harmless_parameters: set[Tensor] = set()
+        self._harmless_buffers: set[str] = set()
         self._last_buffers: Mapping[str, int] = {}
         self._buffers_set_by_script: set[str] = set()
         self._known_switches: set[int] = set()
@@ -46,6 +52,7 @@ class ForwardChanges:
     def find(
         self, before: Checksums, after: Checksums, *, model: BufferSource, is_thorough: bool
     ) -> Suspects:
+        """Returns what has changed between the two, and is not trusted under these flags."""
         parameters = [
             parameter
             for parameter, checksum in after.parameters.items()
@@ -55,7 +62,8 @@ class ForwardChanges:
         # Such as the flag that turns fake quantization on.
         set_by_script = set(_changed(self._last_buffers, before.buffers))
         newly_set = set_by_script - self._buffers_set_by_script
-        self._buffers_set_by_script |= newly_set if self._last_buffers else set()
+        if self._last_buffers:
+            self._buffers_set_by_script |= newly_set
         self._last_buffers = after.buffers
         if not (parameters or buffers):
             return Suspects([], [])
@@ -71,13 +79,14 @@ class ForwardChanges:
             return Suspects(parameters, buffers, has_untrusted_parameters=bool(parameters))
         return Suspects(
             parameters,
-            [name for name in buffers if name not in self._recording],
-            has_untrusted_parameters=not self._constrained.issuperset(parameters),
+            [name for name in buffers if name not in self._harmless_buffers],
+            has_untrusted_parameters=not self._harmless_parameters.issuperset(parameters),
         )
 
     def trust(self, suspects: Suspects) -> None:
-        self._constrained.update(suspects.parameters)
-        self._recording.update(suspects.buffers)
+        """Notes that these changes have proved harmless."""
+        self._harmless_parameters.update(suspects.parameters)
+        self._harmless_buffers.update(suspects.buffers)
 
 
 def _changed(before: Mapping[str, int], after: Mapping[str, int]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The tensors of this process that could train and belong to no model on the mesh.
+"""Tracks the tensors of this process that could train and belong to no model on the mesh.
 
 Most are none of our business: another model's parameters, or inputs that require a gradient. So
 they only get a hook, which tells whether a backward pass through a model on the mesh reaches them.
@@ -25,7 +25,7 @@ from elastic.runtime.review.batch_norms import BatchNorm, RunningStatistics
 from elastic.runtime.review.operations import TensorOperations
 
 
-class LiveObjects(Protocol):
+class FrameworkObjects(Protocol):
     """A framework's optimizers, wrappers and leaf tensors."""
 
     optimizer_type: type
@@ -36,13 +36,14 @@ class LiveObjects(Protocol):
     def wrapper_types(self) -> tuple[type, ...]:
         """Data-parallel wrappers, which reduce the gradients of their `parameters()` themselves."""
 
-    def start_watching(self, note: Callable[[Any], None]) -> None:
-        """Is called once. From then on, it calls `note` with each optimizer that is made."""
+    def watch_optimizers(self, note: Callable[[Any], None]) -> None:
+        """Calls `note` with each optimizer that is made from now on. It is called once."""
 
     def batch_norms_in(self, model: Module, device: Any) -> Iterable[tuple[str, BatchNorm]]:
         """Returns the model's norms that keep statistics on that device, each after its path."""
 
-    def groups_of(self, optimizer: Any) -> list[Sequence[Tensor]]: ...
+    def groups_of(self, optimizer: Any) -> list[Sequence[Tensor]]:
+        """Returns the tensors of each of its parameter groups."""
 
     def averaged_by(self, wrapper: Any) -> Iterable[Tensor]:
         """Returns the parameters whose gradients that wrapper reduces."""
@@ -51,25 +52,26 @@ class LiveObjects(Protocol):
         """Returns the leaves that require a gradient, given all that the collector tracks."""
 
     def is_plain(self, tensor: Tensor) -> bool:
-        """Whether it is a whole floating-point leaf with values, so that ranks can share it."""
+        """Returns whether it is a whole floating-point leaf with values, which ranks can share."""
 
-    def is_parameter(self, tensor: Tensor) -> bool: ...
+    def is_parameter(self, tensor: Tensor) -> bool:
+        """Returns whether it is of the framework's `Parameter` class."""
 
     def watch_gradient(self, tensor: Tensor, call: Callable[[], None]) -> Callable[[], object]:
-        """Calls whenever backward has added to its `grad`, until what this returns is called."""
+        """Calls `call` whenever backward has added to its `grad`. Returns what stops that."""
 
     def after_outermost_backward(self, call: Callable[[], None]) -> None:
         """Calls at the end of the running backward pass, or of the one that has started it."""
 
 
 @dataclass(frozen=True)
-class Place:
+class OptimizerSlot:
     """Where a tensor is in an optimizer, in terms that are the same on every rank."""
 
     # A hash of the optimizer's class, the shapes of its tensors that are outside the mesh's
     # models, and this one's index among those.
     key: int
-    # Counts the optimizers as they are made. None for one that is older than our watch.
+    # Counts the optimizers as they are made. None for one that is older than the first model.
     age: int | None
     # Whether the optimizer also has parameters of a model on the mesh.
     is_beside_model: bool
@@ -79,60 +81,66 @@ class Place:
 
 @dataclass(eq=False)
 class Leaf:
+    """One such tensor, which it does not keep alive."""
+
     reference: "weakref.ref[Tensor]"
     unwatch: Callable[[], object]
-    place: Place | None = None
+    # None if no optimizer has it.
+    slot: OptimizerSlot | None = None
     # Whether it has been given rank 0's values for good.
     is_synchronized: bool = False
 
 
-Joined = Callable[[dict[Leaf, Tensor]], None]
+SynchronizeHook = Callable[[dict[Leaf, Tensor]], None]
 
 
-class Leaves:
-    """One for the process. It keeps nothing alive."""
+class LeafRegistry:
+    """Knows the process's leaves, optimizers and models on a mesh, and keeps none alive."""
 
-    def __init__(self, objects: LiveObjects, operations: TensorOperations) -> None:
+    def __init__(self, objects: FrameworkObjects, operations: TensorOperations) -> None:
         self.objects = objects
         self.operations = operations
         # Whether `forward_backward` is running, for any model.
         self.is_in_passes = False
         self.has_searched = False
         self.models_added = 0
-        self._models: weakref.WeakKeyDictionary[GradSync, Joined] = weakref.WeakKeyDictionary()
+        self._models: weakref.WeakKeyDictionary[GradSync, SynchronizeHook] = (
+            weakref.WeakKeyDictionary()
+        )
         self._wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._optimizers: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
         self._sharded_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         # Those that have had parameters of a model on the mesh.
         self._models_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._ages = itertools.count()
+        # How many tensors each optimizer had at the last update.
         self._sizes: list[int] = []
         # Both go by the tensor's id, since `==` on tensors compares their values.
         self._leaves: dict[int, Leaf] = {}
         self._reached: set[int] = set()
         self._is_watching = False
 
-    def add_model(self, model: GradSync, on_joined: Joined) -> None:
-        """`on_joined` gets the tensors that the script puts in one optimizer with the model's."""
-        self._models[model] = on_joined
+    def add_model(self, grad_sync: GradSync, synchronize: SynchronizeHook) -> None:
+        """Registers a model. `synchronize` gets the tensors that join it in an optimizer."""
+        self._models[grad_sync] = synchronize
         self.models_added += 1
         if not self._is_watching:
             self._is_watching = True
-            self.objects.start_watching(self._note_optimizer)
-            self._sort(gc.get_objects())
+            self.objects.watch_optimizers(self._on_new_optimizer)
+            self._register_among(gc.get_objects())
         self._update()
 
     def models(self) -> list[GradSync]:
-        """Oldest first."""
+        """Returns the `GradSync` of each model on a mesh, oldest first."""
         return list(self._models)
 
     @contextlib.contextmanager
-    def in_turn(self, mesh: JobMesh) -> Iterator[None]:
-        """Around the script's own passes for one of `step.batches`, which may use any model."""
+    def around_own_pass(self, mesh: JobMesh) -> Iterator[None]:
+        """Wraps the script's code for one micro-batch of `step.batches`, with any model."""
         with contextlib.ExitStack() as stack:
             for model in self.models():
                 if model.mesh is mesh and not model.wrapper_reduces:
-                    stack.enter_context(model.review.of_turn())
+                    stack.enter_context(model.review.around_own_pass())
             yield
 
     def running_statistics(self, mesh: JobMesh, state: object) -> RunningStatistics:
@@ -160,7 +168,7 @@ class Leaves:
         """Looks through the whole process, which takes about as long as a garbage collection."""
         self.has_searched = True
         everything = gc.get_objects()
-        self._sort(everything)
+        self._register_among(everything)
         self._update(self.objects.leaves_among(everything))
 
     def follow_optimizers(self) -> None:
@@ -170,7 +178,7 @@ class Leaves:
 
     def forget_garbage(self) -> None:
         """Drops the optimizers that only await collection, if any could pass for a live one."""
-        keys = [leaf.place.key for leaf in list(self._leaves.values()) if leaf.place]
+        keys = [leaf.slot.key for leaf in list(self._leaves.values()) if leaf.slot]
         if len(set(keys)) < len(keys):
             gc.collect()
             self._update()
@@ -187,9 +195,11 @@ class Leaves:
         return list(found.values())
 
     def in_optimizers(self) -> dict[Leaf, Tensor]:
-        return {leaf: tensor for leaf, tensor in self.all().items() if leaf.place}
+        """Returns the leaves that an optimizer has."""
+        return {leaf: tensor for leaf, tensor in self.all().items() if leaf.slot}
 
     def all(self) -> dict[Leaf, Tensor]:
+        """Returns the leaves that are alive, each with its tensor."""
         return _with_tensors(list(self._leaves.values()))
 
     def take_reached(self) -> dict[Leaf, Tensor]:
@@ -198,7 +208,7 @@ class Leaves:
         self._reached.clear()
         return _with_tensors(reached)
 
-    def _note_optimizer(self, optimizer: Any) -> None:
+    def _on_new_optimizer(self, optimizer: Any) -> None:
         if isinstance(optimizer, ShardedOptimizerBase):
             self._sharded_optimizers.add(optimizer)
             return
@@ -210,15 +220,16 @@ class Leaves:
         held = self._tensors_of(optimizer)
         keys = [id(tensor) for tensor in held if id(tensor) in self._leaves]
         outside = _with_tensors([self._leaves[key] for key in keys])
-        for model, on_joined in list(self._models.items()):
+        for model, synchronize in list(self._models.items()):
             if outside and any(tensor in model.specs for tensor in held):
-                on_joined(outside)
+                synchronize(outside)
                 return
 
     def _tensors_of(self, optimizer: Any) -> list[Tensor]:
         return [tensor for group in self.objects.groups_of(optimizer) for tensor in group]
 
-    def _sort(self, everything: list[Any]) -> None:
+    def _register_among(self, everything: list[Any]) -> None:
+        """Registers the optimizers and wrappers among those objects."""
         wanted = (ShardedOptimizerBase, self.objects.optimizer_type, *self.objects.wrapper_types)
         for found in instances_among(everything, wanted):
             if isinstance(found, ShardedOptimizerBase):
@@ -233,11 +244,12 @@ class Leaves:
         return [sum(map(len, own)) for own in groups]
 
     def _update(self, found: Iterable[Tensor] = ()) -> None:
+        """Adds the `found` tensors, drops what a model or a wrapper reduces, and assigns slots."""
         on_mesh = {id(parameter) for model in self._models for parameter in model.specs}
         wrapped = {id(tensor) for wrapper in self._wrappers for tensor in wrapper.parameters()}
         reduced = on_mesh | wrapped
         for key, leaf in list(self._leaves.items()):
-            leaf.place = None
+            leaf.slot = None
             if key in reduced:
                 leaf.unwatch()
                 del self._leaves[key]
@@ -246,11 +258,11 @@ class Leaves:
                 self._leaf_of(tensor)
         for optimizer, age in list(self._optimizers.items()):
             if not self._steps_slices(optimizer, on_mesh):
-                self._place_tensors_of(optimizer, age, on_mesh=on_mesh, reduced=reduced)
+                self._assign_slots(optimizer, age, on_mesh=on_mesh, reduced=reduced)
         self._sizes = self._optimizer_sizes()
 
     def _steps_slices(self, optimizer: Any, on_mesh: set[int]) -> bool:
-        """Whether a `ShardedOptimizer` has given it this rank's slices of a model's parameters."""
+        """Returns whether a `ShardedOptimizer` has given it shards of a model's parameters."""
         if any(id(tensor) in on_mesh for tensor in self._tensors_of(optimizer)):
             self._models_optimizers.add(optimizer)
             return False
@@ -260,7 +272,7 @@ class Leaves:
         wrappers = self._sharded_optimizers
         return any(optimizer in getattr(wrapper, "optimizers", ()) for wrapper in wrappers)
 
-    def _place_tensors_of(
+    def _assign_slots(
         self, optimizer: Any, age: int | None, *, on_mesh: set[int], reduced: set[int]
     ) -> None:
         held = self._tensors_of(optimizer)
@@ -269,15 +281,15 @@ class Leaves:
         ]
         shapes = [(list(tensor.shape), tensor.dtype) for tensor in outside]
         contents = xxh3_64_intdigest(f"{type(optimizer).__name__} {shapes}".encode())
-        place_at = functools.partial(
-            Place,
+        slot_at = functools.partial(
+            OptimizerSlot,
             age=age,
             is_beside_model=any(id(tensor) in on_mesh for tensor in held),
             is_beside_parameters=any(map(self.objects.is_parameter, held)),
         )
         for index, tensor in enumerate(outside):
             leaf = self._leaf_of(tensor)
-            leaf.place = leaf.place or place_at(key=contents + index)
+            leaf.slot = leaf.slot or slot_at(key=contents + index)
 
     def _leaf_of(self, tensor: Tensor) -> Leaf:
         key = id(tensor)
@@ -299,12 +311,15 @@ class Leaves:
 
 
 def _with_tensors(leaves: list[Leaf]) -> dict[Leaf, Tensor]:
-    """Keeps the tensors alive for as long as the caller works on them."""
+    """Pairs live leaves with their tensors, which stay alive while the caller works on them."""
     return {leaf: tensor for leaf in leaves if (tensor := leaf.reference()) is not None}
 
 
 def instances_among(objects: list[Any], kinds: tuple[type, ...]) -> list[Any]:
-    """Goes by `type`, since `isinstance` would wake lazy modules and fail on dead proxies."""
+    """Returns the objects of those classes.
+
+    It goes by `type`, since `isinstance` would wake lazy modules and fail on dead proxies.
+    """
     types = list(map(type, objects))
     wanted = {kind for kind in set(types) if issubclass(kind, kinds)}
     return list(itertools.compress(objects, map(wanted.__contains__, types)))

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from elastic.collectives.group import Tensor
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel.check.object_state import ObjectState
-from elastic.runtime.review.operations import TensorOperations, gather, values_kept
-from elastic.runtime.review.repeats import Rehearsable
+from elastic.runtime.review.operations import TensorOperations, broadcast_copy, gather, values_kept
+from elastic.runtime.review.repeats import RepeatableWithLoss
 
 # A larger tensor is a dataset.
 _MAX_ELEMENTS = 1 << 26
@@ -46,7 +46,9 @@ class LossState:
 
     _objects: ObjectState
 
-    def __init__(self, mesh: JobMesh, operations: TensorOperations, passes: Rehearsable) -> None:
+    def __init__(
+        self, mesh: JobMesh, operations: TensorOperations, passes: RepeatableWithLoss
+    ) -> None:
         # The paths of the variables and containers that the call has changed.
         self.changed: list[str] = []
         self._mesh = mesh
@@ -129,15 +131,15 @@ class LossState:
                 if forms[0] == "number":
                     trial[path] = digests[source]
                     continue
-                values = self._operations.copy(own[path].value, mesh.backend.device)
-                group.broadcast(values, source)
+                tensor = own[path].value
+                values = broadcast_copy(mesh, self._operations, tensor, group=group, source=source)
                 # Not into the tensor itself, which may be a view of the batch.
-                trial[path] = own[path].value.detach().clone()
+                trial[path] = tensor.detach().clone()
                 self._operations.write(trial[path], values)
         return trials
 
     def _result(self) -> list[int]:
-        return self._operations.checksums(self._passes.rehearse())
+        return self._operations.checksums(self._passes.repeat_with_loss())
 
     def _variables(self) -> dict[_Key, _Variable]:
         variables = {}

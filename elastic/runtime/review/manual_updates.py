@@ -1,4 +1,4 @@
-"""Refusing a tensor outside the model that the script trains with no optimizer.
+"""Refuses a tensor outside the model that the script trains with no optimizer.
 
 Nothing tells which tensors on other ranks are its copies, so its gradient stays this rank's own.
 That is harmless for a teacher that nobody has frozen, or for an input, until the script steps it.
@@ -11,25 +11,27 @@ from typing import NamedTuple
 from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.review.leaves import Leaf, Leaves
-from elastic.runtime.review.operations import TensorOperations, gather
+from elastic.runtime.review.leaves import Leaf, LeafRegistry
+from elastic.runtime.review.operations import gather
 
 # A tensor's shape, and its new checksum.
 Change = tuple[list[int], int]
 
 
-class _Sighting(NamedTuple):
+class _LastSeen(NamedTuple):
     checksum: int
     # Of the model's weights at that time, or None if that is of no interest.
     weights: int | None
 
 
 class ManualUpdates:
-    def __init__(self, mesh: JobMesh, operations: TensorOperations, leaves: Leaves) -> None:
+    """Notices such tensors changing between one gradient and the next."""
+
+    def __init__(self, mesh: JobMesh, leaves: LeafRegistry) -> None:
         self._mesh = mesh
-        self._operations = operations
+        self._operations = leaves.operations
         self._objects = leaves.objects
-        self._seen: weakref.WeakKeyDictionary[Leaf, _Sighting] = weakref.WeakKeyDictionary()
+        self._seen: weakref.WeakKeyDictionary[Leaf, _LastSeen] = weakref.WeakKeyDictionary()
 
     def find(self, reached: Mapping[Leaf, Tensor], weights: int | None) -> list[Change]:
         """Returns the change of each that has been changed since its last gradient.
@@ -44,7 +46,7 @@ class ManualUpdates:
         changed = []
         for (leaf, tensor), checksum in zip(leaves.items(), checksums, strict=True):
             earlier = self._seen.get(leaf)
-            self._seen[leaf] = _Sighting(checksum, weights)
+            self._seen[leaf] = _LastSeen(checksum, weights)
             if earlier is None or earlier.checksum == checksum:
                 continue
             has_stepped = weights is None or weights != earlier.weights

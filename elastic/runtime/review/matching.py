@@ -1,4 +1,4 @@
-"""Deciding which tensors on different ranks are copies of one parameter."""
+"""Decides which tensors on different ranks are copies of one parameter."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,8 +17,10 @@ class Candidate(NamedTuple):
 
 
 class Matches(NamedTuple):
+    """The result of `match`."""
+
     # For each parameter, its index in each rank's candidates.
-    found: list[list[int]]
+    matched: list[list[int]]
     # The rank and index of each candidate that has a gradient, and no sure copy on every rank.
     unmatched: list[tuple[int, int]]
 
@@ -29,22 +31,23 @@ def match(ranks: Sequence[Sequence[Candidate]]) -> Matches:
     for rank, candidates in enumerate(ranks):
         for index, candidate in enumerate(candidates):
             alike[candidate.key][rank][index] = candidate
-    found = [indices for group in alike.values() for indices in _match_alike(group)]
-    matched = {(rank, index) for indices in found for rank, index in enumerate(indices)}
+    matched = [indices for group in alike.values() for indices in _match_alike(group)]
+    with_copies = {(rank, index) for indices in matched for rank, index in enumerate(indices)}
     unmatched = [
         (rank, index)
         for rank, candidates in enumerate(ranks)
         for index, candidate in enumerate(candidates)
-        if candidate.has_gradient and (rank, index) not in matched
+        if candidate.has_gradient and (rank, index) not in with_copies
     ]
-    return Matches(found, unmatched)
+    return Matches(matched, unmatched)
 
 
 def _match_alike(ranks: list[dict[int, Candidate]]) -> list[list[int]]:
     """Tells apart candidates with one key, such as a temperature and that of a second model."""
     if len({len(own) for own in ranks}) == 1:
-        for label in ("age", "checksum"):
-            if (orders := _orders_by(label, ranks)) is not None:
+        for field in ("age", "checksum"):
+            orders = _orders_by(field, ranks)
+            if orders is not None:
                 return [list(indices) for indices in zip(*orders, strict=True)]
     # Some ranks may have more, as when only rank 0 trains a second model.
     chosen = [
@@ -56,14 +59,14 @@ def _match_alike(ranks: list[dict[int, Candidate]]) -> list[list[int]]:
     return []
 
 
-def _orders_by(label: str, ranks: list[dict[int, Candidate]]) -> list[list[int]] | None:
+def _orders_by(field: str, ranks: list[dict[int, Candidate]]) -> list[list[int]] | None:
     """Sorts each rank's indices by that field, or returns None if it does not tell them apart."""
-    labelled = [
-        {getattr(candidate, label): index for index, candidate in own.items()} for own in ranks
+    by_value = [
+        {getattr(candidate, field): index for index, candidate in own.items()} for own in ranks
     ]
-    if any(None in own or len(own) < len(ranks[0]) for own in labelled):
+    if any(None in own or len(own) < len(ranks[0]) for own in by_value):
         return None
     # Ages need only be in the same order, but values identify a tensor only if they are equal.
-    if label == "checksum" and any(own.keys() != labelled[0].keys() for own in labelled):
+    if field == "checksum" and any(own.keys() != by_value[0].keys() for own in by_value):
         return None
-    return [[own[value] for value in sorted(own)] for own in labelled]
+    return [[own[value] for value in sorted(own)] for own in by_value]

@@ -1,4 +1,4 @@
-"""What a review needs from a framework, and how ranks tell each other what they have found."""
+"""Declares what a review needs of a framework's tensors, and exchanges findings between ranks."""
 
 import contextlib
 import ctypes
@@ -8,16 +8,17 @@ from typing import Any, Protocol
 
 from xxhash import xxh3_64_intdigest
 
-from elastic.collectives.group import Tensor
+from elastic.collectives.group import Group, Tensor
 from elastic.dtypes import Array
 from elastic.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 
 
 class TensorOperations(Protocol):
-    """Each works on this rank's part of a tensor, and autograd records none of them."""
+    """A framework's operations. Each works on this rank's shard, unseen by autograd."""
 
-    def doubles(self, values: Sequence[float] | Array, device: Any) -> Tensor: ...
+    def doubles(self, values: Sequence[float] | Array, device: Any) -> Tensor:
+        """Returns a float64 vector on that device."""
 
     def concatenate(self, tensors: Sequence[Tensor]) -> Tensor:
         """Returns a copy of all their elements as one float64 vector, without waiting for it."""
@@ -25,7 +26,8 @@ class TensorOperations(Protocol):
     def fill(self, tensors: Sequence[Tensor], values: Array) -> None:
         """Writes a vector like that of `concatenate` into the tensors' own memory."""
 
-    def to_numpy(self, tensor: Tensor) -> Array: ...
+    def to_numpy(self, tensor: Tensor) -> Array:
+        """Returns its values on the host."""
 
     def checksums(self, tensors: Sequence[Tensor]) -> list[int]:
         """Returns a number for each tensor that changes with any of its bits."""
@@ -48,7 +50,8 @@ class TensorOperations(Protocol):
     def epsilon(self, tensor: Tensor) -> float:
         """Returns the relative rounding error of its dtype, which is 0 for integers."""
 
-    def trains(self, tensor: Tensor) -> bool: ...
+    def trains(self, tensor: Tensor) -> bool:
+        """Returns whether it requires a gradient."""
 
     def has_gradient(self, tensor: Tensor) -> bool: ...
 
@@ -80,6 +83,15 @@ def values_kept(
         operations.write(tensor, values)
 
 
+def broadcast_copy(
+    mesh: JobMesh, operations: TensorOperations, tensor: Tensor, *, group: Group, source: int = 0
+) -> Tensor:
+    """Returns a copy of the tensor with the values that it has on that rank of the group."""
+    values = operations.copy(tensor, mesh.backend.device)
+    group.broadcast(values, source)
+    return values
+
+
 def checksum_at(address: int, size: int) -> int:
     """Hashes `size` bytes of host memory."""
     return xxh3_64_intdigest((ctypes.c_char * size).from_address(address)) if size else 0
@@ -90,9 +102,9 @@ def combined(checksums: Sequence[int]) -> int:
     return xxh3_64_intdigest(repr(checksums).encode()) >> 32
 
 
-def imbalance(checksum: int, place: int, replicas: int) -> float:
+def imbalance(checksum: int, index: int, replicas: int) -> float:
     """Returns this replica's term of a sum that is 0 if all replicas have the same checksum."""
-    return float(checksum * (1 - replicas) if place == 0 else checksum)
+    return float(checksum * (1 - replicas) if index == 0 else checksum)
 
 
 def gather(mesh: JobMesh, operations: TensorOperations, value: object) -> list[Any]:
@@ -100,6 +112,7 @@ def gather(mesh: JobMesh, operations: TensorOperations, value: object) -> list[A
     group = mesh.group()
     device = mesh.backend.device
     text = json.dumps(value).encode()
+    # As float64, which every framework's groups can carry on every device.
     longest = operations.doubles([len(text)], device)
     group.all_reduce(longest, "max")
     padded = list(text.ljust(int(longest[0])))
@@ -110,6 +123,6 @@ def gather(mesh: JobMesh, operations: TensorOperations, value: object) -> list[A
 
 def raise_any(mesh: JobMesh, operations: TensorOperations, problem: str | None) -> None:
     """Raises the lowest rank's problem on every rank, if any has one. Every rank calls it."""
-    for found in gather(mesh, operations, problem):
-        if found is not None:
-            raise TrainingError(found)
+    for ranks_problem in gather(mesh, operations, problem):
+        if ranks_problem is not None:
+            raise TrainingError(ranks_problem)

@@ -1,24 +1,27 @@
-"""Reducing the gradients of parameters outside the model, such as a loss's learned temperature.
+"""Reduces the gradients of parameters outside the model, such as a loss's learned temperature.
 
 A tensor counts as one if an optimizer has it, and a backward pass through the model reaches it.
 """
 
 import contextlib
+import logging
 from collections.abc import Iterator, Mapping, Set
 
 from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.review.leaves import Leaf, Leaves
+from elastic.runtime.review.leaves import Leaf, LeafRegistry
 from elastic.runtime.review.matching import Candidate, Matches, match
 from elastic.runtime.review.operations import (
-    TensorOperations,
+    broadcast_copy,
     combined,
     gather,
     imbalance,
     raise_any,
 )
 from elastic.runtime.review.replicas import align
+
+log = logging.getLogger(__name__)
 
 _OUTSIDE = "a parameter of shape {} that is not the model's "
 _FIX = "make it an attribute of the model before elastic.parallelize."
@@ -39,25 +42,26 @@ _TP_TOLERANCE = 0.05
 
 
 class OutsideParameters:
-    """Those of one model."""
+    """Matches the outside parameters of one model across ranks, and reduces their gradients."""
 
-    def __init__(self, mesh: JobMesh, operations: TensorOperations, leaves: Leaves) -> None:
+    def __init__(self, mesh: JobMesh, leaves: LeafRegistry) -> None:
         self._mesh = mesh
-        self._operations = operations
+        self._operations = leaves.operations
         self._leaves = leaves
         self._device = mesh.backend.device
         # In the same order on every rank. Not weak, since ranks collect garbage at other times.
-        self._shared: dict[Leaf, Tensor] = {}
+        self._matched: dict[Leaf, Tensor] = {}
         # What `grad` held before the passes.
-        self._earlier: dict[Leaf, Tensor] = {}
+        self._earlier_gradients: dict[Leaf, Tensor] = {}
         # This rank's own values, of those that have rank 0's during the first passes.
         self._own_values: dict[Leaf, Tensor] = {}
 
-    def are_known(self, reached: Set[Leaf]) -> bool:
-        return all(leaf in self._shared for leaf in reached)
+    def are_matched(self, reached: Set[Leaf]) -> bool:
+        """Returns whether the other ranks' copies of all of them are known."""
+        return all(leaf in self._matched for leaf in reached)
 
-    def take_first_ranks_values(self, tensors: Mapping[Leaf, Tensor]) -> None:
-        """For those in one optimizer with the model's parameters, which every rank makes.
+    def synchronize(self, tensors: Mapping[Leaf, Tensor]) -> None:
+        """Gives rank 0's values to tensors in one optimizer with the model's, as every rank makes.
 
         A script that calls backward itself has no later point at which all ranks are sure to meet.
         """
@@ -69,84 +73,87 @@ class OutsideParameters:
                 leaf.is_synchronized = True
                 self._broadcast(tensor)
 
-    def borrow_first_ranks_values(self) -> None:
+    def synchronize_for_first_passes(self) -> None:
         """Gives rank 0's values to all that may turn out to be parameters. Every rank calls it.
 
-        Only the passes show which are. `in_passes` gives the others their own values back.
+        Only the passes show which are. The others get their own values back afterwards.
         """
         tensors = self._candidates()
         leaves = list(tensors)
         ranks = self._describe_on_all_ranks(tensors, reached=set())
-        for indices in match(ranks).found:
+        for indices in match(ranks).matched:
             checksums = {own[index].checksum for own, index in zip(ranks, indices, strict=True)}
             if len(checksums) == 1:
                 continue
             leaf = leaves[indices[self._mesh.rank]]
-            assert leaf.place is not None
+            assert leaf.slot is not None
             # One that is stepped together with the model trains with it, even if only later.
-            if not leaf.place.is_beside_model:
+            if not leaf.slot.is_beside_model:
                 self._own_values[leaf] = self._operations.copy(tensors[leaf], self._device)
             self._broadcast(tensors[leaf])
 
     @contextlib.contextmanager
-    def in_passes(self) -> Iterator[None]:
-        """Around `forward_backward`, with its `reduce`."""
+    def around_forward_backward(self) -> Iterator[None]:
+        """Sets earlier gradients aside during `forward_backward`, which includes `reduce`."""
         # What the passes add is summed over stages and data ranks, but what was there is on each.
         for leaf, tensor in self._leaves.all().items():
-            if (gradient := self._operations.take_gradient(tensor)) is not None:
-                self._earlier[leaf] = gradient
+            gradient = self._operations.take_gradient(tensor)
+            if gradient is not None:
+                self._earlier_gradients[leaf] = gradient
         try:
             yield
         finally:
             for leaf, tensor in self._leaves.all().items():
                 self._finish_unreduced(leaf, tensor)
-            self._earlier.clear()
+            self._earlier_gradients.clear()
             while self._own_values:
                 leaf, values = self._own_values.popitem()
-                if (tensor := leaf.reference()) is not None and leaf not in self._shared:
+                if (tensor := leaf.reference()) is not None and leaf not in self._matched:
                     self._operations.write(tensor, values)
 
-    def admit(self, reached: Set[Leaf]) -> None:
+    def match_new(self, reached: Set[Leaf]) -> None:
         """Finds all ranks' copies of those that are reached for the first time on any rank."""
         tensors = self._candidates()
         leaves = list(tensors)
         ranks = self._describe_on_all_ranks(tensors, reached)
         matches = match(ranks)
         self._refuse_unmatched(matches, list(tensors.values()))
-        admitted = [
+        matched = [
             leaves[indices[self._mesh.rank]]
-            for indices in matches.found
+            for indices in matches.matched
             if any(own[index].has_gradient for own, index in zip(ranks, indices, strict=True))
         ]
+        log.debug("reducing the gradients of %d more parameters outside the model", len(matched))
         if self._mesh.tp > 1:
-            self._check_are_whole_under_tp([tensors[leaf] for leaf in admitted])
-        self._shared |= {leaf: tensors[leaf] for leaf in admitted}
+            self._check_are_whole_under_tp([tensors[leaf] for leaf in matched])
+        self._matched |= {leaf: tensors[leaf] for leaf in matched}
 
     def reduce(self, reached: Set[Leaf]) -> None:
         """Leaves one process's gradient in each that any rank has reached. Every rank calls it."""
         group = self._mesh.group()
-        tensors = list(self._shared.values())
+        tensors = list(self._matched.values())
         checksums = self._operations.checksums(tensors)
+        # Three numbers for each parameter.
         flags: list[float] = []
-        for (leaf, tensor), checksum in zip(self._shared.items(), checksums, strict=True):
+        for (leaf, tensor), checksum in zip(self._matched.items(), checksums, strict=True):
             flags.append(leaf in reached)
             flags.append(self._operations.has_sparse_gradient(tensor))
             flags.append(imbalance(combined([checksum]), group.rank, group.size))
         sums = self._operations.doubles(flags, self._device)
         group.all_reduce(sums)
         totals = sums.tolist()
-        is_used = dict(zip(self._shared, totals[0::3], strict=True))
-        is_sparse = dict(zip(self._shared, totals[1::3], strict=True))
-        differs = dict(zip(self._shared, totals[2::3], strict=True))
-        used = {leaf: tensor for leaf, tensor in self._shared.items() if is_used[leaf]}
+        is_used = dict(zip(self._matched, totals[0::3], strict=True))
+        is_sparse = dict(zip(self._matched, totals[1::3], strict=True))
+        differs = dict(zip(self._matched, totals[2::3], strict=True))
+        used = {leaf: tensor for leaf, tensor in self._matched.items() if is_used[leaf]}
         self._reconcile([tensor for leaf, tensor in used.items() if differs[leaf]])
         self._sum_gradients(used, is_sparse)
 
     def _finish_unreduced(self, leaf: Leaf, tensor: Tensor) -> None:
         """Gives back what `grad` held before the passes, unless `reduce` has included that."""
         operations = self._operations
-        earlier = self._earlier.get(leaf)
-        is_reduced = leaf in self._shared and earlier is None
+        earlier = self._earlier_gradients.get(leaf)
+        is_reduced = leaf in self._matched and earlier is None
         if is_reduced or not operations.has_gradient(tensor):
             if earlier is not None:
                 operations.restore_gradient(tensor, earlier)
@@ -170,10 +177,11 @@ class OutsideParameters:
         works = []
         for leaf, tensor in used.items():
             terms = []
-            if (gradient := self._operations.take_gradient(tensor)) is not None:
+            gradient = self._operations.take_gradient(tensor)
+            if gradient is not None:
                 terms.append((gradient, self._mesh.pp * self._mesh.gradient_factor / world_size))
-            if leaf in self._earlier:
-                terms.append((self._earlier.pop(leaf), 1 / world_size))
+            if leaf in self._earlier_gradients:
+                terms.append((self._earlier_gradients.pop(leaf), 1 / world_size))
             totals[leaf] = self._operations.weighted_sum(tensor, terms, self._device)
             works.append(self._mesh.group().all_reduce(totals[leaf], blocking=False))
         for work in works:
@@ -182,22 +190,22 @@ class OutsideParameters:
             self._operations.set_gradient(tensor, totals[leaf], bool(is_sparse[leaf]))
 
     def _broadcast(self, tensor: Tensor) -> None:
-        values = self._operations.copy(tensor, self._device)
-        self._mesh.group().broadcast(values, 0)
+        values = broadcast_copy(self._mesh, self._operations, tensor, group=self._mesh.group())
         self._operations.write(tensor, values)
 
     def _reconcile(self, unequal: list[Tensor]) -> None:
         problem = None
         for tensor in unequal:
-            if not align(self._mesh, self._operations, self._mesh.group(), tensor):
+            if not align(self._mesh, self._operations, tensor, group=self._mesh.group()):
                 problem = problem or _DIFFERS.format(list(tensor.shape))
         if unequal:
             raise_any(self._mesh, self._operations, problem)
 
     def _candidates(self) -> dict[Leaf, Tensor]:
+        """Returns the tensors in optimizers that have not been matched yet."""
         self._leaves.forget_garbage()
         tensors = self._leaves.in_optimizers()
-        return {leaf: tensor for leaf, tensor in tensors.items() if leaf not in self._shared}
+        return {leaf: tensor for leaf, tensor in tensors.items() if leaf not in self._matched}
 
     def _describe_on_all_ranks(
         self, tensors: Mapping[Leaf, Tensor], reached: Set[Leaf]
@@ -205,8 +213,8 @@ class OutsideParameters:
         checksums = self._operations.checksums(list(tensors.values()))
         own = []
         for leaf, checksum in zip(tensors, checksums, strict=True):
-            assert leaf.place is not None
-            own.append(Candidate(leaf.place.key, leaf.place.age, checksum, leaf in reached))
+            assert leaf.slot is not None
+            own.append(Candidate(leaf.slot.key, leaf.slot.age, checksum, leaf in reached))
         ranks = gather(self._mesh, self._operations, own)
         return [[Candidate(*fields) for fields in candidates] for candidates in ranks]
 
@@ -218,17 +226,16 @@ class OutsideParameters:
             raise TrainingError(_UNMATCHED.format(shapes[rank]))
 
     def _check_are_whole_under_tp(self, tensors: list[Tensor]) -> None:
+        """Refuses a tensor whose gradient differs between the ranks of tp."""
         operations = self._operations
         problem = None
         for tensor in tensors:
-            terms = []
-            if (gradient := operations.take_gradient(tensor)) is not None:
-                terms.append((gradient, 1.0))
+            gradient = operations.take_gradient(tensor)
+            terms = [] if gradient is None else [(gradient, 1.0)]
             own = operations.weighted_sum(tensor, terms, self._device)
             if gradient is not None:
                 operations.restore_gradient(tensor, gradient)
-            first = operations.copy(own, self._device)
-            self._mesh.group("tp").broadcast(first, 0)
+            first = broadcast_copy(self._mesh, operations, own, group=self._mesh.group("tp"))
             if operations.distance(own, first) > _TP_TOLERANCE * operations.magnitude(first):
                 problem = problem or _PARTIAL.format(list(tensor.shape))
         raise_any(self._mesh, operations, problem)

@@ -1,4 +1,4 @@
-"""Repeating a forward pass, to see whether it depends on the passes before it.
+"""Repeats a forward pass, to see whether it depends on the passes before it.
 
 One process runs a step's micro-batches one after another, and ranks run them side by side. The
 results agree only if what a forward pass changes in the model makes no difference to the next.
@@ -17,18 +17,18 @@ from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.parallel.plan import Module
-from elastic.runtime.review.operations import TensorOperations, gather
+from elastic.runtime.review.operations import TensorOperations, broadcast_copy, gather
 from elastic.runtime.review.replicas import rounding_error
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 # A constraint with an epsilon, such as w / (norm + 1e-4), moves a weight a little more each time.
 # It counts as settled if each move is at most this share of the one before.
 _SETTLING = 0.01
 # The factor by which weights are moved off their constraints, and the share of an output by which
 # that must change it, to be more than the effect of such an epsilon.
-_DISTURBANCE = 1.25
-_LEAST_EFFECT = 1e-3
+_PERTURBATION = 1.25
+_MIN_EFFECT = 1e-3
 # To which counters are put forward: past any warm-up, a multiple of the usual periods, and exact
 # in float32.
 _LATE_COUNT = 1024 * 15_000
@@ -60,29 +60,33 @@ class Repeatable(Protocol):
         """Runs the model on it with the same random numbers, and returns the output's tensors."""
 
     def buffers_kept(self) -> AbstractContextManager[None]:
-        """Afterwards the model's buffers are as they were."""
+        """Gives the model its present buffers again afterwards."""
 
 
-class Rehearsable(Repeatable, Protocol):
-    def rehearse(self) -> list[Tensor]:
-        """As `repeat_forward`, and on the last stage the loss function. Returns the loss too."""
+class RepeatableWithLoss(Repeatable, Protocol):
+    """The first micro-batch of a `forward_backward`, which also knows the loss function."""
+
+    def repeat_with_loss(self) -> list[Tensor]:
+        """Does as `repeat_forward`, and on the last stage also returns the loss."""
 
     def loss_objects(self) -> ObjectState:
         """Returns what the loss function can reach, with no copies of its values."""
 
     def generators_kept(self) -> AbstractContextManager[None]:
-        """Afterwards the script's own random generators are as they were."""
+        """Rewinds the script's own random generators afterwards."""
 
 
 class BufferSource(Protocol):
+    """A model's buffers and modules."""
+
     def buffers(self) -> Mapping[str, Tensor]:
-        """Returns them by name, less the statistics of the framework's own normalisations."""
+        """Returns the buffers by name, less the statistics of the framework's own norms."""
 
     def named_modules(self) -> Iterable[tuple[str, Module]]: ...
 
 
-class Repeats:
-    """Each check returns this rank's problem, or None, and leaves the model as it found it."""
+class RepeatChecks:
+    """Checks that each return this rank's problem, or None, and leave the model as it was."""
 
     def __init__(
         self,
@@ -100,8 +104,8 @@ class Repeats:
         self._device = mesh.backend.device
         self._saved = self._copies()
 
-    def are_settled(self) -> bool:
-        """Whether one more pass leaves the changed parameters as they are, on all ranks."""
+    def repeat_once(self) -> bool:
+        """Returns whether one more pass leaves the changed parameters as they are, on all ranks."""
         operations = self._operations
         with self._passes.buffers_kept():
             self._passes.repeat_forward()
@@ -117,7 +121,7 @@ class Repeats:
         operations = self._operations
         # The passes have met the constraints already. This breaks them, as a step would.
         for parameter in filter(operations.epsilon, self._changed):
-            operations.scale(parameter, _DISTURBANCE)
+            operations.scale(parameter, _PERTURBATION)
         values = []
         outputs = []
         with self._passes.buffers_kept():
@@ -135,17 +139,17 @@ class Repeats:
                 return _KEEPS_CHANGING.format(name)
             if first_move:
                 moved.append(name)
-        if moved and self._mesh.data_size > 1 and self._is_first_apart(*outputs):
+        if moved and self._mesh.data_size > 1 and self._first_differs(*outputs):
             return _CHANGES_LATE.format(moved[0])
         return None
 
-    def _is_first_apart(self, *outputs: list[Tensor]) -> bool:
-        """Whether the first of three outputs is far from the other two, which agree."""
+    def _first_differs(self, *outputs: list[Tensor]) -> bool:
+        """Returns whether the first of three outputs is far from the other two, which agree."""
         operations = self._operations
         for first, second, third in zip(*outputs, strict=False):
             if operations.epsilon(first) and first.shape == second.shape == third.shape:
                 noise = operations.distance(second, third) / _SETTLING
-                least = _LEAST_EFFECT * operations.magnitude(second)
+                least = _MIN_EFFECT * operations.magnitude(second)
                 rounding = rounding_error(operations, second)
                 if operations.distance(first, second) > max(noise, least, rounding):
                     return True
@@ -158,10 +162,10 @@ class Repeats:
 
         `weights` returns the checksum of each parameter.
         """
-        before = record_checksums(self._mesh, self._operations, model)
+        before = state_checksums(self._mesh, self._operations, model)
         with self._passes.buffers_kept():
             first = self._output()
-            after = record_checksums(self._mesh, self._operations, model)
+            after = state_checksums(self._mesh, self._operations, model)
             moved = [name for name in after if after[name] != before.get(name)]
             first_counts = _scalars(model, moved)
             second = self._output()
@@ -170,7 +174,7 @@ class Repeats:
             control = self._output()
         # A running maximum does not move for the same samples, but each rank has its own.
         with self._passes.buffers_kept():
-            replaced = self._take_first_ranks_buffers(model)
+            replaced = self._load_first_ranks_buffers(model)
             borrowed = self._output()
         counters = _counters(first_counts, second_counts)
         earlier_weights = weights()
@@ -201,7 +205,8 @@ class Repeats:
             try:
                 return [self._output(), self._output()]
             except Exception as error:
-                # It may be an index. Another stage, though, would wait for this pass.
+                # Anything that the script's model raises: the counter may be an index.
+                # Another stage, though, would wait for this pass.
                 if mesh.pp > 1:
                     problem = _COUNTS_CALLS.format(" and ".join(counters), f"they raise {error!r}")
                     raise TrainingError(problem) from error
@@ -210,17 +215,18 @@ class Repeats:
                 return []
 
     def _set_scalar(self, model: BufferSource, name: str, value: int) -> None:
-        if (buffer := model.buffers().get(name)) is not None:
+        buffer = model.buffers().get(name)
+        if buffer is not None:
             zero = self._operations.copy(buffer, self._device) * 0
             self._operations.write(buffer, zero + value)
         else:
             path, _, attribute = name.rpartition(".")
             vars(dict(model.named_modules())[path])[attribute] = value
 
-    def _take_first_ranks_buffers(self, model: BufferSource) -> list[str]:
+    def _load_first_ranks_buffers(self, model: BufferSource) -> list[str]:
         """Overwrites those that differ on ranks with other tokens, and names this rank's."""
         buffers = model.buffers()
-        checksums = buffer_checksums(self._operations, model)
+        checksums = _buffer_checksums(self._operations, model)
         forms = {name: f"{buffer.dtype} {list(buffer.shape)}" for name, buffer in buffers.items()}
         group = self._mesh.group("dp", "sharding", "sp")
         everyone = gather(self._mesh, self._operations, [forms, checksums])
@@ -232,14 +238,14 @@ class Repeats:
             if any(theirs.get(name) != forms[name] for theirs in all_forms):
                 continue
             if any(theirs[name] != checksums[name] for theirs in all_checksums):
-                values = self._operations.copy(buffers[name], self._device)
-                group.broadcast(values, 0)
+                values = broadcast_copy(self._mesh, self._operations, buffers[name], group=group)
                 self._operations.write(buffers[name], values)
             if all_checksums[0][name] != checksums[name]:
                 replaced.append(name)
         return replaced
 
     def _output(self) -> list[int]:
+        """Repeats the pass, and returns the checksums of its output."""
         checksums = self._operations.checksums(self._passes.repeat_forward())
         self._restore()
         return checksums
@@ -254,24 +260,25 @@ class Repeats:
 
 
 @contextlib.contextmanager
-def unreduced(reduction: GradSync) -> Iterator[None]:
-    """Around a repeated forward pass, so that a gradient taken inside it starts no reduction."""
-    reduction.in_passes = True
+def unreduced(grad_sync: GradSync) -> Iterator[None]:
+    """Wraps a repeated forward pass, so that a gradient taken inside it starts no reduction."""
+    grad_sync.in_passes = True
     try:
         yield
     finally:
-        reduction.in_passes = False
+        grad_sync.in_passes = False
 
 
-def record_checksums(
+def state_checksums(
     mesh: JobMesh, operations: TensorOperations, model: BufferSource
 ) -> dict[str, int]:
-    """Of what a pass may leave for the next, where that depends on how passes are shared out."""
-    checksums = buffer_checksums(operations, model) if mesh.data_size * mesh.sp > 1 else {}
+    """Returns a checksum of each buffer and number that one pass may leave for the next."""
+    checksums = _buffer_checksums(operations, model) if mesh.data_size * mesh.sp > 1 else {}
     if mesh.data_size > 1:
         # A flag marks the first call, as in each of Paddle's layers, and counts nothing.
-        numbers = [pair for pair in numbers_in(model) if not isinstance(pair[1], bool)]
-        checksums |= {name: hash(number) for name, number in numbers}
+        for name, number in numbers_in(model):
+            if not isinstance(number, bool):
+                checksums[name] = hash(number)
     return checksums
 
 
@@ -298,6 +305,6 @@ def _counters(before: Mapping[str, float], after: Mapping[str, float]) -> dict[s
     return {name: int(rise) for name, rise in increments.items() if rise > 0 and rise % 1 == 0}
 
 
-def buffer_checksums(operations: TensorOperations, model: BufferSource) -> dict[str, int]:
+def _buffer_checksums(operations: TensorOperations, model: BufferSource) -> dict[str, int]:
     buffers = model.buffers()
     return dict(zip(buffers, operations.checksums(list(buffers.values())), strict=True))

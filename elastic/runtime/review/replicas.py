@@ -1,4 +1,4 @@
-"""Checking that the ranks which hold the same part of a parameter have the same values."""
+"""Checks that the ranks which hold the same shard of a parameter have the same values."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -6,7 +6,13 @@ from collections.abc import Mapping
 from elastic.collectives.group import Group, Tensor
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.review.operations import TensorOperations, combined, imbalance, raise_any
+from elastic.runtime.review.operations import (
+    TensorOperations,
+    broadcast_copy,
+    combined,
+    imbalance,
+    raise_any,
+)
 
 _DIFFERS = (
     "{} is no longer the same on all ranks, so they would train different models. A forward pass "
@@ -20,15 +26,15 @@ class Replicas:
     """A model's parameters, grouped by the ranks that must agree on them."""
 
     def __init__(
-        self, mesh: JobMesh, operations: TensorOperations, spreads: Mapping[Tensor, ParamSpec]
+        self, mesh: JobMesh, operations: TensorOperations, specs: Mapping[Tensor, ParamSpec]
     ) -> None:
         self._mesh = mesh
         self._operations = operations
         self._parameters: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
         # In the whole model's order, so that ranks come to the groups that they share in one order.
-        for parameter in sorted(spreads, key=lambda parameter: spreads[parameter].number):
-            spread = spreads[parameter]
-            ranks = spread.layout.grid.through(mesh.rank, spread.summed_axes).ranks
+        for parameter in sorted(specs, key=lambda parameter: specs[parameter].number):
+            spec = specs[parameter]
+            ranks = spec.layout.grid.through(mesh.rank, spec.summed_axes).ranks
             if len(ranks) > 1:
                 self._parameters[ranks].append(parameter)
 
@@ -46,7 +52,7 @@ class Replicas:
         for ranks, parameters in self._parameters.items():
             group = self._mesh.world.group(ranks, "replicas")
             for parameter in self._unequal(group, parameters, checksums):
-                if not align(self._mesh, self._operations, group, parameter):
+                if not align(self._mesh, self._operations, parameter, group=group):
                     problem = problem or _DIFFERS.format(names[parameter])
         raise_any(self._mesh, self._operations, problem)
 
@@ -63,15 +69,14 @@ class Replicas:
         return [parameter for parameter, total in totals if total]
 
 
-def align(mesh: JobMesh, operations: TensorOperations, group: Group, tensor: Tensor) -> bool:
+def align(mesh: JobMesh, operations: TensorOperations, tensor: Tensor, *, group: Group) -> bool:
     """Gives the tensor the values of the group's first rank, if they differ only by rounding.
 
     Returns whether they do on this rank. Processors of different kinds round an optimizer's step
     differently, which is no mistake of the script's. A weight that is not finite is left for
     recovery to find, which can go back to an earlier step.
     """
-    first = operations.copy(tensor, mesh.backend.device)
-    group.broadcast(first, 0)
+    first = broadcast_copy(mesh, operations, tensor, group=group)
     distance = operations.distance(tensor, first)
     if distance > rounding_error(operations, first):
         return False

@@ -1,13 +1,15 @@
-"""The review that ends `forward_backward`, and each backward pass that a script runs itself.
+"""Runs the checks that end `forward_backward`, and each backward pass that a script runs itself.
 
-It costs a checksum of each parameter and buffer before and after, and one small all-reduce, which
+They cost a checksum of each parameter and buffer before and after, and one small all-reduce, which
 also carries the loss. The ranks do more only if that shows something to do.
 """
 
 import contextlib
 import gc
+import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -17,26 +19,23 @@ from elastic.runtime.grad.views import scale
 from elastic.runtime.parallel.plan import Module
 from elastic.runtime.review import embeddings
 from elastic.runtime.review.embeddings import RenormalisedTable
-from elastic.runtime.review.forward_changes import (
-    Checksums,
-    ForwardChanges,
-    Suspects,
-    is_thorough,
-)
-from elastic.runtime.review.leaves import Leaf, Leaves
+from elastic.runtime.review.forward_changes import Checksums, ForwardChanges, Suspects, is_thorough
+from elastic.runtime.review.leaves import Leaf, LeafRegistry
 from elastic.runtime.review.loss_state import LossState
 from elastic.runtime.review.manual_updates import ManualUpdates
-from elastic.runtime.review.operations import TensorOperations, combined, gather, raise_any
+from elastic.runtime.review.operations import combined, gather, raise_any, values_kept
 from elastic.runtime.review.outside import OutsideParameters
 from elastic.runtime.review.repeats import (
     BufferSource,
-    Rehearsable,
     Repeatable,
-    Repeats,
-    record_checksums,
+    RepeatableWithLoss,
+    RepeatChecks,
+    state_checksums,
 )
 from elastic.runtime.review.replicas import Replicas
-from elastic.runtime.review.spectral_norms import PowerIterations, SpectralNorm, held_still
+from elastic.runtime.review.spectral_norms import PowerIterations, SpectralNorm, without_iterating
+
+log = logging.getLogger(__name__)
 
 _UNREPEATABLE = (
     "{} changes in a pass over step.batches that does not call the model itself, as with "
@@ -53,9 +52,6 @@ class ReviewedModel(BufferSource, Protocol):
     # Whether changes to temporary copies of the weights are looked for by their checksums.
     is_thorough: bool
 
-    def module(self) -> Module | None:
-        """Returns the model itself, unless it has been collected."""
-
     @property
     def names(self) -> Mapping[Tensor, str]:
         """The parameters that this rank holds, less those that are only statistics."""
@@ -66,15 +62,18 @@ class ReviewedModel(BufferSource, Protocol):
     @property
     def spectral_norms(self) -> Sequence[SpectralNorm]: ...
 
+    def module(self) -> Module | None:
+        """Returns the model itself, unless it has been collected."""
+
     def problem_with_changing(self, parameter: Tensor) -> str | None:
-        """Says why no change that a forward pass makes to it can be right on this mesh."""
+        """Returns why no change that a forward pass makes to it can be right on this mesh."""
 
 
 class _Findings(NamedTuple):
-    """One rank's, or the sum over all ranks."""
+    """What one rank has found, or the sum over all ranks. Each is 0 if there is nothing to do."""
 
     problems: float
-    imbalance: float
+    replica_imbalance: float
     outside_gradients: float
     new_outside_parameters: float
     manual_updates: float
@@ -82,142 +81,158 @@ class _Findings(NamedTuple):
     untrusted_parameters: float
     changed_buffers: float
     changed_by_loss: float
-    calls_unknown: float
+    cannot_repeat: float
 
 
 class Review:
-    """Of one model, on a mesh of several ranks."""
+    """Reviews the passes of one model, on a mesh of several ranks."""
 
-    def __init__(
-        self,
-        reduction: GradSync,
-        model: ReviewedModel,
-        *,
-        operations: TensorOperations,
-        leaves: Leaves,
-    ) -> None:
-        mesh = reduction.mesh
-        spreads = {parameter: reduction.specs[parameter] for parameter in model.names}
+    def __init__(self, grad_sync: GradSync, model: ReviewedModel, leaves: LeafRegistry) -> None:
+        mesh = grad_sync.mesh
         self.model = model
         # Counts the models as they are put on a mesh, alike on every rank.
         self.number = leaves.models_added
         self._mesh = mesh
-        self._autograd = reduction.autograd
-        self._operations = operations
+        self._autograd = grad_sync.autograd
+        self._operations = leaves.operations
         self._leaves = leaves
-        self._spreads = spreads
-        self._replicas = Replicas(mesh, operations, spreads)
-        self._outside = OutsideParameters(mesh, operations, leaves)
-        self._manual_updates = ManualUpdates(mesh, operations, leaves)
-        self._reviews = 0
-        self._has_finished_passes = False
+        self._specs = {parameter: grad_sync.specs[parameter] for parameter in model.names}
+        self._replicas = Replicas(mesh, self._operations, self._specs)
+        self._outside = OutsideParameters(mesh, leaves)
+        self._manual_updates = ManualUpdates(mesh, leaves)
         self._changes = ForwardChanges()
+        self._reviews = 0
+        # As the passes that are under way began.
         self._before = Checksums({}, {})
-        # The script's last call of the model, until the backward pass that follows it.
-        self._call: Repeatable | None = None
-        # Whether the last backward pass followed a call, as the next then likely will.
-        self._expects_call = False
-        # In a turn of `step.batches` that may have no call, what `_in_place` gave at its start.
-        self._before_turn: dict[tuple[str, str], int] = {}
-        self._table_watches = contextlib.ExitStack()
-        # In a `forward_backward` whose loss function is watched.
+        self._table_hooks = contextlib.ExitStack()
+
+        # In `forward_backward`:
+        self._has_finished_passes = False
         self._loss_state: LossState | None = None
         self._iterations: PowerIterations | None = None
         # Whether any model has a spectral norm, as agreed when so many had been put on a mesh.
         self._has_spectral_norms = False
         self._models_seen = 0
-        leaves.add_model(reduction, self._outside.take_first_ranks_values)
+
+        # In the script's own passes: its last call of the model, until the backward pass.
+        self._call: Repeatable | None = None
+        # Whether the last backward pass followed a call, as the next then likely will.
+        self._expects_call = False
+        # As a micro-batch of `step.batches` began that may have no call to repeat.
+        self._before_own_pass: dict[tuple[str, str], int] = {}
+
+        leaves.add_model(grad_sync, self._outside.synchronize)
+
+    # For `forward_backward`
 
     @contextlib.contextmanager
-    def of_passes(self, passes: Rehearsable) -> Iterator[None]:
-        """Around `forward_backward`, which must end with `finish_passes`."""
+    def around_forward_backward(self, passes: RepeatableWithLoss) -> Iterator[None]:
+        """Wraps `forward_backward`, which must end with `finish_passes`."""
         if not self._has_finished_passes:
             self._leaves.search()
-            self._outside.borrow_first_ranks_values()
+            self._outside.synchronize_for_first_passes()
         self._leaves.follow_optimizers()
         self._leaves.take_reached()
         self._call = None
-        self._before = self._look(self._checksums())
+        self._before = self._with_state(self._parameter_checksums())
         self._leaves.is_in_passes = True
         self._mesh.gradient_factor = self._mesh.data_size
         self._scale_averaged(1 / self._mesh.data_size)
-        if self._is_thorough and self._mesh.data_size > 1:
+        if is_thorough(self._reviews) and self._mesh.data_size > 1:
             self._loss_state = LossState(self._mesh, self._operations, passes)
         try:
             self._iterations = self._plan_power_iterations(passes)
-            self._watch_other_uses_of_tables()
-            with self._outside.in_passes():
+            self._hook_tables()
+            with self._outside.around_forward_backward():
                 yield
         finally:
-            self._table_watches.close()
+            self._table_hooks.close()
             self._iterations = None
             self._loss_state = None
             self._leaves.is_in_passes = False
             self._mesh.gradient_factor = 1
             self._scale_averaged(self._mesh.data_size)
 
-    def iterating(self) -> contextlib.AbstractContextManager[None]:
-        """Around the passes themselves."""
-        return self._iterations.in_force() if self._iterations else contextlib.nullcontext()
-
-    def of_loss(self) -> contextlib.AbstractContextManager[None]:
-        """Around the loss function, for the first micro-batch."""
-        return self._loss_state.watching() if self._loss_state else contextlib.nullcontext()
+    def around_micro_batches(self) -> AbstractContextManager[None]:
+        """Wraps the passes themselves."""
+        return self._iterations.active() if self._iterations else contextlib.nullcontext()
 
     def begin_micro_batch(self, is_padding: bool) -> None:
+        """Precedes each forward pass."""
         if self._iterations:
             self._iterations.begin_micro_batch(is_padding)
 
+    def around_loss(self) -> AbstractContextManager[None]:
+        """Wraps the loss function, for the first micro-batch."""
+        return self._loss_state.watching() if self._loss_state else contextlib.nullcontext()
+
+    def tables_kept(self) -> AbstractContextManager[None]:
+        """Wraps padding, whose samples may be of another step, and so must renormalise no row."""
+        tensors = [tensor for table in self.model.tables for tensor in (table.weight, table.marks)]
+        return values_kept(self._mesh, self._operations, tensors)
+
     def finish_passes(self, loss: Tensor, passes: Repeatable) -> Tensor:
-        """Returns the sum of all ranks' `loss`, a float64 scalar."""
+        """Reviews the passes, and returns the sum of all ranks' `loss`, a float64 scalar."""
         self._has_finished_passes = True
         if self._iterations:
             self._iterations.share_last_vectors()
-            self.model.problem = self.model.problem or self._iterations.problem
+            self._report(self._iterations.problem)
         return self._review(loss, passes)
 
-    def begin_call(self, call: Repeatable) -> None:
-        """Precedes a call of the model with gradients that the script makes itself."""
-        if self._leaves.is_in_passes or not any(map(self._operations.trains, self.model.names)):
-            return
-        self._call = call
-        self._before = self._look(self._checksums())
-        self._watch_other_uses_of_tables()
+    def _scale_averaged(self, factor: float) -> None:
+        """Scales the gradients that a wrapper will average, where they must be summed."""
+        if factor != 1:
+            averaged = self._leaves.averaged_by_wrappers(self._mesh)
+            for parameter in filter(self._autograd.has_gradient, averaged):
+                self._autograd.apply_change(parameter.grad, scale(factor))
+
+    # For the script's own passes
 
     @contextlib.contextmanager
-    def of_turn(self) -> Iterator[None]:
-        """Around the script's own passes for one of `step.batches`."""
-        is_reviewed = any(map(self._operations.trains, self.model.names))
-        if is_reviewed and not self._expects_call:
-            self._before_turn = self._in_place()
-            self._watch_other_uses_of_tables()
+    def around_own_pass(self) -> Iterator[None]:
+        """Wraps the script's code for one micro-batch of `step.batches`."""
+        if self._is_trained() and not self._expects_call:
+            self._before_own_pass = self._checksums_by_name_and_shape()
+            self._hook_tables()
         try:
             yield
         finally:
-            self._before_turn = {}
-            self._table_watches.close()
+            self._before_own_pass = {}
+            self._table_hooks.close()
+
+    def begin_call(self, call: Repeatable) -> None:
+        """Precedes a call of the model, with gradients, that the script makes itself."""
+        if self._leaves.is_in_passes or not self._is_trained():
+            return
+        self._call = call
+        self._before = self._with_state(self._parameter_checksums())
+        self._hook_tables()
 
     def finish_backward(self) -> None:
-        """Ends a backward pass that the script has run itself."""
+        """Reviews a backward pass that the script has run itself."""
         # This model is then used by another's loss, and what else is reached is the other's.
         if self._leaves.is_in_passes:
             return
         if not self._reviews:
             self._leaves.search()
             # These had no hook yet. The next pass that reaches one shows whether it has changed.
-            unplaced = {
-                leaf: tensor for leaf, tensor in self._leaves.all().items() if not leaf.place
-            }
-            self._manual_updates.find(unplaced, self._weights(self._checksums()))
+            leaves = self._leaves.all()
+            in_no_optimizer = {leaf: tensor for leaf, tensor in leaves.items() if not leaf.slot}
+            weights = self._model_checksum(self._parameter_checksums())
+            self._manual_updates.find(in_no_optimizer, weights)
         call = self._call
         self._call = None
         self._expects_call = call is not None
-        if call is None and self._before_turn:
-            self._refuse_changes_in_turn()
-        self._before_turn = {}
-        self._table_watches.close()
+        if call is None and self._before_own_pass:
+            for (name, shape), checksum in self._checksums_by_name_and_shape().items():
+                if self._before_own_pass.get((name, shape), checksum) != checksum:
+                    self._report(_UNREPEATABLE.format(name))
+        self._before_own_pass = {}
+        self._table_hooks.close()
         self._review(None, call)
         self._leaves.follow_optimizers()
+
+    # For evaluation, and the check of a plan
 
     def other_leaves(self) -> list[Tensor]:
         """Returns what a trial's backward pass must leave alone, beside the model's parameters."""
@@ -226,71 +241,65 @@ class Review:
     def merge_tables(self) -> None:
         """Gives every rank the rows that any has renormalised. Every rank calls it."""
         for table in self.model.tables:
-            spread = self._spreads[table.weight]
-            if group := self._mesh.group_in(spread.layout.grid, spread.summed_axes, "max_norm"):
+            spec = self._specs[table.weight]
+            if group := self._mesh.group_in(spec.layout.grid, spec.summed_axes, "max_norm"):
                 embeddings.merge_rows(table, group)
 
-    @contextlib.contextmanager
-    def tables_kept(self) -> Iterator[None]:
-        """Around a filler, whose samples may be of another step, and so must renormalise no row."""
-        device = self._mesh.backend.device
-        tensors = [tensor for table in self.model.tables for tensor in (table.weight, table.marks)]
-        copies = [self._operations.copy(tensor, device) for tensor in tensors]
-        yield
-        for tensor, values in zip(tensors, copies, strict=True):
-            self._operations.write(tensor, values)
+    # The review itself
 
     def _review(self, loss: Tensor | None, passes: Repeatable | None) -> Tensor:
-        """`loss` is None after a script's own backward pass."""
-        is_driven = loss is not None
+        """Looks on this rank, sums the findings, and acts on them on all ranks together.
+
+        `loss` is None after a script's own backward pass, and `passes` if it bypassed the model.
+        """
+        is_own_pass = loss is None
         self.merge_tables()
-        checksums = self._checksums()
-        suspects = self._suspects(checksums) if passes else Suspects([], [])
-        outside, others = self._split_reached(is_driven)
-        weights = self._weights(checksums) if others and not is_driven else None
+        checksums = self._parameter_checksums()
+        suspects = self._find_suspects(checksums) if passes else Suspects([], [])
+        outside, others = self._split_reached(is_own_pass)
+        weights = self._model_checksum(checksums) if others and is_own_pass else None
         updated = self._manual_updates.find(others, weights)
         own = _Findings(
             problems=self.model.problem is not None,
-            imbalance=self._replicas.imbalance(checksums),
+            replica_imbalance=self._replicas.imbalance(checksums),
             outside_gradients=len(outside),
-            new_outside_parameters=not self._outside.are_known(outside),
+            new_outside_parameters=not self._outside.are_matched(outside),
             manual_updates=len(updated),
             changed_parameters=len(suspects.parameters),
             untrusted_parameters=suspects.has_untrusted_parameters,
             changed_buffers=len(suspects.buffers),
             changed_by_loss=len(self._loss_state.changed) if self._loss_state else 0,
-            calls_unknown=passes is None,
+            cannot_repeat=passes is None,
         )
         total_loss, found = self._sum_over_ranks(loss, own)
+        if any(found):
+            log.debug("review %d of model %d: %s", self._reviews, self.number, found)
         self._reviews += 1
-        self.model.is_thorough = self._is_thorough
+        self.model.is_thorough = is_thorough(self._reviews)
 
         if found.problems:
             raise_any(self._mesh, self._operations, self.model.problem)
-        if found.imbalance:
+        if found.replica_imbalance:
             self._replicas.reconcile(checksums, self.model.names)
         if found.manual_updates:
             self._manual_updates.compare(updated)
         if found.new_outside_parameters:
-            self._outside.admit(outside)
+            self._outside.match_new(outside)
         if found.outside_gradients:
             self._outside.reduce(outside)
         has_suspects = found.changed_parameters or found.changed_buffers
-        if passes and has_suspects and not found.calls_unknown:
-            with held_still(self._right_spectral_norms()):
-                self._repeat_forward(passes, suspects, found)
+        if passes and has_suspects and not found.cannot_repeat:
+            with without_iterating(self._accepted_spectral_norms()):
+                self._check_by_repeating(passes, suspects, found)
         if self._loss_state and found.changed_by_loss:
-            with held_still(self._right_spectral_norms()):
+            with without_iterating(self._accepted_spectral_norms()):
                 problem = self._loss_state.check(suspects.parameters)
             raise_any(self._mesh, self._operations, problem)
         return total_loss
 
-    def _scale_averaged(self, factor: float) -> None:
-        """A wrapper averages gradients that must be summed, and with them any earlier ones."""
-        if factor != 1:
-            averaged = self._leaves.averaged_by_wrappers(self._mesh)
-            for parameter in filter(self._autograd.has_gradient, averaged):
-                self._autograd.apply_change(parameter.grad, scale(factor))
+    def _report(self, problem: str | None) -> None:
+        """Keeps this rank's first problem, which the next review raises on every rank."""
+        self.model.problem = self.model.problem or problem
 
     def _sum_over_ranks(self, loss: Tensor | None, own: _Findings) -> tuple[Tensor, _Findings]:
         sums = self._operations.doubles([0.0, *map(float, own)], self._mesh.backend.device)
@@ -299,103 +308,101 @@ class Review:
         self._mesh.group().all_reduce(sums)
         return sums[0], _Findings(*sums.tolist()[1:])
 
-    def _split_reached(self, is_driven: bool) -> tuple[set[Leaf], dict[Leaf, Tensor]]:
+    def _split_reached(self, is_own_pass: bool) -> tuple[set[Leaf], dict[Leaf, Tensor]]:
         """Returns the outside parameters that have got a gradient, and the other such leaves."""
         outside = set()
         others = {}
         for leaf, tensor in self._leaves.take_reached().items():
             # Where the script makes the inputs, an optimizer of plain tensors may be for those.
-            may_be_input = not is_driven and tensor.ndim > 1
-            if leaf.place and (leaf.place.is_beside_parameters or not may_be_input):
+            may_be_input = is_own_pass and tensor.ndim > 1
+            if leaf.slot and (leaf.slot.is_beside_parameters or not may_be_input):
                 outside.add(leaf)
             else:
                 others[leaf] = tensor
         return outside, others
 
-    # What the forward passes change
-
-    @property
-    def _is_thorough(self) -> bool:
-        return is_thorough(self._reviews)
-
-    def _checksums(self) -> dict[Tensor, int]:
-        parameters = list(self.model.names)
-        return dict(zip(parameters, self._operations.checksums(parameters), strict=True))
-
-    def _weights(self, checksums: Mapping[Tensor, int]) -> int | None:
-        """Returns one checksum for the model, or None if it is frozen and so never steps."""
-        if not any(map(self._operations.trains, checksums)):
-            return None
-        tables = {table.weight for table in self.model.tables}
-        return combined([own for parameter, own in checksums.items() if parameter not in tables])
-
-    def _look(self, checksums: Mapping[Tensor, int]) -> Checksums:
-        tables = {table.weight for table in self.model.tables}
-        parameters = {weight: own for weight, own in checksums.items() if weight not in tables}
-        return Checksums(parameters, record_checksums(self._mesh, self._operations, self.model))
-
-    def _weights_by_name(self) -> dict[str, int]:
-        parameters = self._look(self._checksums()).parameters
-        return {self.model.names[parameter]: own for parameter, own in parameters.items()}
-
-    def _in_place(self) -> dict[tuple[str, str], int]:
-        """Returns checksums by name and shape, so that a cache which grows is not compared."""
-        found = {(name, ""): checksum for name, checksum in self._weights_by_name().items()}
-        if self._mesh.data_size * self._mesh.sp > 1:
-            norms = self.model.spectral_norms
-            vectors = {id(vector) for norm in norms for vector in norm.vectors()}
-            buffers = {
-                (name, str(buffer.shape)): buffer
-                for name, buffer in self.model.buffers().items()
-                if id(buffer) not in vectors
-            }
-            found |= zip(buffers, self._operations.checksums(list(buffers.values())), strict=True)
-        return found
-
-    def _refuse_changes_in_turn(self) -> None:
-        for key, checksum in self._in_place().items():
-            if self._before_turn.get(key, checksum) != checksum:
-                self.model.problem = self.model.problem or _UNREPEATABLE.format(key[0])
-
-    def _suspects(self, checksums: Mapping[Tensor, int]) -> Suspects:
-        model = self.model
+    def _find_suspects(self, checksums: Mapping[Tensor, int]) -> Suspects:
         suspects = self._changes.find(
             self._before,
-            self._look(checksums),
-            model=model,
-            is_thorough=self._is_thorough,
+            self._with_state(checksums),
+            model=self.model,
+            is_thorough=is_thorough(self._reviews),
         )
         for parameter in suspects.parameters:
-            model.problem = model.problem or model.problem_with_changing(parameter)
+            self._report(self.model.problem_with_changing(parameter))
         return suspects
 
-    def _repeat_forward(self, passes: Repeatable, suspects: Suspects, found: _Findings) -> None:
+    def _check_by_repeating(self, passes: Repeatable, suspects: Suspects, found: _Findings) -> None:
         changed = {parameter: self.model.names[parameter] for parameter in suspects.parameters}
-        repeats = Repeats(self._mesh, self._operations, passes=passes, changed=changed)
+        checks = RepeatChecks(self._mesh, self._operations, passes=passes, changed=changed)
+        must_check_parameters = bool(found.untrusted_parameters)
+        if found.changed_parameters and not must_check_parameters:
+            must_check_parameters = not checks.repeat_once()
         problems = []
-        if found.untrusted_parameters or (found.changed_parameters and not repeats.are_settled()):
-            problems.append(repeats.check_parameters())
+        if must_check_parameters:
+            problems.append(checks.check_parameters())
         if found.changed_buffers:
-            problems.append(repeats.check_buffers(self.model, self._weights_by_name))
+            problems.append(checks.check_buffers(self.model, self._checksums_by_name))
         problems.append(self.model.problem)
         raise_any(self._mesh, self._operations, next(filter(None, problems), None))
         self._changes.trust(suspects)
 
-    def _watch_other_uses_of_tables(self) -> None:
-        """Until `_table_watches` is closed."""
-
-        def report(name: str) -> None:
-            self.model.problem = embeddings.OTHER_USE.format(name)
-
-        self._table_watches.close()
-        for table in self.model.tables if self._mesh.data_size > 1 else ():
+    def _hook_tables(self) -> None:
+        """Reports a `max_norm` table that is also used whole, until `_table_hooks` is closed."""
+        self._table_hooks.close()
+        if self._mesh.data_size == 1:
+            return
+        for table in self.model.tables:
             if self._operations.trains(table.weight):
-                name = self.model.names[table.weight]
-                self._table_watches.callback(table.watch_other_uses(partial(report, name)))
+                problem = embeddings.USED_WHOLE.format(self.model.names[table.weight])
+                self._table_hooks.callback(table.watch_other_uses(partial(self._report, problem)))
+
+    # Checksums
+
+    def _is_trained(self) -> bool:
+        return any(map(self._operations.trains, self.model.names))
+
+    def _parameter_checksums(self) -> dict[Tensor, int]:
+        parameters = list(self.model.names)
+        return dict(zip(parameters, self._operations.checksums(parameters), strict=True))
+
+    def _without_tables(self, checksums: Mapping[Tensor, int]) -> dict[Tensor, int]:
+        """Leaves out the `max_norm` tables, which every forward pass may change."""
+        tables = {table.weight for table in self.model.tables}
+        return {weight: checksum for weight, checksum in checksums.items() if weight not in tables}
+
+    def _with_state(self, checksums: Mapping[Tensor, int]) -> Checksums:
+        buffers = state_checksums(self._mesh, self._operations, self.model)
+        return Checksums(self._without_tables(checksums), buffers)
+
+    def _model_checksum(self, checksums: Mapping[Tensor, int]) -> int | None:
+        """Returns one checksum for all weights, or None if they are frozen and so never step."""
+        if not self._is_trained():
+            return None
+        return combined(list(self._without_tables(checksums).values()))
+
+    def _checksums_by_name(self) -> dict[str, int]:
+        checksums = self._without_tables(self._parameter_checksums())
+        return {self.model.names[parameter]: checksum for parameter, checksum in checksums.items()}
+
+    def _checksums_by_name_and_shape(self) -> dict[tuple[str, str], int]:
+        """Includes the buffers, with their shapes, so that a cache which grows is not compared."""
+        checksums = {(name, ""): checksum for name, checksum in self._checksums_by_name().items()}
+        if self._mesh.data_size * self._mesh.sp == 1:
+            return checksums
+        vectors = {id(vector) for norm in self.model.spectral_norms for vector in norm.vectors()}
+        buffers = {
+            (name, str(buffer.shape)): buffer
+            for name, buffer in self.model.buffers().items()
+            if id(buffer) not in vectors
+        }
+        checksums |= zip(buffers, self._operations.checksums(list(buffers.values())), strict=True)
+        return checksums
 
     # Spectral norms
 
-    def _plan_power_iterations(self, passes: Rehearsable) -> PowerIterations | None:
+    def _plan_power_iterations(self, passes: RepeatableWithLoss) -> PowerIterations | None:
+        """Counts how often a micro-batch calls each spectral norm, if any rank has one."""
         mesh = self._mesh
         if mesh.data_size == 1:
             return None
@@ -414,16 +421,16 @@ class Review:
             own = self.model.spectral_norms
             calls = Counter(norm for norm in own if getattr(norm.module(), "training", False))
         else:
-            with held_still(norms) as calls, passes.buffers_kept():
-                passes.rehearse()
+            with without_iterating(norms) as calls, passes.buffers_kept():
+                passes.repeat_with_loss()
         expected = Counter({norm: calls[norm] for norm in norms})
         return PowerIterations(mesh, self._operations, expected)
 
     def _all_spectral_norms(self) -> list[SpectralNorm]:
-        """A loss function may call another model, as a generator's calls the discriminator."""
+        """Returns every model's, since a generator's loss may call the discriminator."""
         reviews = [model.review for model in self._leaves.models() if model.mesh is self._mesh]
         return [norm for review in reviews if review for norm in review.model.spectral_norms]
 
-    def _right_spectral_norms(self) -> Sequence[SpectralNorm]:
+    def _accepted_spectral_norms(self) -> Sequence[SpectralNorm]:
         """Returns those whose vectors may feed the next call. In a script's own loop, all may."""
-        return self._iterations.followed if self._iterations else self.model.spectral_norms
+        return self._iterations.called_norms if self._iterations else self.model.spectral_norms

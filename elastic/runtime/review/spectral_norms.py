@@ -1,4 +1,4 @@
-"""Keeping `spectral_norm`'s power iteration where one process would have it.
+"""Keeps `spectral_norm`'s power iteration where one process would have it.
 
 Each call of such a module iterates from where the last one ended, so one process is further on at
 each micro-batch. The iteration depends only on the weights. So a rank makes up for the calls of
@@ -16,7 +16,7 @@ from typing import Any
 from elastic.collectives.group import Tensor
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel.plan import Module
-from elastic.runtime.review.operations import TensorOperations, gather
+from elastic.runtime.review.operations import TensorOperations, broadcast_copy, gather
 
 _UNEVEN = (
     "the spectral norm of {} does not run equally often for each micro-batch, or runs again in "
@@ -27,6 +27,8 @@ _UNEVEN = (
 
 @dataclass(eq=False)
 class SpectralNorm:
+    """One spectral norm of a model, which it does not keep alive."""
+
     name: str
     # The module whose call iterates.
     module: "weakref.ref[Module]"
@@ -37,13 +39,13 @@ class SpectralNorm:
     never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]]
 
     def vectors(self) -> list[Tensor]:
-        """Returns none once it has been removed."""
+        """Returns the singular vectors, or none once the norm has been removed."""
         found = (getattr(self.module(), name, None) for name in self.vector_names)
         return [vector for vector in found if vector is not None]
 
     @contextlib.contextmanager
     def iterating(self, times: Callable[[], int]) -> Iterator[None]:
-        """Each call in training mode iterates as much as `times()` calls would."""
+        """Makes each call in training mode iterate as much as `times()` calls would."""
         module = self.module()
         settings = self.settings()
         vectors = self.vectors()
@@ -66,8 +68,8 @@ class SpectralNorm:
 
 
 @contextlib.contextmanager
-def held_still(norms: Sequence[SpectralNorm]) -> Iterator[Counter[SpectralNorm]]:
-    """No call iterates. Yields how often each is called."""
+def without_iterating(norms: Sequence[SpectralNorm]) -> Iterator[Counter[SpectralNorm]]:
+    """Stops the norms from iterating, and yields how often each is called meanwhile."""
     calls: Counter[SpectralNorm] = Counter()
 
     def count(norm: SpectralNorm) -> int:
@@ -81,7 +83,7 @@ def held_still(norms: Sequence[SpectralNorm]) -> Iterator[Counter[SpectralNorm]]
 
 
 class PowerIterations:
-    """Of one `forward_backward`. Micro-batches are dealt to the data ranks in turn."""
+    """Steers the norms in one `forward_backward`, which deals micro-batches to ranks in turn."""
 
     def __init__(
         self, mesh: JobMesh, operations: TensorOperations, calls: Counter[SpectralNorm]
@@ -96,11 +98,13 @@ class PowerIterations:
         self.problem: str | None = None
 
     @property
-    def followed(self) -> list[SpectralNorm]:
-        return list(+self._expected)
+    def called_norms(self) -> list[SpectralNorm]:
+        """The norms that a micro-batch calls."""
+        return [norm for norm, calls in self._expected.items() if calls]
 
     @contextlib.contextmanager
-    def in_force(self) -> Iterator[None]:
+    def active(self) -> Iterator[None]:
+        """Wraps the passes."""
         with contextlib.ExitStack() as stack:
             for norm in self._expected:
                 stack.enter_context(norm.iterating(partial(self._calls_to_make, norm)))
@@ -108,36 +112,40 @@ class PowerIterations:
         self._check_calls()
 
     def begin_micro_batch(self, is_padding: bool) -> None:
+        """Precedes each forward pass."""
         self._check_calls()
         self._is_padding = is_padding
-        self._micro_batches += not is_padding
+        if not is_padding:
+            self._micro_batches += 1
 
     def share_last_vectors(self) -> None:
         """Gives all data ranks those of the step's last micro-batch. Every rank calls it."""
         mesh = self._mesh
         operations = self._operations
         group = mesh.group("dp", "sharding")
-        place = [self._micro_batches, mesh.data_rank]
-        calls = [[norm.name, self._expected[norm]] for norm in self.followed]
-        everyone = gather(mesh, operations, [place, calls])
-        places, all_calls = zip(*(everyone[rank] for rank in group.ranks), strict=True)
+        # The greatest is that of the step's last micro-batch.
+        position = [self._micro_batches, mesh.data_rank]
+        calls = [[norm.name, self._expected[norm]] for norm in self.called_norms]
+        everyone = gather(mesh, operations, [position, calls])
+        positions, all_calls = zip(*(everyone[rank] for rank in group.ranks), strict=True)
         if any(theirs != calls for theirs in all_calls):
             name, _ = next(filter(None, all_calls))[0]
             self.problem = _UNEVEN.format(name)
             return
-        root = places.index(max(places))
-        for vector in (vector for norm in self.followed for vector in norm.vectors()):
-            values = operations.copy(vector, mesh.backend.device)
-            group.broadcast(values, root)
+        source = positions.index(max(positions))
+        for vector in (vector for norm in self.called_norms for vector in norm.vectors()):
+            values = broadcast_copy(mesh, operations, vector, group=group, source=source)
             operations.write(vector, values)
 
     def _calls_to_make(self, norm: SpectralNorm) -> int:
+        """Counts a call, and returns how many of one process's calls it stands for."""
         if self._is_padding:
             return 0
         self._calls[norm] += 1
         if self._calls[norm] > 1:
             return 1
         mesh = self._mesh
+        # One process has also run the micro-batches of other ranks since this rank's last.
         skipped = mesh.data_rank if self._micro_batches == 1 else mesh.data_size - 1
         return 1 + skipped * self._expected[norm]
 

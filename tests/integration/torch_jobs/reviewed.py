@@ -333,7 +333,7 @@ def renormalised(mesh, stream=False, **options):
     script = Script(mesh, max_norm=1.0, **options)
     if not (mesh and stream):
         return script.run()
-    # A stream's filler repeats an earlier step's samples.
+    # A stream's padding repeats an earlier step's samples.
     script.dataset = _stream
     return script.run(shards=1)
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from elastic.frameworks.torch.review import operations
-from elastic.runtime.review.matching import Candidate, match
 from tests.integration.torch_jobs import reviewed
 
 # CI has the differential test for these kinds, and these in their turn.
@@ -351,7 +350,7 @@ def test_a_repeated_pass_leaves_nothing_in_the_scripts_list(on):
     assert_is_one_process(on, "dp=2", reviewed.with_collected_features)
 
 
-@pytest.mark.parametrize("global_batch", [8, 6], ids=["repeated pass", "filler"])
+@pytest.mark.parametrize("global_batch", [8, 6], ids=["repeated pass", "padding"])
 def test_a_cache_stays_true_to_the_length_that_its_module_has_noted(on, global_batch):
     assert_is_one_process(on, "dp=2", reviewed.with_rebuilt_cache, global_batch=global_batch)
 
@@ -366,15 +365,3 @@ def test_a_devices_checksum_sees_a_change_to_every_exponent(dtype, size):
     ones = torch.ones(size, dtype=dtype)
     sums = {int(operations.sum_of_bits(ones * factor)) for factor in (0, 0.5, 1, -1)}
     assert len(sums) == 4
-
-
-def test_tensors_that_look_alike_are_matched_by_age_or_value_or_not_at_all():
-    def candidates(*ages_and_checksums):
-        return [Candidate(7, age, checksum, True) for age, checksum in ages_and_checksums]
-
-    by_age = match([candidates((0, 5), (1, 5)), candidates((9, 5), (3, 5))])
-    by_value = match([candidates((None, 5), (None, 6)), candidates((None, 6), (None, 5))])
-    by_nothing = match([candidates((None, 5), (None, 5))] * 2)
-
-    assert by_age == by_value == ([[0, 1], [1, 0]], [])
-    assert by_nothing == ([], [(0, 0), (0, 1), (1, 0), (1, 1)])

@@ -11,8 +11,8 @@ from paddle import Tensor
 
 from elastic.frameworks.paddle import _compat, arrays, views
 from elastic.frameworks.paddle.grad import slots
+from elastic.frameworks.paddle.grad.backward_end import BACKWARD_END, watch_backward
 from elastic.frameworks.paddle.grad.totals import patch_for_totals
-from elastic.frameworks.paddle.review.backward_end import BACKWARD_END, watch_backward
 from elastic.runtime.grad.buckets import BucketEntry, BufferOps, DType
 from elastic.runtime.grad.model_norms import LocalGradient
 from elastic.runtime.grad.model_totals import ModelTotals

@@ -12,10 +12,10 @@ from paddle import DataParallel, Tensor, nn
 from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.grad import autograd, slots
+from elastic.frameworks.paddle.grad.backward_end import BACKWARD_END, watch_backward
 from elastic.frameworks.paddle.optim import plain
-from elastic.frameworks.paddle.review.backward_end import BACKWARD_END, watch_backward
 from elastic.frameworks.paddle.review.model import review_of
-from elastic.frameworks.paddle.review.repeated_calls import ScriptsCall
+from elastic.frameworks.paddle.review.repeated_calls import ModelCall
 from elastic.frameworks.paddle.state import export, layers
 from elastic.frameworks.paddle.training import nested
 from elastic.runtime.export.part_shapes import Weight
@@ -168,7 +168,7 @@ def _attached_to(model: nn.Layer) -> PaddleGradSync | None:
 def _before_forward(model: nn.Layer, arguments: Any, keywords: dict[str, Any]) -> Any:
     grad_sync = _attached_to(model)
     if grad_sync and not grad_sync.in_passes and paddle.is_grad_enabled():
-        grad_sync.review.begin_call(ScriptsCall(model, grad_sync, (arguments, keywords)))
+        grad_sync.review.begin_call(ModelCall(model, grad_sync, (arguments, keywords)))
 
 
 def _after_forward(model: nn.Layer, _: Tensor, output: Tensor) -> Any:

@@ -1,1 +1,1 @@
-"""Paddle's side of `elastic.runtime.review`."""
+"""Implements for Paddle what `elastic.runtime.review` asks of a framework."""

@@ -1,4 +1,4 @@
-"""Paddle's embeddings with `max_norm`, as the review's `RenormalisedTable`."""
+"""Marks the rows that Paddle's embeddings with `max_norm` look up."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +13,13 @@ _MARKS = "_elastic_looked_up"
 
 
 def renormalises(layer: nn.Layer) -> bool:
-    """Whether it has a `max_norm`, and its input says which rows that applies to."""
+    """Returns whether it has a `max_norm`, and its input says which rows that applies to."""
     return type(layer).forward is nn.Embedding.forward and _compat.has_max_norm(layer)
 
 
 class PaddleTable:
+    """Implements `RenormalisedTable`, which documents each method."""
+
     def __init__(self, weight: Tensor, embeddings: list[nn.Layer]) -> None:
         self.weight = weight
         self.marks = paddle.zeros([weight.shape[0]], "int32")

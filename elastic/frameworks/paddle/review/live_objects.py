@@ -1,4 +1,4 @@
-"""Paddle's optimizers, wrappers and leaf tensors, as the review's `LiveObjects`."""
+"""Finds and watches Paddle's optimizers, wrappers and leaf tensors."""
 
 import functools
 import gc
@@ -11,23 +11,25 @@ import paddle
 from paddle import Tensor, nn, optimizer
 
 from elastic.frameworks.paddle import _compat, devices
+from elastic.frameworks.paddle.grad.backward_end import BACKWARD_END, watch_backward
 from elastic.frameworks.paddle.optim.state import GIVEN_GROUPS
 from elastic.frameworks.paddle.review import operations
-from elastic.frameworks.paddle.review.backward_end import BACKWARD_END, watch_backward
 from elastic.runtime.review.batch_norms import BatchNorm
-from elastic.runtime.review.leaves import Leaves, instances_among
+from elastic.runtime.review.leaves import LeafRegistry, instances_among
 
 
 class PaddleObjects:
+    """Implements `FrameworkObjects`, which documents each method."""
+
     optimizer_type: type = optimizer.Optimizer
     reference_type: Any = weakref.ref
     wrapper_types: tuple[type, ...] = (paddle.DataParallel,)
 
-    def start_watching(self, note: Callable[[Any], None]) -> None:
+    def watch_optimizers(self, note: Callable[[Any], None]) -> None:
         watch_backward()
         # AdamW alone does not call its base's constructor.
-        for kind in (optimizer.Optimizer, optimizer.AdamW):
-            kind.__init__ = _followed_by(kind.__init__, note)  # type: ignore[method-assign]
+        for optimizer_type in (optimizer.Optimizer, optimizer.AdamW):
+            optimizer_type.__init__ = _followed_by(optimizer_type.__init__, note)  # type: ignore[method-assign]
 
     def batch_norms_in(self, model: nn.Layer, device: str) -> Iterator[tuple[str, BatchNorm]]:
         attributes = _compat.BATCH_STATISTICS
@@ -73,8 +75,8 @@ class PaddleObjects:
         calls = [call]
 
         def hook() -> None:
-            for wanted in calls:
-                wanted()
+            for callback in calls:
+                callback()
 
         # A frozen one takes no hook, and may be thawed later.
         is_frozen = tensor.stop_gradient
@@ -90,11 +92,11 @@ class PaddleObjects:
 
 def _followed_by(constructor: Callable[..., None], note: Callable[[Any], None]) -> Any:
     @functools.wraps(constructor)
-    def construct(made: Any, *arguments: Any, **keywords: Any) -> None:
-        constructor(made, *arguments, **keywords)
-        note(made)
+    def construct(instance: Any, *arguments: Any, **keywords: Any) -> None:
+        constructor(instance, *arguments, **keywords)
+        note(instance)
 
     return construct
 
 
-LEAVES = Leaves(PaddleObjects(), operations)
+LEAVES = LeafRegistry(PaddleObjects(), operations)

@@ -1,19 +1,17 @@
-"""A Paddle model on the mesh, as the review's `ReviewedModel`."""
+"""Describes a Paddle model on the mesh to its `Review`."""
 
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
 
 from paddle import Tensor, nn
 from paddle.nn.utils import spectral_norm_hook
 
 from elastic.frameworks.paddle import _compat
-from elastic.frameworks.paddle.review import operations
 from elastic.frameworks.paddle.review.embeddings import PaddleTable, renormalises
 from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.state import layers
 from elastic.runtime.grad.sync import GradSync
-from elastic.runtime.review.embeddings import OTHER_USE
+from elastic.runtime.review.embeddings import find_tables
 from elastic.runtime.review.review import Review
 from elastic.runtime.review.spectral_norms import SpectralNorm
 
@@ -24,25 +22,34 @@ _CHANGES_A_PART = (
 )
 
 
-def review_of(model: nn.Layer, reduction: GradSync) -> Review | None:
-    """Returns None for a job of one rank, which needs none."""
-    if reduction.mesh.sizes.world_size == 1:
+def review_of(model: nn.Layer, grad_sync: GradSync) -> Review | None:
+    """Returns the model's review, or None in a job of one rank, which needs none."""
+    if grad_sync.mesh.sizes.world_size == 1:
         return None
-    return Review(reduction, PaddleModel(model, reduction), operations=operations, leaves=LEAVES)
+    return Review(grad_sync, PaddleModel(model, grad_sync), LEAVES)
 
 
 class PaddleModel:
-    def __init__(self, model: nn.Layer, reduction: GradSync) -> None:
-        self.problem: str | None = None
+    """Implements `ReviewedModel`, which documents each method."""
+
+    def __init__(self, model: nn.Layer, grad_sync: GradSync) -> None:
         self.is_thorough = True
-        self._spreads = reduction.specs
+        self._specs = grad_sync.specs
         statistics = {buffer for _, _, buffer in layers.buffers(model)}
         self.names = {
             parameter: name
             for name, parameter in model.named_parameters()
-            if parameter in reduction.specs and parameter not in statistics
+            if parameter in grad_sync.specs and parameter not in statistics
         }
-        self.tables = self._find_tables(model, reduction)
+        holders = [
+            (layer, parameter)
+            for layer in model.sublayers(include_self=True)
+            for parameter in layer.parameters(include_sublayers=False)
+        ]
+        tables, self.problem = find_tables(
+            grad_sync, self.names, holders=holders, renormalises=renormalises
+        )
+        self.tables = [PaddleTable(weight, embeddings) for weight, embeddings in tables.items()]
         self.spectral_norms = list(_spectral_norms(model))
         # The model holds this object, and should go without a garbage collection.
         self._model = weakref.ref(model)
@@ -52,7 +59,8 @@ class PaddleModel:
 
     def buffers(self) -> dict[str, Tensor]:
         # A review that awaits collection may outlive its model.
-        if (model := self._model()) is None:
+        model = self._model()
+        if model is None:
             return {}
         paths = {id(layer): path for path, layer in model.named_sublayers(include_self=True)}
         found = {}
@@ -68,24 +76,8 @@ class PaddleModel:
             yield from model.named_sublayers(include_self=True)
 
     def problem_with_changing(self, parameter: Tensor) -> str | None:
-        is_cut = self._spreads[parameter].is_sharded
-        return _CHANGES_A_PART.format(self.names[parameter]) if is_cut else None
-
-    def _find_tables(self, model: nn.Layer, reduction: GradSync) -> list[PaddleTable]:
-        owners: dict[Tensor, list[nn.Layer]] = defaultdict(list)
-        for layer in model.sublayers(include_self=True):
-            for parameter in layer.parameters(include_sublayers=False):
-                owners[parameter].append(layer)
-        tables = []
-        for weight in sorted(self.names, key=lambda weight: reduction.specs[weight].number):
-            embeddings = list(filter(renormalises, owners[weight]))
-            if not embeddings:
-                continue
-            if len(embeddings) == len(owners[weight]):
-                tables.append(PaddleTable(weight, embeddings))
-            elif reduction.mesh.data_size * reduction.mesh.pp > 1:
-                self.problem = OTHER_USE.format(self.names[weight])
-        return tables
+        is_sharded = self._specs[parameter].is_sharded
+        return _CHANGES_A_PART.format(self.names[parameter]) if is_sharded else None
 
 
 def _spectral_norms(model: nn.Layer) -> Iterator[SpectralNorm]:

@@ -1,4 +1,4 @@
-"""Paddle's tensors, as the review's `TensorOperations`."""
+"""Implements `TensorOperations` for Paddle. That protocol documents each function."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,7 +37,7 @@ def fill(tensors: Sequence[Tensor], values: Array) -> None:
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
-    found = [0] * len(tensors)
+    results = [0] * len(tensors)
     on_device: dict[int, Tensor] = {}
     for index, tensor in enumerate(tensors):
         if not (tensor.is_dense() and _compat.has_memory(tensor)):
@@ -46,7 +46,7 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
         size = packed.size * packed.element_size()
         if packed.place.is_cpu_place() or size % 4:
             host = arrays.on_host(packed)
-            found[index] = checksum_at(host.data_ptr(), size)
+            results[index] = checksum_at(host.data_ptr(), size)
         else:
             # A sum of integers has one result in any order, and Paddle widens it to int64.
             words = arrays.view_of(packed, [size // 4], dtypes.BY_NAME["int32"])
@@ -55,12 +55,12 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
         # One wait for the device, and not one for each tensor.
         sums = paddle.stack(list(on_device.values()))
         for index, total in zip(on_device, sums.numpy().tolist(), strict=True):
-            found[index] = total
-    return found
+            results[index] = total
+    return results
 
 
 def _packed(tensor: Tensor) -> Any:
-    """`Tensor.contiguous` would change the tensor itself."""
+    """Returns it in contiguous memory. `Tensor.contiguous` would change the tensor itself."""
     return tensor if tensor.is_contiguous() else _compat.strided_alias(tensor).contiguous()
 
 
@@ -100,7 +100,7 @@ def _largest(values: Array) -> float:
 
 
 def _widened(tensor: Tensor) -> Array:
-    """On the host, since a device may lack the kernels."""
+    """Returns it in float32 or wider, on the host, since a device may lack the kernels."""
     host = arrays.on_host(tensor)
     if tensor.dtype in _NARROW:
         host = _compat.strided_alias(host).astype("float32")

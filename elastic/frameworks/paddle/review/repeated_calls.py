@@ -1,4 +1,4 @@
-"""Running a Paddle model again, and leaving no trace of it."""
+"""Runs a Paddle model again, and leaves no trace of it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,15 +17,15 @@ from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.review.repeats import unreduced
 
 
-class ScriptsCall:
-    """A call of the model that the script has made itself, as the review's `Repeatable`."""
+class ModelCall:
+    """Implements `Repeatable` for a call of the model that the script has made itself."""
 
     def __init__(
-        self, model: nn.Layer, reduction: GradSync, call: tuple[Any, dict[str, Any]]
+        self, model: nn.Layer, grad_sync: GradSync, call: tuple[Any, dict[str, Any]]
     ) -> None:
         self._model = model
-        self._reduction = reduction
-        self._device: str = reduction.mesh.backend.device
+        self._grad_sync = grad_sync
+        self._device: str = grad_sync.mesh.backend.device
         self._call = nested.map_tensors(_without_history, call)
         self._autocast: dict[str, Any] = {"enable": paddle.amp.is_autocast_enabled()}
         if self._autocast["enable"]:
@@ -37,7 +37,7 @@ class ScriptsCall:
             paddle.amp.auto_cast(**self._autocast),
             seeds.seeded(0, self._device),
             host_seeded(0),
-            unreduced(self._reduction),
+            unreduced(self._grad_sync),
         ):
             arguments, keywords = nested.map_tensors(paddle.clone, self._call)
             output = self._model(*arguments, **keywords)
@@ -65,7 +65,11 @@ def model_kept(model: nn.Layer, device: str, beside: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def buffers_restored(model: nn.Layer) -> Iterator[None]:
-    kept = [(*found, found[2].detach().clone()) for found in layers.buffers(model)]
+    """Gives the model its present buffers again afterwards, also where one was replaced."""
+    kept = [
+        (owner, name, buffer, buffer.detach().clone())
+        for owner, name, buffer in layers.buffers(model)
+    ]
     yield
     for owner, name, buffer, values in kept:
         # Through a view, since backward would refuse a buffer that it saw change.

@@ -22,7 +22,7 @@ def own_pass(mesh: JobMesh, loaded: LoadedMicroBatch) -> Iterator[Any]:
     """Implements `Backend.own_pass`."""
     _watch_passes()
     device = mesh.backend.device
-    with seeds.seeded(seed_on(mesh, loaded.spec.seed), device), LEAVES.in_turn(mesh):
+    with seeds.seeded(seed_on(mesh, loaded.spec.seed), device), LEAVES.around_own_pass(mesh):
         yield batches.on_device(loaded.batch, device)
 
 

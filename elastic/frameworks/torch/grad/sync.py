@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.grad import accumulation_hooks, autograd, tracked
 from elastic.frameworks.torch.review.model import review_of
-from elastic.frameworks.torch.review.repeated_calls import ScriptsCall
+from elastic.frameworks.torch.review.repeated_calls import ModelCall
 from elastic.frameworks.torch.state import export, modules
 from elastic.frameworks.torch.training import nested
 from elastic.runtime.export.part_shapes import Weight
@@ -146,7 +146,7 @@ def _begin_review(
     model: nn.Module, grad_sync: TorchGradSync, call: tuple[Any, dict[str, Any]]
 ) -> None:
     if not grad_sync.wrapper_reduces:
-        grad_sync.review.begin_call(ScriptsCall(model, grad_sync, call))
+        grad_sync.review.begin_call(ModelCall(model, grad_sync, call))
 
 
 def _after_forward(model: nn.Module, _: object, output: object) -> None:

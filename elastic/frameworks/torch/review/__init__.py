@@ -1,1 +1,1 @@
-"""torch's side of `elastic.runtime.review`."""
+"""Implements for torch what `elastic.runtime.review` asks of a framework."""

@@ -1,4 +1,4 @@
-"""torch's embeddings with `max_norm`, as the review's `RenormalisedTable`."""
+"""Marks the rows that torch's embeddings with `max_norm` look up."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,12 +12,14 @@ _MARKS = "_elastic_looked_up"
 
 
 def renormalises(module: nn.Module) -> bool:
-    """Whether it has a `max_norm`, and its input says which rows that applies to."""
+    """Returns whether it has a `max_norm`, and its input says which rows that applies to."""
     is_known = type(module).forward in (nn.Embedding.forward, nn.EmbeddingBag.forward)
     return is_known and module.max_norm is not None
 
 
 class TorchTable:
+    """Implements `RenormalisedTable`, which documents each method."""
+
     def __init__(self, weight: Tensor, embeddings: list[nn.Module]) -> None:
         self.weight = weight
         self.marks = torch.zeros(len(weight), dtype=torch.int32, device=weight.device)

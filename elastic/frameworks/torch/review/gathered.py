@@ -1,4 +1,4 @@
-"""Noticing a change to FSDP2's gathered parameters, which are copies that it then throws away."""
+"""Reports a change to FSDP2's gathered parameters, which are copies that it then throws away."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from elastic.frameworks.torch.review import operations
 from elastic.frameworks.torch.state.tensors import local_of
 
 
-class GatheredWatch:
+class GatheredParameterCheck:
     """Compares the parameters of one `fully_shard` module before and after its forward pass."""
 
     def __init__(
@@ -56,6 +56,7 @@ class GatheredWatch:
         self._before = []
 
     def _state(self, tensor: Tensor | None) -> tuple[int, int, int]:
+        """Returns the tensor's version, address and checksum, one of which shows any change."""
         # A parametrization that was added later has moved it to another module.
         if tensor is None:
             return 0, 0, 0

@@ -1,4 +1,4 @@
-"""torch's optimizers, wrappers and leaf tensors, as the review's `LiveObjects`."""
+"""Finds and watches torch's optimizers, wrappers and leaf tensors."""
 
 import functools
 import sys
@@ -12,10 +12,12 @@ from torch.utils.weak import WeakIdRef
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.review import batch_norms, operations
 from elastic.frameworks.torch.state.tensors import local_of
-from elastic.runtime.review.leaves import Leaves, instances_among
+from elastic.runtime.review.leaves import LeafRegistry, instances_among
 
 
 class TorchObjects:
+    """Implements `FrameworkObjects`, which documents each method."""
+
     optimizer_type: type = optim.Optimizer
     reference_type: Any = WeakIdRef
     batch_norms_in = staticmethod(batch_norms.batch_norms_in)
@@ -32,7 +34,7 @@ class TorchObjects:
             return trained
         return [parameter for parameter in trained if local_of(parameter) is not parameter]
 
-    def start_watching(self, note: Callable[[Any], None]) -> None:
+    def watch_optimizers(self, note: Callable[[Any], None]) -> None:
         # Every optimizer's constructor calls it, and torch has no hook that runs before a step's
         # backward pass.
         original = optim.Optimizer.add_param_group
@@ -83,4 +85,4 @@ class TorchObjects:
             node.register_hook(lambda *_: self.after_outermost_backward(call))
 
 
-LEAVES = Leaves(TorchObjects(), operations)
+LEAVES = LeafRegistry(TorchObjects(), operations)

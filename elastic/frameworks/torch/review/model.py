@@ -1,7 +1,6 @@
-"""A torch model on the mesh, as the review's `ReviewedModel`."""
+"""Describes a torch model on the mesh to its `Review`."""
 
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,15 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from elastic.frameworks.torch import _compat, data_attribute
-from elastic.frameworks.torch.review import operations
 from elastic.frameworks.torch.review.batch_norms import STATISTICS
 from elastic.frameworks.torch.review.embeddings import TorchTable, renormalises
-from elastic.frameworks.torch.review.gathered import GatheredWatch
+from elastic.frameworks.torch.review.gathered import GatheredParameterCheck
 from elastic.frameworks.torch.review.live_objects import LEAVES
 from elastic.frameworks.torch.state import modules
 from elastic.frameworks.torch.state.tensors import local_of
 from elastic.runtime.grad.sync import GradSync
-from elastic.runtime.review.embeddings import OTHER_USE
+from elastic.runtime.review.embeddings import find_tables
 from elastic.runtime.review.review import Review
 from elastic.runtime.review.spectral_norms import SpectralNorm
 
@@ -28,22 +26,32 @@ _CHANGES_A_COPY = (
 )
 
 
-def review_of(model: nn.Module, reduction: GradSync) -> Review | None:
-    """Returns None for a job of one rank, which needs none."""
-    if reduction.mesh.sizes.world_size == 1:
+def review_of(model: nn.Module, grad_sync: GradSync) -> Review | None:
+    """Returns the model's review, or None in a job of one rank, which needs none."""
+    if grad_sync.mesh.sizes.world_size == 1:
         return None
-    return Review(reduction, TorchModel(model, reduction), operations=operations, leaves=LEAVES)
+    return Review(grad_sync, TorchModel(model, grad_sync), LEAVES)
 
 
 class TorchModel:
-    def __init__(self, model: nn.Module, reduction: GradSync) -> None:
-        self.problem: str | None = None
+    """Implements `ReviewedModel`, which documents each method."""
+
+    def __init__(self, model: nn.Module, grad_sync: GradSync) -> None:
         self.is_thorough = True
         self.names: dict[Tensor, str] = {}
         for name, parameter in modules.named_parameters(model):
-            if parameter in reduction.specs:
+            if parameter in grad_sync.specs:
                 self.names.setdefault(parameter, name)
-        self.tables = self._find_tables(model, reduction)
+        holders = [
+            (module, parameter)
+            for module in model.modules()
+            for parameter in module.parameters(recurse=False)
+            if local_of(parameter) is parameter
+        ]
+        tables, self.problem = find_tables(
+            grad_sync, self.names, holders=holders, renormalises=renormalises
+        )
+        self.tables = [TorchTable(weight, embeddings) for weight, embeddings in tables.items()]
         self.spectral_norms = list(_spectral_norms(model))
         # The model holds this object, and should go without a garbage collection.
         self._model = weakref.ref(model)
@@ -51,7 +59,7 @@ class TorchModel:
             if local_of(parameter) is not parameter:
                 data_attribute.refuse_assignment(parameter, name)
         for unit in filter(_compat.is_fully_sharded, model.modules()):
-            GatheredWatch(
+            GatheredParameterCheck(
                 unit, self.names, is_thorough=self._needs_checksums, report=self._report_copy
             )
 
@@ -78,29 +86,13 @@ class TorchModel:
         return None
 
     def _needs_checksums(self) -> bool:
-        """Not in an evaluation or for a frozen model, where no review would end the need."""
+        """Returns False in an evaluation or for a frozen model, which no review follows."""
         if not (self.is_thorough and torch.is_grad_enabled()):
             return False
         return any(parameter.requires_grad for parameter in self.names)
 
     def _report_copy(self, name: str) -> None:
         self.problem = self.problem or _CHANGES_A_COPY.format(name)
-
-    def _find_tables(self, model: nn.Module, reduction: GradSync) -> list[TorchTable]:
-        owners: dict[Tensor, list[nn.Module]] = defaultdict(list)
-        for module in model.modules():
-            for parameter in module.parameters(recurse=False):
-                owners[parameter].append(module)
-        tables = []
-        for weight in sorted(self.names, key=lambda weight: reduction.specs[weight].number):
-            embeddings = list(filter(renormalises, owners[weight]))
-            if not embeddings or local_of(weight) is not weight:
-                continue
-            if len(embeddings) == len(owners[weight]):
-                tables.append(TorchTable(weight, embeddings))
-            elif reduction.mesh.data_size * reduction.mesh.pp > 1:
-                self.problem = OTHER_USE.format(self.names[weight])
-        return tables
 
 
 def _spectral_norms(model: nn.Module) -> Iterator[SpectralNorm]:

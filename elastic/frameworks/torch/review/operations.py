@@ -1,4 +1,4 @@
-"""torch's tensors, as the review's `TensorOperations`."""
+"""Implements `TensorOperations` for torch. That protocol documents each function."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,9 @@ def concatenate(tensors: Sequence[Tensor]) -> Tensor:
 def fill(tensors: Sequence[Tensor], values: Array) -> None:
     targets = list(map(local_of, tensors))
     if targets:
-        parts = doubles(values, targets[0].device).split([target.numel() for target in targets])
+        parts = torch.split(
+            doubles(values, targets[0].device), [target.numel() for target in targets]
+        )
         for target, part in zip(targets, parts, strict=True):
             write(target, part.view(target.shape))
 
@@ -35,7 +37,7 @@ def to_numpy(tensor: Tensor) -> Array:
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
-    found = [0] * len(tensors)
+    results = [0] * len(tensors)
     on_devices: dict[int, Tensor] = {}
     for index, tensor in enumerate(tensors):
         local = local_of(tensor)
@@ -43,7 +45,7 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
             continue
         packed = local if local.is_contiguous() else _in_memory_order(local)
         if packed.is_cpu:
-            found[index] = checksum_at(packed.data_ptr(), packed.nbytes)
+            results[index] = checksum_at(packed.data_ptr(), packed.nbytes)
         else:
             on_devices[index] = sum_of_bits(packed)
     if on_devices:
@@ -51,12 +53,12 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
         device = next(iter(on_devices.values())).device
         sums = torch.stack([total.to(device) for total in on_devices.values()])
         for index, total in zip(on_devices, sums.tolist(), strict=True):
-            found[index] = total
-    return found
+            results[index] = total
+    return results
 
 
 def has_plain_memory(tensor: Tensor) -> bool:
-    """False for a sparse or meta tensor, and for one that wraps others, as quantized ones do."""
+    """Returns False for a sparse, meta or lazy tensor, and for one that wraps others."""
     if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested:
         return False
     return not torch.nn.parameter.is_lazy(tensor) and tensor.data_ptr() != 0

@@ -1,4 +1,4 @@
-"""Running a torch model again, and leaving no trace of it."""
+"""Runs a torch model again, and leaves no trace of it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,15 +16,15 @@ from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.review.repeats import unreduced
 
 
-class ScriptsCall:
-    """A call of the model that the script has made itself, as the review's `Repeatable`."""
+class ModelCall:
+    """Implements `Repeatable` for a call of the model that the script has made itself."""
 
     def __init__(
-        self, model: nn.Module, reduction: GradSync, call: tuple[Any, dict[str, Any]]
+        self, model: nn.Module, grad_sync: GradSync, call: tuple[Any, dict[str, Any]]
     ) -> None:
         self._model = model
-        self._reduction = reduction
-        self._device: torch.device = reduction.mesh.backend.device
+        self._grad_sync = grad_sync
+        self._device: torch.device = grad_sync.mesh.backend.device
         self._call = nested.map_tensors(_without_history, call)
         kind = self._device.type
         self._autocast_dtype = torch.get_autocast_dtype(kind)
@@ -36,7 +36,7 @@ class ScriptsCall:
             torch.autocast(self._device.type, self._autocast_dtype, enabled=self._autocasts),
             seeds.seeded(0, self._device),
             host_seeded(0),
-            unreduced(self._reduction),
+            unreduced(self._grad_sync),
         ):
             torch.clear_autocast_cache()
             arguments, keywords = nested.map_tensors(Tensor.clone, self._call)
@@ -65,6 +65,7 @@ def model_kept(model: nn.Module, device: torch.device, beside: object) -> Iterat
 
 @contextlib.contextmanager
 def buffers_restored(model: nn.Module) -> Iterator[None]:
+    """Gives the model its present buffers again afterwards, also where one was replaced."""
     kept = [
         (owner, name, buffer, buffer.clone(), dict(vars(owner)))
         for owner in model.modules()

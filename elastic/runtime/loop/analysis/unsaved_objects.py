@@ -19,68 +19,77 @@ import numpy as np
 from elastic.checkpoint.state.tensors import Frameworks
 from elastic.checkpoint.state.values import PerRank
 from elastic.errors import TrainingError
-from elastic.runtime.loop.variable_flow import find_running_loop, parse
+from elastic.runtime.loop.analysis.variable_flow import find_running_loop, find_script_frame, parse
 from elastic.runtime.recovery.state.contents import StateContents, is_model
 from elastic.runtime.recovery.state_watch import objects_and_submodules
 
-log = logging.getLogger("elastic")
+log = logging.getLogger(__name__)
 
 # Of one container, so that a dataset in a list costs nothing.
-_MOST_ITEMS = 64
+_MAX_ITEMS = 64
 # Through how many containers and attributes it follows a script's variable, or a state's entry.
 _DEPTH = 2
 _DEPTH_IN_STATE = 4
-# A look waits for this many times as long as the last one took.
+# The pause after a check is this many times as long as the check.
 _PAUSE_FACTOR = 200
+# In the name of a class that averages weights.
 _AVERAGE = re.compile("EMA|Ema|Average")
 
 
 class _Fingerprint(NamedTuple):
+    """A sample of an object's values, which shows whether it has changed."""
+
     # Plain numbers, and tensors of one element.
     numbers: list[object]
     tensors: list[object]
 
 
-class UnkeptObjects:
+class UnsavedObjects:
     """Watches those that the script's variables lead to when it is made. It keeps none alive."""
 
     def __init__(self, state: object) -> None:
         """With no state it watches nothing."""
-        frame = _find_script_frame() if state is not None else None
-        found = _script_objects(frame) if frame else {}
-        self._filename = frame.f_code.co_filename if frame else ""
-        loop = find_running_loop() if found else None
-        self._loop = loop.node if loop else None
-        self._optimized = (
-            _optimized_ids([state, *(value for _, value in found.values())]) if found else set()
-        )
+        # By name, each with its fingerprint at the start.
+        self._watched: dict[str, tuple[weakref.ref[Any], _Fingerprint]] = {}
+        # The last scale of each watched `GradScaler`.
+        self._scales: dict[str, float] = {}
+        self._named: set[str] = set()
+        self._next_check = 0.0
+        frame = find_script_frame()
+        if state is None or frame is None or _is_run_by_integration():
+            return
+        found = _script_objects(frame)
+        everything = [state, *(value for _, value in found.values())]
         for part in objects_and_submodules(state):
             found.pop(id(part), None)
-        self._kept = _kept_ids(state) if found else set()
-        self._watched: dict[str, tuple[weakref.ref[Any], _Fingerprint]] = {}
-        for key, (name, value) in found.items():
-            if key not in self._kept and any(fingerprint := self._fingerprint(value)):
+        if not found:
+            return
+
+        loop = find_running_loop()
+        self._filename = frame.f_code.co_filename
+        self._loop = loop.node if loop else None
+        self._optimized = _optimized_ids(everything)
+        self._kept = _kept_ids(state)
+        for name, value in found.values():
+            if id(value) in self._kept:
+                continue
+            fingerprint = self._fingerprint(value)
+            if fingerprint.numbers or fingerprint.tensors:
                 self._watched[name] = weakref.ref(value), fingerprint
-        # The last scale of each watched `GradScaler`.
-        self._scales = {
-            name: _scale_of(value) for name, value in found.values() if _is_scaler(value)
-        }
-        self._named: set[str] = set()
-        self._next_look = 0.0
+            if _is_scaler(value):
+                self._scales[name] = _scale_of(value)
 
     def advice(self, *, is_last: bool) -> list[str]:
-        """Refuses an object that builds on its earlier steps. Names any other that changes."""
+        """Refuses an object that builds on its earlier steps, and names any other that changes."""
         began = time.monotonic()
-        if not self._watched or (began < self._next_look and not is_last):
+        if not self._watched or (began < self._next_check and not is_last):
             return []
         advice = []
         for name, (reference, first) in list(self._watched.items()):
             value = reference()
-            if value is None or (now := self._fingerprint(value)) == first:
+            now = first if value is None else self._fingerprint(value)
+            if now == first:
                 continue
-            # A scaler may become a problem later.
-            if not _is_scaler(value):
-                del self._watched[name]
             problem = (
                 f"the loop changes {name} ({type(value).__name__}), which is not in its state, "
                 "so a restart would reset it. Put it in the state's dict"
@@ -90,12 +99,17 @@ class UnkeptObjects:
             if name not in self._named:
                 self._named.add(name)
                 advice.append(problem)
-        self._next_look = began + (time.monotonic() - began) * _PAUSE_FACTOR
+            # A scaler may become a problem later.
+            if not _is_scaler(value):
+                del self._watched[name]
+        self._next_check = began + (time.monotonic() - began) * _PAUSE_FACTOR
         return advice
 
     def _is_progress(self, name: str, value: Any, *, has_new_tensors: bool) -> bool:
-        """A copy that is filled anew, or a scheduler that is told its step, loses nothing."""
-        source = "".join(linecache.getlines(self._filename))
+        """Returns whether a restart would lose what the object has got from earlier steps.
+
+        A copy that is filled anew, or a scheduler that is told its step, loses nothing.
+        """
         if _AVERAGE.search(type(value).__name__):
             return has_new_tensors
         if _is_scaler(value):
@@ -106,6 +120,7 @@ class UnkeptObjects:
         if is_model(value):
             return has_new_tensors and not self._is_refilled(name, value)
         if hasattr(value, "last_epoch"):
+            source = "".join(linecache.getlines(self._filename))
             call = rf"\b{re.escape(name.rpartition('.')[2])}\.step\(\)"
             return hasattr(value, "best") or bool(re.search(call, source))
         return has_new_tensors and hasattr(value, "step")
@@ -121,7 +136,7 @@ class UnkeptObjects:
         return bool(receivers) and not is_optimized
 
     def _fingerprint(self, value: Any) -> _Fingerprint:
-        """Does not call `state_dict`, which may need all ranks."""
+        """Samples the object without `state_dict`, which may need all ranks."""
         if is_model(value):
             own = [tensor for tensor in value.parameters() if id(tensor) not in self._kept]
             return _Fingerprint([], _samples(own))
@@ -196,31 +211,31 @@ def _is_scalar(tensor: Any) -> bool:
         return False
 
 
-def _find_script_frame() -> FrameType | None:
-    """There is none where an integration runs the loop."""
+def _is_run_by_integration() -> bool:
+    """Returns whether something like an attached Trainer runs the loop, and not the script."""
+    script = find_script_frame()
     frame = inspect.currentframe()
-    while frame:
-        module = frame.f_globals.get("__name__", "")
-        if module.startswith("elastic.frameworks."):
-            return None
-        if not module.startswith("elastic.") and not frame.f_code.co_flags & inspect.CO_GENERATOR:
-            break
+    while frame and frame is not script:
+        if frame.f_globals.get("__name__", "").startswith("elastic.frameworks."):
+            return True
         frame = frame.f_back
-    return frame
+    return False
 
 
 def _script_objects(frame: FrameType) -> dict[int, tuple[str, object]]:
-    """By id, each with its shortest name."""
+    """Returns the trained objects of a frame by id, each after its shortest name."""
     variables = frame.f_globals | dict(frame.f_locals)
     found: dict[int, tuple[str, object]] = {}
     for variable, root in variables.items():
         for name, value in _walk(variable, root, _DEPTH, stops_at_trained=True):
-            if _is_trained(value) and len(name) <= len(found.get(id(value), (name,))[0]):
+            known_name, _ = found.get(id(value), (name, None))
+            if _is_trained(value) and len(name) <= len(known_name):
                 found[id(value)] = name, value
     return found
 
 
 def _is_trained(value: object) -> bool:
+    """Returns whether it looks like a model, an optimizer, a scheduler or a scaler."""
     kind = type(value)
     advances = any(hasattr(kind, name) for name in ("step", "update"))
     is_stateful = hasattr(kind, "state_dict") and hasattr(kind, "__weakref__")
@@ -255,24 +270,33 @@ def _used_by_state_dict(part: object) -> list[object]:
 def _walk(
     name: str, value: Any, depth: int, *, stops_at_trained: bool = False, is_in_state: bool = False
 ) -> Iterator[tuple[str, Any]]:
+    """Yields the value and what it holds, down to that depth, each after its name."""
     yield name, value
     if not depth or is_model(value) or (stops_at_trained and _is_trained(value)):
         return
-    most = None if is_in_state and depth == _DEPTH_IN_STATE else _MOST_ITEMS
-    for step, child in itertools.islice(_children(value), most):
+    limit = None if is_in_state and depth == _DEPTH_IN_STATE else _MAX_ITEMS
+    for suffix, child in itertools.islice(_children(value), limit):
         # A scheduler does not save its optimizer, nor an optimizer its parameters.
-        is_scheduled = step == ".optimizer" and hasattr(type(value), "get_last_lr")
-        if not (is_in_state and (is_scheduled or step == ".param_groups")):
-            options = {"stops_at_trained": stops_at_trained, "is_in_state": is_in_state}
-            yield from _walk(name + step, child, depth - 1, **options)
+        is_scheduled = suffix == ".optimizer" and hasattr(type(value), "get_last_lr")
+        if not (is_in_state and (is_scheduled or suffix == ".param_groups")):
+            yield from _walk(
+                name + suffix,
+                child,
+                depth - 1,
+                stops_at_trained=stops_at_trained,
+                is_in_state=is_in_state,
+            )
 
 
 def _children(value: Any) -> Iterator[tuple[str, object]]:
-    """Goes by `type`, since `isinstance` would wake lazy modules and fail on dead proxies."""
+    """Yields what a container or an object holds, each after the suffix that names it.
+
+    It goes by `type`, since `isinstance` would wake lazy modules and fail on dead proxies.
+    """
     kind = type(value)
     if issubclass(kind, dict):
         # A copy, since another thread may be changing it.
-        items = list(itertools.islice(dict.items(value), _MOST_ITEMS))
+        items = list(itertools.islice(dict.items(value), _MAX_ITEMS))
         yield from ((f"[{key!r}]" if type(key) is str else "[...]", item) for key, item in items)
     elif issubclass(kind, list | tuple):
         yield from ((f"[{number}]", item) for number, item in enumerate(value))
@@ -284,6 +308,7 @@ def _children(value: Any) -> Iterator[tuple[str, object]]:
 
 
 def _samples(tensors: list[Any]) -> list[object]:
+    """Returns a few bytes of each tensor that can be read."""
     frameworks = Frameworks()
     samples: list[object] = []
     for tensor in tensors:

@@ -11,7 +11,7 @@ from typing import Any
 
 from elastic.errors import TrainingError
 from elastic.runtime.grad.sync import MODEL_ATTRIBUTE
-from elastic.runtime.loop.variable_flow import (
+from elastic.runtime.loop.analysis.variable_flow import (
     MISSING,
     Origins,
     Source,
@@ -33,7 +33,7 @@ class CriterionWatch:
         self._loop = find_running_loop()
         # The first pass may only move a tensor to the device, or cast it.
         self._is_first_pass = is_first_step
-        self._ranked: set[Variable | Source] = set()
+        self._compared: set[Variable | Source] = set()
         self._digests = self._carried()
 
     def check(self) -> None:
@@ -42,7 +42,7 @@ class CriterionWatch:
         self._digests = self._carried() if before else {}
         for variable, digest in self._digests.items():
             has_changed = before.get(variable, digest) != digest
-            if has_changed and (variable in self._ranked or not self._is_first_pass):
+            if has_changed and (variable in self._compared or not self._is_first_pass):
                 raise TrainingError(
                     f"the loop over step.batches changes {variable.label}, and the next "
                     "micro-batch's loss depends on it, so each would need those of other ranks to "
@@ -57,7 +57,7 @@ class CriterionWatch:
             return {}
         flow = _LossFlow(self._loop.frame, kept_ids=set())
         flow.run_pass(self._loop.node)
-        self._ranked = flow.ranked
+        self._compared = flow.compared
         return {
             variable: _digest(variable.value)
             for variable in flow.differentiated
@@ -104,7 +104,7 @@ class _LossFlow(VariableFlow):
             case _:
                 variable = self._find(target)
                 # The tests count for `if value > maximum: maximum = value`.
-                if variable and variable in origins | (self._scope.tests & self.ranked):
+                if variable and variable in origins | (self._scope.tests & self.compared):
                     self._accumulated.add(variable)
                 super()._assign(target, origins)
 

@@ -5,7 +5,7 @@ import runpy
 import pytest
 
 from elastic import TrainingError
-from elastic.runtime.loop.criterion_state import CriterionWatch
+from elastic.runtime.loop.analysis.criterion_state import CriterionWatch
 
 PRELUDE = """
 import numpy as np

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 from elastic import TrainingError
-from elastic.runtime.loop.script_variables import check_variables
+from elastic.runtime.loop.analysis.script_variables import check_variables
 
 PRELUDE = """
 import time

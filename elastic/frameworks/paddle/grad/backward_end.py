@@ -1,4 +1,4 @@
-"""Calls at the end of a script's `backward`.
+"""Runs callbacks at the end of a script's `backward`.
 
 Paddle's own final hooks do not serve. They also run after each inner pass of `recompute`, and an
 exception in one reaches the script as a `SystemError`.
@@ -12,6 +12,8 @@ from elastic.frameworks.paddle import _compat
 
 
 class BackwardEnd:
+    """Wraps Paddle's backward pass, and holds the callbacks for the one that is running."""
+
     def __init__(self) -> None:
         self._depth = 0
         self._calls: list[Callable[[], None]] = []
@@ -21,7 +23,7 @@ class BackwardEnd:
 
     @property
     def is_running(self) -> bool:
-        """Not in `paddle.grad`, which adds to no parameter's gradient."""
+        """Whether `backward` is running. `paddle.grad` does not count: it adds to no gradient."""
         return self._depth > 0
 
     def queue(self, call: Callable[[], None], *, is_last: bool = False) -> None:
@@ -35,7 +37,7 @@ class BackwardEnd:
         self._on_failure.append(call)
 
     def run_in_hook(self, call: Callable[[], None]) -> None:
-        """Its exception is raised when the pass ends, since Paddle would go on with it set."""
+        """Calls it, and raises its exception when the pass ends, since Paddle would go on."""
         if self._failure is None:
             try:
                 call()
@@ -81,4 +83,5 @@ BACKWARD_END = BackwardEnd()
 
 @functools.cache
 def watch_backward() -> None:
+    """Installs `BACKWARD_END`, once."""
     _compat.around_backward(BACKWARD_END.run_backward)

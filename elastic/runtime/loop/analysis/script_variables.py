@@ -11,7 +11,7 @@ from typing import Any
 
 from elastic.errors import TrainingError
 from elastic.formatting import listed
-from elastic.runtime.loop.variable_flow import (
+from elastic.runtime.loop.analysis.variable_flow import (
     MISSING,
     Origins,
     Source,
@@ -22,11 +22,11 @@ from elastic.runtime.loop.variable_flow import (
 )
 
 # A number that is this many seconds behind a clock is taken for a timer's start.
-_RECENT = 600.0
+_TIMER_AGE_S = 600.0
 
 
 def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
-    """Looks at the `for` statement that is asking for its first item.
+    """Checks the script's `for` statement that is asking for its first item.
 
     Refuses a lost variable that decides a file, the training or the loop's end, and returns advice
     on the others.
@@ -49,7 +49,7 @@ def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
         variable
         for variable, origins in written.items()
         if variable in flow.read and variable.name not in restored
-        if _is_progress(variable, origins, is_ranked=variable in flow.ranked)
+        if _is_progress(variable, origins, is_compared=variable in flow.compared)
     }
     place = f"the loop at {frame.f_code.co_filename}:{loop.lineno}"
     _refuse_effects(place, carried, flow)
@@ -62,7 +62,8 @@ def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
             "pass"
         )
     # A restart repeats an epoch's last step together with the code after it.
-    if not is_in_epoch and (needed := unset & flow.read - carried):
+    needed = (unset & flow.read) - carried
+    if needed and not is_in_epoch:
         advice.append(
             f"{place} sets {_listed(needed)} for the code after it, and a restart may skip the "
             "loop. Keep that in the state's dict"
@@ -71,18 +72,18 @@ def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
 
 
 def _refuse_effects(place: str, carried: set[Variable], flow: VariableFlow) -> None:
-    # A flag usually marks the first pass of a process, which a restart is meant to set again.
-    # And what has a state of its own may be assigned anew only to wrap or move it.
-    numbers = {
-        variable
-        for variable in carried
-        if variable in flow.scheduled
-        or not (isinstance(variable.value, bool) or hasattr(type(variable.value), "state_dict"))
-    }
+    """Raises if a carried variable decides a file, the training or the loop's end."""
+    lost = set()
+    for variable in carried:
+        # A flag usually marks the first pass of a process, which a restart is meant to set again.
+        is_flag = isinstance(variable.value, bool) and variable not in flow.scheduled
+        # What has a state of its own may be assigned anew only to wrap or move it.
+        if not is_flag and not hasattr(type(variable.value), "state_dict"):
+            lost.add(variable)
     for origin, effect in flow.effects.items():
-        if isinstance(origin, Variable) and origin in numbers:
+        if isinstance(origin, Variable) and origin in lost:
             raise TrainingError(
-                f"{place} carries {_listed(numbers)} from one pass to the next, outside the state. "
+                f"{place} carries {_listed(lost)} from one pass to the next, outside the state. "
                 f"A restart would reset {origin.label}, which decides {effect}. Keep it in the "
                 f"state's dict and use it there, as in state[{origin.name!r}], or put the object "
                 "that holds it in the state, with state_dict() and load_state_dict()."
@@ -106,7 +107,7 @@ def _parts_of(value: Any) -> Iterator[object]:
 
 
 def _is_plain(value: object) -> bool:
-    """Equal ones may be one object, so its identity says nothing."""
+    """Returns whether equal values may be one object, so that its identity says nothing."""
     return value is None or isinstance(value, Number | str)
 
 
@@ -122,19 +123,22 @@ def _names_restored_by(parts: list[object]) -> set[str]:
     }
 
 
-def _is_progress(variable: Variable, origins: Origins, *, is_ranked: bool) -> bool:
+def _is_progress(variable: Variable, origins: Origins, *, is_compared: bool) -> bool:
     """Tells the results of earlier passes from timers, iterators and other tools of a process."""
     value = variable.value
     if Source.STATE in origins:
         return False
     if value is None or value is MISSING:
+        # Such as a best score that starts as None, or a copy of the best weights.
+        is_best_so_far = is_compared or Source.WEIGHTS in origins
         is_member = variable.label != variable.name
-        return (is_ranked or Source.WEIGHTS in origins) and (value is None or is_member)
+        return is_best_so_far and (value is None or is_member)
     if Source.CLOCK in origins:
         return False
     if isinstance(value, int | float):
         clocks = time.time(), time.monotonic()
-        return not (value and any(0 <= now - value < _RECENT for now in clocks))
+        is_timer = value != 0 and any(0 <= now - value < _TIMER_AGE_S for now in clocks)
+        return not is_timer
     if hasattr(type(value), "shape"):
         return bool(math.prod(value.shape) == 1)
     if isinstance(value, dict):

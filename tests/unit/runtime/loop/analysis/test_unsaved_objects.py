@@ -5,7 +5,7 @@ import runpy
 import pytest
 
 from elastic import TrainingError
-from elastic.runtime.loop.unkept_objects import UnkeptObjects
+from elastic.runtime.loop.analysis.unsaved_objects import UnsavedObjects
 
 PRELUDE = """
 import copy
@@ -34,10 +34,10 @@ def advice_on(line, folder, *, kept="model", is_scaled=False, factors=(1, 1, 1))
     found = []
 
     def steps(state):
-        unkept = UnkeptObjects(state)
+        unsaved = UnsavedObjects(state)
         for number in range(3):
             yield number
-            found.extend(unkept.advice(is_last=True))
+            found.extend(unsaved.advice(is_last=True))
 
     script = folder / "train.py"
     script.write_text(f"{PRELUDE}    {line}\n")

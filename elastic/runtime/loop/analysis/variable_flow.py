@@ -16,16 +16,21 @@ from enum import Enum
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
+# The value of a variable that has none before the loop, or one that is not known.
 MISSING = object()
+# How many calls deep the script's own functions are followed.
 _CALL_DEPTH = 3
+_ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _CLOCKS = {"time", "monotonic", "perf_counter", "now"}
-_GROWS = {"append", "extend", "add", "insert"}
+_GROWING_METHODS = {"append", "extend", "add", "insert"}
 _WRITES_FILE = re.compile(
     r"(.*\.)?(save\w*|dump|write\w*|to_csv)|shutil\.\w+|os\.(replace|rename|remove)"
 )
+# Calls that decide the training or its end.
 _TRAINS = re.compile(
     r".*\.(backward|forward_backward|step|set_lr|stop|exit|load_state_dict|set_state_dict)"
 )
+# What is written to these is no file.
 _TERMINAL = re.compile(r"stdout|stderr|tqdm|bar\b")
 _LIBRARY = re.compile(
     r"/(site|dist)-packages/|/lib/python3|/elastic/(runtime|frameworks|checkpoint)/"
@@ -54,11 +59,12 @@ class Variable:
 
 Origins = frozenset[Variable | Source]
 _NONE: Origins = frozenset()
+_NO_ARGUMENTS = ast.Call(ast.Name("function"), [], [])
 
 
 @dataclass(eq=False)
 class _Scope:
-    """Of the loop's own function, or of one call that is followed."""
+    """The variables of the loop's own function, or of one call that is followed."""
 
     filename: str
     globals: Mapping[str, Any]
@@ -122,26 +128,30 @@ def _statement_at(parent: ast.AST, line: int) -> tuple[ast.AST, list[ast.stmt]] 
 
 
 class VariableFlow:
+    """Interprets statements on origins in place of values, and collects what they decide."""
+
     def __init__(self, frame: FrameType, kept_ids: set[int]) -> None:
         """`kept_ids` are those of the objects that a restart restores."""
         self._kept_ids = kept_ids
         outer = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
         self._scope = _Scope(frame.f_code.co_filename, frame.f_globals, outer)
         self.origins: dict[Variable, Origins] = {}
-        # Those whose value from before the pass is read, and those where it is ranked by size.
+        # Those whose value from before the pass is read, and those where it is compared by size.
         self.read: set[Variable | Source] = set()
-        self.ranked: set[Variable | Source] = set()
+        self.compared: set[Variable | Source] = set()
         # Those that a scheduler's function reads.
         self.scheduled: set[Variable | Source] = set()
         # For each one that decides a file, the training or the loop's end, the first such place.
         self.effects: dict[Variable | Source, str] = {}
 
     def run_pass(self, loop: ast.For) -> None:
+        """Interprets the loop's body once."""
         self._assign(loop.target, _NONE)
         self.run(loop.body)
         self._scope.jumps = _NONE
 
     def run(self, statements: Iterable[ast.stmt]) -> None:
+        """Interprets those statements in order."""
         for statement in statements:
             self._run_statement(statement)
 
@@ -189,15 +199,17 @@ class VariableFlow:
                     self._assign(name, origins)
                 return
         origins = self._evaluate(value)
+        copied = self._find(value)
         if isinstance(value, ast.Constant):
             # As with `is_best = True`.
             origins |= self._scope.tests
-        elif (copied := self._find(value)) and copied.is_in_state:
+        elif copied and copied.is_in_state:
             origins |= {Source.STATE}
         for target in targets:
             self._assign(target, origins)
 
     def _run_branches(self, test: Origins, branches: list[list[ast.stmt]]) -> None:
+        """Interprets each branch, after which a variable has the origins of all of them."""
         scope = self._scope
         outer_tests = scope.tests
         before = self.origins
@@ -222,20 +234,23 @@ class VariableFlow:
         scope.jumps = jumps
 
     def _jump(self, node: ast.stmt, *, ends_loop: bool) -> None:
+        """Notes a `break`, `continue` or `return`, on whose tests later statements depend."""
         if ends_loop:
             self._note_effect(node, _NONE)
         else:
             self._scope.jumps |= self._scope.tests
 
     def _note_effect(self, node: ast.stmt | ast.expr, origins: Origins) -> None:
+        """Notes that the origins, and the tests around that node, decide what it does."""
         scope = self._scope
         text = linecache.getline(scope.filename, node.lineno).strip()
         for origin in origins | scope.tests | scope.jumps:
             self.effects.setdefault(origin, f"`{text}` at {scope.filename}:{node.lineno}")
 
     def _update(self, target: ast.expr, origins: Origins) -> None:
-        """As `_assign`, for a change in place."""
-        if (variable := self._find(target)) and variable.is_in_state:
+        """Does as `_assign`, for a change in place."""
+        variable = self._find(target)
+        if variable and variable.is_in_state:
             self._note_effect(target, origins)
         else:
             self._assign(target, origins)
@@ -256,6 +271,7 @@ class VariableFlow:
                 self._scope.locals[str(variable.name)] = MISSING
 
     def _evaluate(self, node: ast.AST | None) -> Origins:
+        """Returns the origins of an expression's value."""
         if node is None:
             return _NONE
         if variable := self._find(node):
@@ -275,10 +291,8 @@ class VariableFlow:
                 self.origins = before
                 return origins
         origins = self._evaluate_all(ast.iter_child_nodes(node))
-        if isinstance(node, ast.Compare) and isinstance(
-            node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE
-        ):
-            self.ranked |= origins
+        if isinstance(node, ast.Compare) and isinstance(node.ops[0], _ORDERINGS):
+            self.compared |= origins
         return origins
 
     def _evaluate_all(self, nodes: Iterable[ast.AST]) -> Origins:
@@ -294,7 +308,8 @@ class VariableFlow:
         return origins - {Source.STATE}
 
     def _call(self, node: ast.Call) -> Origins:
-        if (returned := self._follow(node)) is not None:
+        returned = self._follow(node)
+        if returned is not None:
             return returned
         callee = ast.unparse(node.func)
         method = callee.rpartition(".")[2]
@@ -302,7 +317,7 @@ class VariableFlow:
         owner = self._find(receiver)
         origins = self._evaluate_all([*node.args, *node.keywords])
         if receiver and owner and isinstance(owner.value, list | set | deque):
-            if method in _GROWS:
+            if method in _GROWING_METHODS:
                 self._update(receiver, origins | self.origins.get(owner, {owner}))
                 return _NONE
             if method == "clear":
@@ -314,7 +329,7 @@ class VariableFlow:
         if _TRAINS.fullmatch(callee) or _writes_file(node, callee):
             self._note_effect(node, origins)
         if method in ("min", "max"):
-            self.ranked |= origins
+            self.compared |= origins
         if method in _CLOCKS:
             return frozenset([Source.CLOCK])
         if method in ("state_dict", "deepcopy"):
@@ -326,20 +341,20 @@ class VariableFlow:
         """Returns the origins of what the functions of a `LambdaLR` return."""
         origins = _NONE
         for function in _functions_of(scheduler):
-            origins |= (
-                self._run_function(function, MISSING, ast.Call(ast.Name(""), [], [])) or _NONE
-            )
+            origins |= self._run_function(function, MISSING, _NO_ARGUMENTS) or _NONE
         self.scheduled |= origins
         return origins
 
     def _follow(self, node: ast.Call) -> Origins | None:
         """Runs through a function of the script's own. Returns None for any other."""
         function, instance = self._find_function(node.func)
+        # A lambda's source is known only by its line, which may have several.
         if getattr(function, "__name__", None) == "<lambda>":
             return None
         return self._run_function(function, instance, node)
 
     def _run_function(self, function: object, instance: object, node: ast.Call) -> Origins | None:
+        """Interprets a function's body with the call's arguments, if it is the script's own."""
         caller = self._scope
         if not isinstance(function, FunctionType) or caller.depth == _CALL_DEPTH:
             return None
@@ -388,6 +403,7 @@ class VariableFlow:
         return members_of(owner)
 
     def _find(self, node: ast.AST | None) -> Variable | None:
+        """Returns the variable that an expression names, if it is one."""
         scope = self._scope
         match node:
             case ast.Name(name) if name in scope.locals:
@@ -424,6 +440,7 @@ class VariableFlow:
         return Variable(id(owner), name, label, value, is_in_state)
 
     def _value_of(self, node: ast.AST) -> Any:
+        """Returns the object that an expression has now, or `MISSING`."""
         variable = self._find(node)
         return variable.value if variable and self._is_unchanged(variable) else MISSING
 
@@ -443,6 +460,7 @@ def members_of(value: object) -> Mapping[str, Any]:
 
 @functools.cache
 def parse(filename: str) -> ast.Module:
+    """Returns a source file's syntax tree, which is empty if it cannot be read."""
     try:
         return ast.parse("".join(linecache.getlines(filename)))
     except SyntaxError:
@@ -452,20 +470,19 @@ def parse(filename: str) -> ast.Module:
 
 @functools.cache
 def _find_body(code: CodeType) -> list[ast.stmt] | None:
+    """Returns the statements of a function of the script's, and None for any other."""
     if code.co_flags & inspect.CO_GENERATOR or _LIBRARY.search(code.co_filename):
         return None
     # Several on one line cannot be told apart, so all of them count.
     lambdas: list[ast.stmt] = []
     for node in ast.walk(parse(code.co_filename)):
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            first = node.decorator_list[0] if node.decorator_list else node
-            if first.lineno == code.co_firstlineno:
-                return node.body
-        elif isinstance(node, ast.Lambda) and (code.co_name, code.co_firstlineno) == (
-            "<lambda>",
-            node.lineno,
-        ):
-            lambdas.append(ast.copy_location(ast.Return(node.body), node))
+        match node:
+            case ast.FunctionDef(name=code.co_name):
+                first = node.decorator_list[0] if node.decorator_list else node
+                if first.lineno == code.co_firstlineno:
+                    return node.body
+            case ast.Lambda(lineno=code.co_firstlineno) if code.co_name == "<lambda>":
+                lambdas.append(ast.copy_location(ast.Return(node.body), node))
     return lambdas or None
 
 
