@@ -2,22 +2,22 @@
 
 import importlib.util
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from elastic.collectives.store import Store
 from elastic.dtypes import Array
 from elastic.errors import TrainingError
 from elastic.framework import FRAMEWORKS, imported_plugins, plugin_of
-from elastic.runtime.data.sampler import MicroBatch
+from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch
 from elastic.runtime.monitor.flight_recorder import Recorder
 from elastic.sharding.grid import Grid
 
 if TYPE_CHECKING:
     from elastic.runtime.data.loaders.adapter import LoaderAdapter
-    from elastic.runtime.export.cut_models import CutModel
-    from elastic.runtime.export.gathering import LocalState, WholeState
     from elastic.runtime.job_mesh import JobMesh
 
 # Takes the model's output and the batch.
@@ -25,13 +25,6 @@ LossFunction = Callable[[Any, Any], Any]
 # Takes a batch, and returns how many things its loss is the mean of.
 WeightFunction = Callable[[Any], Any]
 Collate = Callable[[list[Any]], Any]
-
-
-class LoadedMicroBatch(NamedTuple):
-    """A micro-batch's collated samples, and which they are."""
-
-    batch: Any
-    spec: MicroBatch
 
 
 class Evaluator(Protocol):
@@ -51,29 +44,46 @@ class Evaluator(Protocol):
         """Returns `(loss_fn(...),)` for a micro-batch, or None before the last pipeline stage."""
 
 
+@dataclass
+class LocalState:
+    """One rank's state dict, under the keys that the model has with no wrappers."""
+
+    # Of `tensors` and `objects` together, in the model's order.
+    keys: list[str]
+    tensors: dict[str, Any]
+    # The modules' names in order, including the stubs of other pipeline stages.
+    modules: list[str]
+    # What is not a tensor, such as a module's extra state.
+    objects: dict[str, Any] = field(default_factory=dict)
+    # Each parameter's place in the whole model, which shows the ties that no one rank sees.
+    numbers: dict[str, str] = field(default_factory=dict)
+    # What torch records about each module, by its name.
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class WholeState:
+    """The whole model's state dict, on the host."""
+
+    values: OrderedDict[str, Any]
+    metadata: dict[str, Any]
+
+
 class StateDicts(Protocol):
-    """The framework's part in gathering a model's state dict, and in writing it."""
+    """What `job.full_state_dict` asks of a framework."""
 
-    # Of the files that `save` writes.
-    suffix: str
-    module_type: type
-
-    def local_state(self, model: object, mesh: "JobMesh") -> "LocalState": ...
+    def local_state(self, model: object, mesh: "JobMesh") -> LocalState:
+        """Returns this rank's state dict, or refuses what is not the framework's model."""
 
     def broadcast(self, data: Array, root: int, mesh: "JobMesh") -> None:
         """Fills an array of bytes on the host with the root's, on all ranks."""
 
     def from_numpy(self, array: Array) -> object: ...
 
-    def as_state_dict(self, whole: "WholeState") -> dict[str, Any]: ...
-
-    def save(self, state_dict: dict[str, Any], path: str) -> None: ...
+    def as_state_dict(self, whole: WholeState) -> dict[str, Any]: ...
 
     def guard_if_sharded(self, value: object, mesh: "JobMesh") -> None:
         """Guards the saving of a model that the script has sharded itself."""
-
-    def cut_model_of(self, value: object) -> "CutModel | None":
-        """If the value is a module of which this rank has only a part."""
 
 
 class Backend(Protocol):

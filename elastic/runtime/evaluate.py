@@ -8,15 +8,9 @@ from typing import Any
 
 from elastic.errors import TrainingError, check_count
 from elastic.formatting import listed
-from elastic.runtime.backend import (
-    Collate,
-    Evaluator,
-    LoadedMicroBatch,
-    LossFunction,
-    WeightFunction,
-)
+from elastic.runtime.backend import Collate, Evaluator, LossFunction, WeightFunction
 from elastic.runtime.data.batches import host_seeded
-from elastic.runtime.data.sampler import MicroBatch, ceil_div, derive_seed
+from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch, ceil_div, derive_seed
 from elastic.runtime.data.source import check_is_numbered
 from elastic.runtime.data.streams.hugging_face import is_split_by_node
 from elastic.runtime.job_mesh import JobMesh

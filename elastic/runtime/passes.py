@@ -11,8 +11,9 @@ from functools import partial
 from typing import Any, ClassVar, Protocol
 
 from elastic.collectives.group import Tensor
-from elastic.runtime.backend import LoadedMicroBatch, LossFunction, WeightFunction
+from elastic.runtime.backend import LossFunction, WeightFunction
 from elastic.runtime.data.batches import host_seeded
+from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.loop.step import expert_parameters, loss_fractions

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from elastic.runtime.backend import LoadedMicroBatch
+from elastic.runtime.data.sampler import LoadedMicroBatch
 
 
 def write_corpus(folder, sizes, seed=0):

@@ -14,9 +14,8 @@ from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face.data_checks import DataChangeCheck, load_checked
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.torch.training import seeds
-from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.data.batches import host_seeded
-from elastic.runtime.data.sampler import MicroBatch, derive_seed
+from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch, derive_seed
 from elastic.runtime.data.source import DataSource
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.step import LocalBatch, LoopContext, Step

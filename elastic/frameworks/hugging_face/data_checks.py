@@ -14,8 +14,7 @@ from transformers import PreTrainedTokenizerBase, Trainer
 
 from elastic.frameworks.hugging_face.validation import refuse
 from elastic.frameworks.hugging_face.variables import ScriptVariables, is_scripts_object
-from elastic.runtime.backend import LoadedMicroBatch
-from elastic.runtime.data.sampler import MicroBatch
+from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch
 from elastic.runtime.job_mesh import JobMesh
 
 _MAX_DEPTH = 5

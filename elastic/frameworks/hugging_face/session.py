@@ -43,8 +43,8 @@ from elastic.frameworks.hugging_face.snapshot import TrainerSnapshot, state_of
 from elastic.frameworks.hugging_face.thawed import frozen_in_ddp, sum_thawed_gradients
 from elastic.frameworks.hugging_face.validation import check_optimizer, refuse
 from elastic.frameworks.torch.training import seeds
-from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.data.batches import host_seeded
+from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job import Job
 from elastic.runtime.review.batch_norms import RunningStatistics
 

@@ -22,7 +22,8 @@ from elastic.frameworks.torch.parallel import meta_changes
 from elastic.frameworks.torch.review.live_objects import LEAVES
 from elastic.frameworks.torch.state.export import TorchStateDicts
 from elastic.frameworks.torch.training import batches, loaders, passes, step_batches
-from elastic.runtime.backend import LoadedMicroBatch, LossFunction, WeightFunction
+from elastic.runtime.backend import LossFunction, WeightFunction
+from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.updates import note_training
 from elastic.runtime.monitor.flight_recorder import Recorder

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from elastic.errors import TrainingError
-from elastic.runtime.backend import Collate, LoadedMicroBatch
-from elastic.runtime.data.sampler import MicroBatch, derive_seed
+from elastic.runtime.backend import Collate
+from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch, derive_seed
 
 
 @dataclass(frozen=True)

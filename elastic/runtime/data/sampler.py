@@ -5,7 +5,7 @@ A job resumes under a later release too, so no value that is computed here may e
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,13 @@ class MicroBatch(NamedTuple):
     seed: int
     # A rank that is short repeats a micro-batch, which then counts for nothing.
     is_padding: bool = False
+
+
+class LoadedMicroBatch(NamedTuple):
+    """A micro-batch's collated samples, and which they are."""
+
+    batch: Any
+    spec: MicroBatch
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Saving a cut model's whole weights in place of a refused part, before the error ends the job.
+"""Saves a model's whole weights in place of a refused shard, before the error ends the job.
 
 The other ranks may be in a collective, or at the end of the script. So each has a thread that
 sends its shards through the job's store when asked, and none exits while another may still ask.
@@ -27,33 +27,38 @@ from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.sync import RankSync, SingleRank, StoreByteGather
 from elastic.concurrency.backoff import Backoff, wait_until
 from elastic.dtypes import Array
-from elastic.runtime.export import cut_models
-from elastic.runtime.export.cut_models import CutModel
-from elastic.runtime.export.gathering import LocalState, WholeState, gather_state
+from elastic.runtime.backend import LocalState, WholeState
+from elastic.runtime.export import sharded_models
+from elastic.runtime.export.gathering import gather_state
+from elastic.runtime.export.sharded_models import ShardedModel
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.monitor.heartbeat import progress_reporter
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
+_EXIT_POLL_SECONDS = 0.02
 # By all ranks together. They poll for as long as the job runs, so the store must hardly notice.
 _IDLE_POLLS_A_SECOND = 500
-# For which a process that fails waits to tell the others, and rank 0 for them to leave the store.
-_FAREWELL_SECONDS = 2.0
+# How long a process that fails waits to tell the others, and rank 0 for them to leave the store.
+_EXIT_GRACE_SECONDS = 2.0
 # TCPStore refuses a value over 8 MiB.
 _CHUNK_BYTES = 4 << 20
 
-# Keys in the store. The first three count saves, and ranks at the script's end and past it.
+# Keys in the store. This one counts the saves that have finished.
 _FINISHED = "fallback/finished"
+# Counts the ranks that are at the script's end, and still serve requests.
 _EXITING = "fallback/exiting"
+# Counts the ranks that serve no more requests.
 _GONE = "fallback/gone"
+# Set by a rank that exits with a failure, so that no other waits.
 _FAILED = "fallback/failed"
 
 _service: "SaveService | None" = None
 
 
 class SaveService:
-    """This rank's part in such saves. One for the process."""
+    """Asks the other ranks for their shards, and answers when they ask. One to a process."""
 
     def __init__(self, mesh: JobMesh) -> None:
         self._store = mesh.backend.store
@@ -69,7 +74,7 @@ class SaveService:
         self._thread = threading.Thread(target=self._run, name="elastic saves", daemon=True)
         self._thread.start()
 
-    def save(self, model: CutModel, beside: Path) -> str:
+    def save(self, model: ShardedModel, beside: Path) -> str:
         """Has the model written by this rank, or by another that has just asked for the same."""
         store = self._store
         number = store.add(_FINISHED, 0)
@@ -81,6 +86,7 @@ class SaveService:
             # Ranks that made the same mistake a moment earlier have begun to exit with it.
             outcome = str(store.get(f"fallback/{number - 1}/outcome").decode())
         else:
+            log.debug("asking all ranks for their shards of model %d", model.number)
             store.set(f"fallback/{number}/request", json.dumps([self._rank, model.number]))
             gather = functools.partial(self._gather, number, self._rank, model.number)
             outcome = _write(model, gather, beside)
@@ -89,6 +95,7 @@ class SaveService:
         return outcome
 
     def is_any_exiting(self, ranks: Sequence[int]) -> bool:
+        """Returns whether any of these ranks is at the end of its script."""
         if not self._store.add(_EXITING, 0):
             return False
         return any(self._store.check([f"{_EXITING}/{rank}"]) for rank in ranks)
@@ -96,10 +103,10 @@ class SaveService:
     def stop(self) -> None:
         """Returns once all ranks are at their end, or any has failed, or the timeout has passed."""
         self._has_failed |= hasattr(sys, "last_value") or self._exits_with_failure()
-        cut_models.COLLECTED.put(None)
+        sharded_models.COLLECTED.put(None)
         # The thread makes the calls, since a store that is cut off would hold up this exit.
-        patience = 0 if self._has_failed else self._timeout
-        self._thread.join(patience + 2 * _FAREWELL_SECONDS)
+        timeout = 0 if self._has_failed else self._timeout
+        self._thread.join(timeout + 2 * _EXIT_GRACE_SECONDS)
 
     def _exits_with_failure(self) -> bool:
         if self._exit_is_failure is not None:
@@ -109,7 +116,7 @@ class SaveService:
         return frame is not None and not _has_returned(frame)
 
     def _note_failing_exits(self) -> None:
-        """An exit handler cannot see the exit code, and a failure must not wait for the others."""
+        """Wraps `sys.exit`: an exit handler cannot see the code, and a failure must not wait."""
         plain_exit = sys.exit
 
         @functools.wraps(plain_exit)
@@ -132,13 +139,14 @@ class SaveService:
         interval = max(_POLL_SECONDS, self._size / _IDLE_POLLS_A_SECOND)
         while True:
             try:
-                collected = cut_models.COLLECTED.get(timeout=interval)
+                collected = sharded_models.COLLECTED.get(timeout=interval)
             except queue.Empty:
                 self._serve()
                 continue
             if collected is None:
                 return
             collected.move_to_host()
+            # Or the next wait would keep its copy on the host alive.
             del collected
 
     def _serve_until_all_exit(self) -> None:
@@ -148,7 +156,7 @@ class SaveService:
         store.set(f"{_EXITING}/{self._rank}", "")
         store.add(_EXITING, 1)
         deadline = time.monotonic() + self._timeout
-        backoff = Backoff(0.02, 0.02, pollers=self._size)
+        backoff = Backoff(_EXIT_POLL_SECONDS, _EXIT_POLL_SECONDS, pollers=self._size)
         while store.add(_EXITING, 0) < self._size and not store.check([_FAILED]):
             if time.monotonic() > deadline:
                 break
@@ -157,7 +165,7 @@ class SaveService:
         store.add(_GONE, 1)
         # Rank 0's process may serve the store, so it must not exit while others still ask it.
         if self._rank == 0:
-            wait_until(lambda: store.add(_GONE, 0) >= store.add(_EXITING, 0), _FAREWELL_SECONDS)
+            wait_until(lambda: store.add(_GONE, 0) >= store.add(_EXITING, 0), _EXIT_GRACE_SECONDS)
 
     def _serve(self) -> None:
         """Sends this rank's shards, if another rank has asked for them."""
@@ -175,7 +183,7 @@ class SaveService:
 
     def _gather(self, number: int, root: int, model_number: int) -> WholeState:
         def describe() -> LocalState:
-            for model in cut_models.registered():
+            for model in sharded_models.registered():
                 if model.number == model_number:
                     return model.weights()
             raise CheckpointError("it has deleted the model.")
@@ -199,13 +207,13 @@ class SaveService:
             name=f"fallback/{number}/calls",
             gives_up=self._has_lost_a_rank,
         )
-        agreement = RankSync(ranks, "save the whole weights", self._timeout)
-        state_dicts = cut_models.registered()[-1].mesh.backend.state_dicts
-        from_numpy = state_dicts.from_numpy if self._rank == root else None
-        return gather_state(describe, agreement, transfer=transfer, from_numpy=from_numpy)
+        sync = RankSync(ranks, "save the whole weights", self._timeout)
+        framework = sharded_models.registered()[-1].framework
+        from_numpy = framework.from_numpy if self._rank == root else None
+        return gather_state(describe, sync, transfer=transfer, from_numpy=from_numpy)
 
     def _offer(self, key: str, chunk: Array) -> None:
-        """Waits until it has been taken, so that the store never holds much."""
+        """Sends a chunk, and waits until it is taken, so that the store never holds much."""
         self._store.set(key, chunk.tobytes())
         self._wait_until(lambda: self._store.check([f"{key}/taken"]))
 
@@ -230,37 +238,40 @@ def _script_frame() -> FrameType | None:
 
 
 def _has_returned(finished: FrameType) -> bool:
-    """False if an exception has ended it."""
+    """Returns False if an exception has ended the frame."""
     return dis.opname[finished.f_code.co_code[finished.f_lasti]].startswith("RETURN")
 
 
 def _is_in_signal_handler() -> bool:
-    """A worker that is told to stop must do so at once: another may be dead."""
+    """Detects a worker that is told to stop. It must not wait, since another may be dead."""
     handlers = (signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT))
     codes = {getattr(handler, "__code__", None) for handler in handlers}
     return any(caller.frame.f_code in codes for caller in inspect.stack(context=0))
 
 
 def start_service(mesh: JobMesh) -> None:
+    """Starts this process's `SaveService`, unless it is running."""
     global _service
     if _service is None:
         _service = SaveService(mesh)
 
 
 def stop_service() -> None:
+    """Waits, as the process exits, until no other rank can ask for its shards."""
     if _service:
         _service.stop()
 
 
 def is_any_exiting(ranks: Sequence[int]) -> bool:
+    """Returns whether any of these ranks is known to be at the end of its script."""
     return _service is not None and _service.is_any_exiting(ranks)
 
 
-def save_whole(model: CutModel, beside: str | None = None) -> str:
+def save_whole(model: ShardedModel, beside: str | None = None) -> str:
     """Writes the model's whole weights near the path `beside`. Returns a sentence on the result."""
     path = Path(beside or "model").absolute()
     with progress_reporter().phase("saving the whole weights", None):
-        if not (_service and model.has_cut_weights):
+        if not (_service and model.has_sharded_weights):
             return _write(model, functools.partial(_gather_alone, model), path)
         try:
             return _service.save(model, path)
@@ -268,31 +279,36 @@ def save_whole(model: CutModel, beside: str | None = None) -> str:
             return _failure(error)
 
 
-def _gather_alone(model: CutModel) -> WholeState:
+def _gather_alone(model: ShardedModel) -> WholeState:
     return gather_state(
         model.weights,
         RankSync(SingleRank(), "save the whole weights", timeout=0),
         transfer=lambda data, holder: None,
-        from_numpy=model.mesh.backend.state_dicts.from_numpy,
+        from_numpy=model.framework.from_numpy,
     )
 
 
-def _write(model: CutModel, gather: Callable[[], WholeState], beside: Path) -> str:
-    state_dicts = model.mesh.backend.state_dicts
+def _write(model: ShardedModel, gather: Callable[[], WholeState], beside: Path) -> str:
+    framework = model.framework
     try:
         weights = gather().values
-        folder = beside.parent if os.access(beside.parent, os.W_OK) else Path.cwd()
-        path = folder / f"{beside.stem}.whole{state_dicts.suffix}"
-        copies = 1
-        while path.exists():
-            copies += 1
-            path = folder / f"{beside.stem}.whole-{copies}{state_dicts.suffix}"
-        unfinished = folder / f".{path.name}.{model.mesh.rank}"
-        state_dicts.save(weights, str(unfinished))
+        path = _unused_path(beside, framework.suffix)
+        unfinished = path.with_name(f".{path.name}.{model.mesh.rank}")
+        framework.save(weights, str(unfinished))
         unfinished.replace(path)
     except (CheckpointError, RuntimeError, OSError, MemoryError) as error:
         return _failure(error)
     return f"The model's whole weights are safe: rank {model.mesh.rank} wrote {path}."
+
+
+def _unused_path(beside: Path, suffix: str) -> Path:
+    folder = beside.parent if os.access(beside.parent, os.W_OK) else Path.cwd()
+    path = folder / f"{beside.stem}.whole{suffix}"
+    copies = 1
+    while path.exists():
+        copies += 1
+        path = folder / f"{beside.stem}.whole-{copies}{suffix}"
+    return path
 
 
 def _failure(error: BaseException) -> str:

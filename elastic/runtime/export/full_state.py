@@ -1,6 +1,6 @@
-"""`job.full_state_dict`: the state dict of the uncut model."""
+"""Implements `job.full_state_dict`."""
 
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 from elastic.checkpoint.errors import CheckpointError
@@ -9,29 +9,31 @@ from elastic.checkpoint.sync import AbsentError, ByteGather, RankSync, SingleRan
 from elastic.dtypes import Array
 from elastic.errors import TrainingError
 from elastic.formatting import name_ranks
-from elastic.runtime.export import cut_models, fallback_save, meeting
-from elastic.runtime.export.gathering import LocalState, gather_state
-from elastic.runtime.export.marks import is_shard
+from elastic.runtime.backend import LocalState
+from elastic.runtime.export import barrier, fallback_save, sharded_models
+from elastic.runtime.export.gathering import gather_state
+from elastic.runtime.export.marks import is_sharded_tensor
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.monitor.heartbeat import progress_reporter
 
 _CALL = "job.full_state_dict"
 
 
-def full_state_dict(mesh: JobMesh, model: Any) -> dict[str, Any]:
+def full_state_dict(mesh: JobMesh, model: object) -> dict[str, Any]:
+    """Returns the whole model's state dict, on the host of every rank."""
     state_dicts = mesh.backend.state_dicts
     local = state_dicts.local_state(model, mesh)
-    ranks = SingleRank() if _is_whole_everywhere(mesh, local) else _meet(mesh, local)
+    ranks = SingleRank() if _is_whole_everywhere(mesh, local) else _wait_for_all_ranks(mesh, local)
 
     def transfer(data: Array, holder: int) -> None:
         if ranks.size > 1:
             state_dicts.broadcast(data, holder, mesh)
 
-    agreement = RankSync(ranks, f"call {_CALL}", mesh.backend.timeout)
+    sync = RankSync(ranks, f"call {_CALL}", mesh.backend.timeout)
     try:
         with progress_reporter().phase(_CALL, None):
             whole = gather_state(
-                lambda: local, agreement, transfer=transfer, from_numpy=state_dicts.from_numpy
+                lambda: local, sync, transfer=transfer, from_numpy=state_dicts.from_numpy
             )
     except CheckpointError as error:
         raise TrainingError(f"{_CALL} needs the same model on every rank: {error}") from None
@@ -39,23 +41,28 @@ def full_state_dict(mesh: JobMesh, model: Any) -> dict[str, Any]:
 
 
 def _is_whole_everywhere(mesh: JobMesh, local: LocalState) -> bool:
-    """Every rank comes to the same answer, so that either all of them meet or none."""
+    """Gives every rank the same answer, so that either all enter the barrier or none."""
     if mesh.pp * mesh.tp * mesh.ep > 1:
         return False
-    owners = filter(None, map(cut_models.owner_of, local.tensors.values()))
-    if any(owner.has_cut_weights for owner in owners):
+    if any(model.has_sharded_weights for model in _models_in(local)):
         return False
-    return not any(map(partial(is_shard, Frameworks()), local.tensors.values()))
+    frameworks = Frameworks()
+    return not any(is_sharded_tensor(frameworks, tensor) for tensor in local.tensors.values())
 
 
-def _meet(mesh: JobMesh, local: LocalState) -> ByteGather:
-    patience = meeting.longest_patience(mesh)
+def _models_in(local: LocalState) -> Iterator[sharded_models.ShardedModel]:
+    return filter(None, map(sharded_models.owner_of, local.tensors.values()))
+
+
+def _wait_for_all_ranks(mesh: JobMesh, local: LocalState) -> ByteGather:
+    timeout = barrier.longest_timeout(mesh)
     everyone = range(mesh.sizes.world_size)
     try:
-        ranks, _ = meeting.meet(mesh, _CALL, message=b"here", patience=patience, among=everyone)
+        ranks, _ = barrier.wait_for_call(
+            mesh, _CALL, message=b"here", timeout=timeout, among=everyone
+        )
     except AbsentError as absent:
-        owners = filter(None, map(cut_models.owner_of, local.tensors.values()))
-        model = next(owners, None)
+        model = next(_models_in(local), None)
         outcome = f" {fallback_save.save_whole(model)}" if model else ""
         raise TrainingError(
             f"rank {mesh.rank} called {_CALL}(model), and {name_ranks(absent.ranks)} did not. "

@@ -1,11 +1,10 @@
-"""Joining the ranks' local state dicts into that of the uncut model, on the host."""
+"""Joins the ranks' local state dicts into that of the whole model, on the host."""
 
 import base64
 import pickle
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from elastic.checkpoint.state.lazy import view_of
 from elastic.checkpoint.state.tensors import LocalTensor
 from elastic.checkpoint.sync import RankSync
 from elastic.dtypes import Array, as_bytes
+from elastic.runtime.backend import LocalState, WholeState
 from elastic.runtime.export import whole_models
 from elastic.sharding.box import Box
 
@@ -23,74 +23,61 @@ from elastic.sharding.box import Box
 Transfer = Callable[[Array, int], None]
 
 
-@dataclass
-class LocalState:
-    """One rank's state dict, under the keys that the model has with no wrappers."""
+class _Outline(TypedDict):
+    """A `LocalState` without its tensors, as JSON."""
 
-    # Of `tensors` and `objects` together, in the model's order.
     keys: list[str]
-    tensors: dict[str, Any]
-    # The modules' names in order, including those that stand in for another rank's.
     modules: list[str]
-    # What is not a tensor, such as a module's extra state.
-    objects: dict[str, Any] = field(default_factory=dict)
-    # Each parameter's place in the uncut model, which shows the ties that no one rank sees.
-    numbers: dict[str, str] = field(default_factory=dict)
-    # What torch records about each module, by its name.
-    metadata: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass
-class WholeState:
-    values: OrderedDict[str, Any]
-    metadata: dict[str, Any]
+    numbers: dict[str, str]
+    # Its objects and metadata.
+    pickled: str
 
 
 def gather_state(
     describe: Callable[[], LocalState],
-    agreement: RankSync,
+    sync: RankSync,
     *,
     transfer: Transfer,
     from_numpy: Callable[[Array], object] | None,
 ) -> WholeState:
-    """Gathers the whole state, one shard at a time. Every rank of the agreement calls it.
+    """Gathers the whole state, one shard at a time. Every rank of `sync` calls it.
 
     A rank that only sends passes no `from_numpy`, and gets no tensors.
     Raises `CheckpointError`, on all ranks, if one cannot describe its state.
     """
     local: LocalState
-    survey: StateTable
+    table: StateTable
 
-    def survey_tensors() -> Entries:
-        nonlocal local, survey
+    def describe_tensors() -> Entries:
+        nonlocal local, table
         local = describe()
-        survey = FlatState(
-            local.tensors, agreement.rank, agreement.size, probe_tensors=False
-        ).describe()
-        return survey.shared
+        flat = FlatState(local.tensors, sync.rank, sync.size, probe_tensors=False)
+        table = flat.describe()
+        return table.shared
 
-    _, tables = save_plan.exchange(agreement, survey_tensors)
-    records, _ = save_plan.merge(tables)
-    found = agreement.gather_distinct(lambda: _outline_of(local))
+    _, tables = save_plan.exchange(sync, describe_tensors)
+    entries, _ = save_plan.merge(tables)
+    found = sync.gather_distinct(lambda: _outline_of(local))
     outlines = [outline or _outline_of(local) for _, outline in found]
 
     numbers = {key: number for outline in outlines for key, number in outline["numbers"].items()}
     values: dict[str, Any] = {}
     tensor_by_number: dict[str, Any] = {}
-    for path, record in records.items():
-        if not isinstance(record, TensorEntry):
+    for path, entry in entries.items():
+        if not isinstance(entry, TensorEntry):
             continue
         key = str(path[0])
-        if record.tied:
-            values[key] = values[str(record.tied[0])]
+        if entry.tied:
+            values[key] = values[str(entry.tied[0])]
         elif numbers.get(key) in tensor_by_number:
+            # Tied across pipeline stages.
             values[key] = tensor_by_number[numbers[key]]
         else:
-            own = survey.tensors.get(path)
+            own = table.tensors.get(path)
             if from_numpy:
-                values[key] = from_numpy(_receive(record, own, agreement.rank, transfer))
+                values[key] = from_numpy(_receive(entry, own, sync.rank, transfer=transfer))
             else:
-                _send(record, own, agreement.rank, transfer)
+                _send(entry, own, sync.rank, transfer=transfer)
                 values[key] = None
         if key in numbers:
             tensor_by_number[numbers[key]] = values[key]
@@ -101,25 +88,27 @@ def gather_state(
         objects, their_metadata = pickle.loads(base64.b64decode(outline["pickled"]))
         values.update(objects)
         metadata.update(their_metadata)
-    ordered = OrderedDict((key, values[key]) for key in uncut_order(outlines))
+    ordered = OrderedDict((key, values[key]) for key in _ordered_keys(outlines))
     whole_models.note_gathered(ordered)
     return WholeState(ordered, metadata)
 
 
-def _receive(record: TensorEntry, own: LocalTensor | None, rank: int, transfer: Transfer) -> Array:
+def _receive(
+    entry: TensorEntry, own: LocalTensor | None, rank: int, *, transfer: Transfer
+) -> Array:
     """Assembles one tensor, and sends this rank's shard of it if that is needed."""
-    layout = record.written
-    whole = np.zeros(record.shape, record.dtype.numpy)
+    layout = entry.written
+    whole = np.zeros(entry.shape, entry.dtype.numpy)
     for holder in layout.grid.ranks:
-        shard = layout.shard(record.shape, holder)
-        if not (shard and shard.pieces and record.nbytes):
+        shard = layout.shard(entry.shape, holder)
+        if not (shard and shard.pieces and entry.nbytes):
             continue
-        buffer = np.empty(shard.shape, record.dtype.numpy)
+        buffer = np.empty(shard.shape, entry.dtype.numpy)
         if own and holder == rank:
             buffer[...] = own.memory.read()
         transfer(np.asarray(as_bytes(buffer)), holder)
         for piece in shard.pieces:
-            region = piece.box.slices_in(Box.whole(record.shape))
+            region = piece.box.slices_in(Box.whole(entry.shape))
             if layout.partial:
                 whole[region] += view_of(buffer, piece)
             else:
@@ -127,14 +116,14 @@ def _receive(record: TensorEntry, own: LocalTensor | None, rank: int, transfer: 
     return whole
 
 
-def _send(record: TensorEntry, own: LocalTensor | None, rank: int, transfer: Transfer) -> None:
+def _send(entry: TensorEntry, own: LocalTensor | None, rank: int, *, transfer: Transfer) -> None:
     """Sends this rank's shard of one tensor, unless a lower rank has the same."""
-    shard = record.written.shard(record.shape, rank)
-    if own and shard and shard.pieces and record.nbytes:
+    shard = entry.written.shard(entry.shape, rank)
+    if own and shard and shard.pieces and entry.nbytes:
         transfer(np.asarray(as_bytes(own.memory.read())), rank)
 
 
-def _outline_of(local: LocalState) -> dict[str, Any]:
+def _outline_of(local: LocalState) -> _Outline:
     pickled = base64.b64encode(pickle.dumps((local.objects, local.metadata))).decode()
     return {
         "keys": local.keys,
@@ -144,8 +133,8 @@ def _outline_of(local: LocalState) -> dict[str, Any]:
     }
 
 
-def uncut_order(outlines: Sequence[dict[str, Any]]) -> list[str]:
-    """Sorts all ranks' keys as the uncut model lists them, from each rank's keys and modules."""
+def _ordered_keys(outlines: Sequence[_Outline]) -> list[str]:
+    """Sorts all ranks' keys as the whole model lists them, from each rank's keys and modules."""
     children: dict[str, list[str]] = defaultdict(list)
     for outline in outlines:
         with_keys = _children_by_parent(outline["keys"])
@@ -159,7 +148,7 @@ def uncut_order(outlines: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def _ancestry(name: str) -> list[str]:
-    """For `a.b.c`: `a`, `a.b` and `a.b.c`."""
+    """Returns `a`, `a.b` and `a.b.c` for `a.b.c`."""
     steps = name.split(".")
     return [".".join(steps[:depth]) for depth in range(1, len(steps) + 1)]
 

@@ -1,12 +1,12 @@
-"""What is known to be whole, even if it has the sizes of one rank's part of some cut model."""
+"""Recognises whole state dicts that happen to have the sizes of some other model's shard."""
 
 import gc
 import logging
 from collections.abc import Mapping
 from typing import Any
 
-from elastic.runtime.backend import StateDicts
-from elastic.runtime.export.part_shapes import Saved, saved_in
+from elastic.runtime.export.shard_sizes import SavedSizes, sizes_in
+from elastic.runtime.export.sharded_models import GuardSupport
 
 log = logging.getLogger(__name__)
 
@@ -15,23 +15,25 @@ _gathered: set[tuple[int, ...]] = set()
 
 
 def note_gathered(state_dict: Mapping[str, object]) -> None:
-    _gathered.add(_sorted_sizes(saved_in(state_dict.items())))
+    """Remembers the sizes of a state dict that is known to be whole."""
+    _gathered.add(_sorted_sizes(sizes_in(state_dict.items())))
 
 
-def was_gathered(saved: Saved) -> bool:
+def was_gathered(saved: SavedSizes) -> bool:
+    """Returns whether this process has gathered a state dict of these sizes."""
     return _sorted_sizes(saved) in _gathered
 
 
-def is_of_whole_module(saved: Saved, state_dicts: StateDicts) -> bool:
-    """Whether these are the keys and sizes of a live module that is not cut. It walks the heap."""
+def is_of_whole_module(saved: SavedSizes, framework: GuardSupport) -> bool:
+    """Searches the heap for a module that is not sharded and has these keys and sizes."""
     sizes = dict(saved)
     if "" in sizes:
         return False
     for value in gc.get_objects():
-        if not issubclass(type(value), state_dicts.module_type):
+        if not issubclass(type(value), framework.module_type):
             continue
         try:
-            if _has_sizes(value, sizes) and not state_dicts.cut_model_of(value):
+            if _has_sizes(value, sizes) and not framework.sharded_model_of(value):
                 return True
         except (AttributeError, RuntimeError) as error:
             log.debug("a module that is half built, or half gone, is passed over: %s", error)
@@ -39,12 +41,12 @@ def is_of_whole_module(saved: Saved, state_dicts: StateDicts) -> bool:
 
 
 def _has_sizes(module: Any, sizes: dict[str, int]) -> bool:
-    parameters = dict(saved_in(module.named_parameters()))
+    parameters = dict(sizes_in(module.named_parameters()))
     if not parameters.items() <= sizes.items():
         return False
     named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers())
-    return sizes.items() <= dict(saved_in(named)).items()
+    return sizes.items() <= dict(sizes_in(named)).items()
 
 
-def _sorted_sizes(saved: Saved) -> tuple[int, ...]:
+def _sorted_sizes(saved: SavedSizes) -> tuple[int, ...]:
     return tuple(sorted(size for _, size in saved))

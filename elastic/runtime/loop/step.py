@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
-from elastic.runtime.backend import LoadedMicroBatch, LossFunction, WeightFunction
+from elastic.runtime.backend import LossFunction, WeightFunction
+from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.step_batches import StepBatches, unscaled

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from elastic.errors import TrainingError
-from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.data.batches import host_seeded
+from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.analysis.criterion_state import CriterionWatch
 from elastic.runtime.review.batch_norms import RunningStatistics

@@ -9,7 +9,7 @@ from paddle.distributed import Partial, Replicate, Shard, fleet  # noqa: F401
 
 import elastic
 from elastic.checkpoint.errors import CheckpointError
-from elastic.runtime.export import meeting
+from elastic.runtime.export import barrier
 
 MESHES = {
     "line": [0, 1, 2, 3],
@@ -92,7 +92,7 @@ def saves_fleets_model(folder, has_stages):
     renamed = {f"model.{key}": value.numpy() for key, value in model.state_dict().items()}
     for state_dict in (model.state_dict(), renamed) if job.rank == 0 else ():
         try:
-            with mock.patch.object(meeting, "longest_patience", lambda _: 0.05):
+            with mock.patch.object(barrier, "longest_timeout", lambda _: 0.05):
                 paddle.save(state_dict, f"{folder}/model.pdparams")
         except elastic.TrainingError as error:
             refusals.append(str(error))

@@ -19,7 +19,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import elastic
 from elastic.frameworks.torch.state.tensors import local_of
-from elastic.runtime.export import meeting
+from elastic.runtime.export import barrier
 from tests.integration.torch_jobs import models
 from tests.integration.torch_jobs.training import Recipe, job_on
 
@@ -222,7 +222,7 @@ def saves_own_fsdp_on_rank_0(mesh):
 
 def impatient():
 
-    return mock.patch.object(meeting, "longest_patience", lambda _: 0.05)
+    return mock.patch.object(barrier, "longest_timeout", lambda _: 0.05)
 
 
 def calls_full_state_dict_on_rank_0(mesh):

@@ -76,7 +76,7 @@ def assert_whole(path):
     ],
 )
 @pytest.mark.long_except("pp=2-ways0-options0")
-def test_one_rank_cannot_save_its_part_and_loses_nothing(call, tmp_path, mesh, ways, options):
+def test_one_rank_cannot_save_its_shard_and_loses_nothing(call, tmp_path, mesh, ways, options):
     (tmp_path / "model.pt").write_text("an earlier model")
 
     refusals, _ = call("saves_on_rank_0", mesh, ways, **options)
@@ -87,7 +87,7 @@ def test_one_rank_cannot_save_its_part_and_loses_nothing(call, tmp_path, mesh, w
     assert (tmp_path / "model.pt").read_text() == "an earlier model"
 
 
-def test_a_whole_model_is_not_taken_for_a_part_of_another(call, tmp_path):
+def test_a_whole_model_is_not_taken_for_a_shard_of_another(call, tmp_path):
     refusal, _ = call("saves_a_student_like_the_teachers_first_stage", "pp=2")
 
     assert "job.full_state_dict(model)" in refusal
@@ -109,7 +109,7 @@ def test_a_rank_that_gathers_alone_is_told_who_is_missing(call, tmp_path):
     assert_whole(tmp_path / "model.whole.pt")
 
 
-def test_where_no_weight_is_cut_one_rank_may_gather_alone(call):
+def test_where_no_weight_is_sharded_one_rank_may_gather_alone(call):
     assert call("calls_full_state_dict_on_rank_0", "dp=2") == [None, None]
 
 
@@ -122,7 +122,7 @@ def test_the_local_state_dict_still_serves_all_ranks_together(call, tmp_path, me
 
 
 @pytest.mark.long
-def test_the_ranks_of_one_replica_may_each_save_their_part(call, tmp_path):
+def test_the_ranks_of_one_replica_may_each_save_their_shard(call, tmp_path):
     call("saves_on_one_replica", "dp=2,pp=2")
 
     first, second = (torch.load(tmp_path / f"stage-{n}.pt", weights_only=False) for n in (0, 1))

@@ -18,7 +18,7 @@ from elastic.frameworks.paddle.review.model import review_of
 from elastic.frameworks.paddle.review.repeated_calls import ModelCall
 from elastic.frameworks.paddle.state import export, layers
 from elastic.frameworks.paddle.training import nested
-from elastic.runtime.export.part_shapes import Weight
+from elastic.runtime.export.shard_sizes import Weight
 from elastic.runtime.grad.buckets import BucketEntry
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.sharded import ShardedGradients

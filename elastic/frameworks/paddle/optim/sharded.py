@@ -29,7 +29,7 @@ from elastic.frameworks.paddle.optim.state import (
     WholeParam,
 )
 from elastic.frameworks.paddle.state import layers, schedulers
-from elastic.runtime.export import cut_models
+from elastic.runtime.export import sharded_models
 from elastic.runtime.grad.buckets import Bucket
 from elastic.runtime.job import init
 from elastic.runtime.optim.sharded import (
@@ -245,7 +245,7 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
 
     def _can_step_outside_model(self, parameter: Tensor) -> bool:
         is_plain = _compat.has_memory(parameter) and not parameter.is_dist()
-        return is_plain and not is_proxy(parameter) and cut_models.owner_of(parameter) is None
+        return is_plain and not is_proxy(parameter) and sharded_models.owner_of(parameter) is None
 
     def _check_unchanged(self) -> None:
         super()._check_unchanged()

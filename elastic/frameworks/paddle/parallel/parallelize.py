@@ -21,7 +21,7 @@ from elastic.frameworks.paddle.parallel.context import (
 from elastic.frameworks.paddle.parallel.init import WeightInitializer
 from elastic.frameworks.paddle.parallel.pipeline import PaddlePipeline, PaddleStage, RootForward
 from elastic.frameworks.paddle.parallel.plans import check_fit
-from elastic.runtime.export.part_shapes import absent_weights
+from elastic.runtime.export.shard_sizes import absent_weights
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import stages, validate
 from elastic.runtime.parallel.check.cut_model import CutModel

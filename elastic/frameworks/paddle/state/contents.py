@@ -1,4 +1,7 @@
-"""Paddle's parameters, gradients and optimizers, as `job.steps` keeps them beside a state."""
+"""Inspects Paddle's parameters, gradients and optimizers for `job.steps`.
+
+The module implements `runtime.recovery.state.contents.Framework`, which documents each function.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -23,7 +26,7 @@ shaped = views.shaped
 
 
 class _StepLog:
-    """Paddle's gradients count no changes, so this hears of each step and each backward pass."""
+    """Tracks which gradients have been stepped with, since Paddle's have no version counter."""
 
     def __init__(self) -> None:
         # The ids of the parameters that backward has not reached since their last step.
@@ -32,7 +35,7 @@ class _StepLog:
         self._hooks: dict[int, Callable[[], None]] = {}
 
     def forget(self) -> None:
-        """For a new loop, whose parameters may have the ids of ones that are gone."""
+        """Resets it for a new loop, whose parameters may have the ids of ones that are gone."""
         self._spent.clear()
 
     def is_spent(self, parameter: Tensor) -> bool:
@@ -102,9 +105,10 @@ def gradient_status(parameter: Tensor) -> GradientStatus:
 def sparse_rows(parameter: Tensor) -> list[int] | None:
     gradient = _compat.gradient_of(parameter)
     assert gradient is not None
-    return (
-        sorted(set(_compat.rows_and_values(gradient)[0])) if gradient.is_selected_rows() else None
-    )
+    if not gradient.is_selected_rows():
+        return None
+    rows, _ = _compat.rows_and_values(gradient)
+    return sorted(set(rows))
 
 
 def zeros(parameter: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The state dicts of Paddle's models on a mesh: marking a part, loading the whole, gathering it."""
+"""Marks, gathers and loads the state dicts of Paddle's sharded models."""
 
 import copy
 import functools
@@ -17,19 +17,18 @@ from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat, arrays, devices
 from elastic.frameworks.paddle.optim import accumulators
 from elastic.frameworks.paddle.state import layers, layouts, tensors
-from elastic.frameworks.paddle.state import layouts as fleet_models
-from elastic.runtime.backend import check_framework
-from elastic.runtime.export import cut_models, guard, marks
-from elastic.runtime.export.cut_models import CutModel, Tables
-from elastic.runtime.export.gathering import LocalState, WholeState
-from elastic.runtime.export.part_shapes import Weight
+from elastic.runtime.backend import LocalState, WholeState, check_framework
+from elastic.runtime.export import guard, marks, sharded_models
+from elastic.runtime.export.shard_sizes import Weight
+from elastic.runtime.export.sharded_models import ShardedModel, TensorSlots
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.job_mesh import JobMesh
 
-_SAVERS = ("paddle:save",)
-
 
 class PaddleStateDicts:
+    """Implements `StateDicts` and `GuardSupport`."""
+
+    savers: tuple[str, ...] = ("paddle:save",)
     suffix = ".pdparams"
     module_type: type = nn.Layer
     from_numpy = staticmethod(arrays.from_numpy)
@@ -47,7 +46,7 @@ class PaddleStateDicts:
             tensors=found,
             modules=[name for name, _ in _named_layers(model)],
             objects={key: value for key, value in values.items() if key not in found},
-            numbers=cut_models.numbers_of(found),
+            numbers=sharded_models.numbers_of(found),
         )
 
     def broadcast(self, data: Array, root: int, mesh: JobMesh) -> None:
@@ -62,81 +61,88 @@ class PaddleStateDicts:
         paddle.save(state_dict, path)
 
     def guard_if_sharded(self, value: object, mesh: JobMesh) -> None:
-        """For a model that fleet has cut, whose script never puts it on the mesh."""
-        if not isinstance(value, nn.Layer) or self.cut_model_of(value):
+        """Guards a model that fleet has sharded, whose script never puts it on the mesh."""
+        if not isinstance(value, nn.Layer) or self.sharded_model_of(value):
             return
-        if cut := fleet_models.fleet_sharding_of(value, mesh.rank):
-            absent = None if cut.has_stages else ()
-            _guard(value, mesh, cut.spreads, absent=absent, holders=cut.holders)
+        sharded = layouts.fleet_sharding_of(value, mesh.rank)
+        if sharded:
+            absent = None if sharded.has_stages else ()
+            _guard(value, mesh, sharded.specs, absent=absent, holders=sharded.holders)
 
-    def cut_model_of(self, value: object) -> CutModel | None:
-        inside = value.sublayers(include_self=True) if isinstance(value, nn.Layer) else ()
-        return next((hook.part.model for hook in map(_hook_of, inside) if hook), None)
+    def sharded_model_of(self, value: object) -> ShardedModel | None:
+        if not isinstance(value, nn.Layer):
+            return None
+        hooks = map(_hook_of, value.sublayers(include_self=True))
+        return next((hook.shard.model for hook in hooks if hook), None)
 
 
 def guard_saving(
-    model: nn.Layer, mesh: JobMesh, spreads: dict[Tensor, ParamSpec], *, absent: Sequence[Weight]
+    model: nn.Layer, mesh: JobMesh, specs: dict[Tensor, ParamSpec], *, absent: Sequence[Weight]
 ) -> None:
-    """Makes it an error to save only this rank's part of the model, or of its optimizer."""
-    if mesh.sharding == 1 and not cut_models.has_cut_weights(mesh, spreads.values()):
+    """Makes it an error to save only this rank's shard of the model, or of its optimizer."""
+    if mesh.sharding == 1 and not sharded_models.has_sharded_weights(mesh, specs.values()):
         return
-    cut_model = _guard(model, mesh, spreads, absent=absent, holders=None)
+    sharded_model = _guard(model, mesh, specs, absent=absent, holders=None)
     for layer in model.sublayers(include_self=True):
-        if hasattr(type(layer), "save_pretrained") and PaddleStateDicts().cut_model_of(layer):
+        if hasattr(type(layer), "save_pretrained") and PaddleStateDicts().sharded_model_of(layer):
             plain = layer.save_pretrained
-            layer.save_pretrained = functools.partial(guard.save_pretrained, cut_model, plain)
+            layer.save_pretrained = functools.partial(guard.save_pretrained, sharded_model, plain)
 
 
 def _guard(
     model: nn.Layer,
     mesh: JobMesh,
-    spreads: dict[Tensor, ParamSpec],
+    specs: dict[Tensor, ParamSpec],
     *,
     absent: Sequence[Weight] | None,
     holders: Sequence[int] | None,
-) -> CutModel:
+) -> ShardedModel:
     named = dict(_named_layers(model))
-    cut_model = CutModel(
+    sharded_model = ShardedModel(
         mesh,
-        spreads,
-        tables=_tables_of(named),
+        specs,
+        framework=PaddleStateDicts(),
+        slots=_slots_of(named),
         modules=list(named),
         trains=lambda tensor: not tensor.stop_gradient,
         absent=absent,
         holders=holders,
     )
-    guard.protect(model, cut_model, _SAVERS)
-    if not cut_model.has_cut_weights:
-        return cut_model
-    _extend_paddles_classes()
+    guard.protect(model, sharded_model)
+    if not sharded_model.has_sharded_weights:
+        return sharded_model
+    _patch_paddles_classes()
     for layer in model.sublayers(include_self=True):
-        lacks_keys = any(map(_is_stand_in, layer.sublayers(include_self=True)))
-        lacks_keys |= _is_list_of_own_experts(layer, spreads) or fleet_models.is_one_stage(layer)
-        own = (spreads.get(parameter) for parameter in layer.parameters(include_sublayers=False))
-        is_cut = any(spread and spread.is_sharded for spread in own)
-        if (lacks_keys or is_cut) and not _hook_of(layer):
-            part = guard.part_of(cut_model, "model")
-            layer.register_state_dict_hook(_MarkKeys(layer, part, lacks_keys))
-    return cut_model
+        lacks_keys = any(map(_is_stub, layer.sublayers(include_self=True)))
+        lacks_keys |= _is_list_of_own_experts(layer, specs) or layouts.is_one_stage(layer)
+        own = (specs.get(parameter) for parameter in layer.parameters(include_sublayers=False))
+        is_sharded = any(spec and spec.is_sharded for spec in own)
+        if (lacks_keys or is_sharded) and not _hook_of(layer):
+            shard = guard.shard_info(sharded_model, "model")
+            layer.register_state_dict_hook(_MarkKeys(layer, shard, lacks_keys))
+    return sharded_model
 
 
 def share_of(value: Any) -> Share | None:
-    """For a checkpoint: whether a layer, an optimizer or a state dict is one rank's part."""
-    model = PaddleStateDicts().cut_model_of(value)
-    if isinstance(value, dict) and (found := marks.kind_of_dict(value)):
+    """Tells a checkpoint whether a layer, an optimizer or a state dict is one rank's shard."""
+    model = PaddleStateDicts().sharded_model_of(value)
+    found = marks.find_shard(value) if isinstance(value, dict) else None
+    if found:
         model, _ = found
     elif hasattr(type(value), "_described_for_checkpoint"):
         model = _model_of_partial_optimizer(value.original_params, is_sharded=True)
-    elif (optimizer := accumulators.innermost(value)) is not None:
-        model = _model_of_partial_optimizer(_groups_of(optimizer), is_sharded=False)
+    else:
+        optimizer = accumulators.innermost(value)
+        if optimizer is not None:
+            model = _model_of_partial_optimizer(_groups_of(optimizer), is_sharded=False)
     return guard.share_of(model) if model else None
 
 
 class _MarkKeys:
-    """After `state_dict`: marks the keys whose values are only a part of the layer's state."""
+    """A hook after `state_dict` that marks the keys of this rank's shard of the layer."""
 
-    def __init__(self, layer: nn.Layer, part: marks.Part, lacks_keys: bool) -> None:
-        self.part = part
+    def __init__(self, layer: nn.Layer, shard: marks.ShardInfo, lacks_keys: bool) -> None:
+        self.shard = shard
         self.lacks_keys = lacks_keys
         self._layer = layer
 
@@ -149,14 +155,14 @@ class _MarkKeys:
             local = tuple(tensor.shape)
             whole, _ = layouts.layout_of(tensor) or (local, None)
             shapes[key] = marks.partial_shapes(local, whole, self.lacks_keys)
-        marks.mark_last_keys(state_dict, self.part, shapes)
+        marks.mark_last_keys(state_dict, self.shard, shapes)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return type(self)(copy.deepcopy(self._layer, memo), self.part, self.lacks_keys)
+        return type(self)(copy.deepcopy(self._layer, memo), self.shard, self.lacks_keys)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickling this key is what refuses to pickle the layer.
-        return str, (marks.MarkedKey("", self.part),)
+        return str, (marks.MarkedKey("", self.shard),)
 
 
 def _hook_of(layer: nn.Layer) -> _MarkKeys | None:
@@ -164,21 +170,21 @@ def _hook_of(layer: nn.Layer) -> _MarkKeys | None:
     return next((hook for hook in hooks if isinstance(hook, _MarkKeys)), None)
 
 
-def _is_stand_in(layer: nn.Layer) -> bool:
-    """Whether it takes the place of a layer of another pipeline stage."""
+def _is_stub(layer: nn.Layer) -> bool:
+    """Returns whether it takes the place of a layer of another pipeline stage."""
     return "_stands_for" in vars(layer)
 
 
 def _is_elsewhere(layer: nn.Layer) -> bool:
-    """Whether it is a stand-in or a list of experts, whose other entries other ranks have."""
+    """Returns whether it is a stub or a list of experts, whose other entries other ranks have."""
     hook = _hook_of(layer)
-    leads_to_stand_in = any(map(_is_stand_in, layer.sublayers()))
-    return hook is not None and hook.lacks_keys and not leads_to_stand_in
+    contains_stub = any(map(_is_stub, layer.sublayers()))
+    return hook is not None and hook.lacks_keys and not contains_stub
 
 
-def _is_list_of_own_experts(layer: nn.Layer, spreads: dict[Tensor, ParamSpec]) -> bool:
+def _is_list_of_own_experts(layer: nn.Layer, specs: dict[Tensor, ParamSpec]) -> bool:
     weights = layer.parameters() if isinstance(layer, nn.LayerList) else []
-    are_own = (weight in spreads and spreads[weight].is_one_expert for weight in weights)
+    are_own = (weight in specs and specs[weight].is_one_expert for weight in weights)
     return bool(weights) and all(are_own)
 
 
@@ -191,27 +197,27 @@ def _named_layers(layer: nn.Layer, name: str = "") -> Iterator[tuple[str, nn.Lay
             yield from _named_layers(child, f"{name}.{step}" if name else step)
 
 
-def _tables_of(named: dict[str, nn.Layer]) -> Tables:
-    tables: Tables = {}
+def _slots_of(named: dict[str, nn.Layer]) -> TensorSlots:
+    slots: TensorSlots = {}
     for name, layer in named.items():
         prefix = f"{name}." if name else ""
         parameters = _compat.own_parameters(layer)
         for own_name in parameters:
-            tables[prefix + own_name] = parameters, own_name
+            slots[prefix + own_name] = parameters, own_name
         buffers = _compat.own_buffers(layer)
         for own_name in buffers:
             if _compat.is_persistable(layer, own_name):
-                tables[prefix + own_name] = buffers, own_name
-    return tables
+                slots[prefix + own_name] = buffers, own_name
+    return slots
 
 
-def _own_part(model: nn.Layer, state_dict: dict[str, Any]) -> dict[str, Any]:
-    """Cuts a whole state dict down to what this rank holds."""
+def _own_state_dict(model: nn.Layer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Reduces a whole state dict to this rank's shard."""
     named = model.named_sublayers(include_self=True, remove_duplicate=False)
-    cut_model = PaddleStateDicts().cut_model_of(model)
-    if cut_model is None:
+    sharded_model = PaddleStateDicts().sharded_model_of(model)
+    if sharded_model is None:
         return state_dict
-    rank = cut_model.mesh.rank
+    rank = sharded_model.mesh.rank
     lacking = tuple(f"{name}." if name else "" for name, layer in named if _is_elsewhere(layer))
     own = nn.Layer.state_dict(model, use_hook=False)
     return {
@@ -238,17 +244,19 @@ def _groups_of(optimizer: Any) -> list[list[Tensor]]:
     return [group["params"] for group in _compat.groups_of(optimizer)]
 
 
-def _model_of_partial_optimizer(groups: list[list[Tensor]], is_sharded: bool) -> CutModel | None:
+def _model_of_partial_optimizer(
+    groups: list[list[Tensor]], is_sharded: bool
+) -> ShardedModel | None:
     for parameter in (parameter for group in groups for parameter in group):
-        model = cut_models.owner_of(parameter)
+        model = sharded_models.owner_of(parameter)
         if model and (model.is_partial(parameter) or (is_sharded and model.mesh.sharding > 1)):
             return model
     return None
 
 
 @functools.cache
-def _extend_paddles_classes() -> None:
-    """In the classes, since a plain optimizer, or a layer around the model, is made without us."""
+def _patch_paddles_classes() -> None:
+    """Patches the classes, since a plain optimizer, or an outer layer, is made without us."""
     plain_state_dict: Callable[[Any], dict[str, Any]] = optim.Optimizer.state_dict
     plain_set_state_dict: Callable[..., Any] = nn.Layer.set_state_dict
 
@@ -258,16 +266,16 @@ def _extend_paddles_classes() -> None:
         model = _model_of_partial_optimizer(_groups_of(optimizer), is_sharded=False)
         if model is None:
             return state
-        part = guard.part_of(model, "optimizer")
-        return {marks.MarkedKey(key, part): value for key, value in state.items()}
+        shard = guard.shard_info(model, "optimizer")
+        return {marks.MarkedKey(key, shard): value for key, value in state.items()}
 
     @functools.wraps(plain_set_state_dict)
     def set_state_dict(layer: nn.Layer, /, *arguments: Any, **keywords: Any) -> Any:
         # Paddle's own would skip each whole tensor with a warning, since its shape differs.
         if arguments:
-            arguments = (_own_part(layer, arguments[0]), *arguments[1:])
+            arguments = (_own_state_dict(layer, arguments[0]), *arguments[1:])
         elif "state_dict" in keywords:
-            keywords["state_dict"] = _own_part(layer, keywords["state_dict"])
+            keywords["state_dict"] = _own_state_dict(layer, keywords["state_dict"])
         return plain_set_state_dict(layer, *arguments, **keywords)
 
     optim.Optimizer.state_dict = state_dict

@@ -27,7 +27,7 @@ _grid_of = lru_cache(maxsize=64)(Grid)
 class FleetSharding(NamedTuple):
     """How fleet has spread a model over the ranks."""
 
-    spreads: dict[Tensor, ParamSpec]
+    specs: dict[Tensor, ParamSpec]
     # The ranks that have one copy of the model between them.
     holders: list[int]
     has_stages: bool
@@ -126,7 +126,7 @@ def fleet_sharding_of(model: nn.Layer, rank: int) -> FleetSharding | None:
     has_stages = any(map(is_one_stage, sublayers))
     holders = set(_stage_ranks()) if has_stages else {rank}
     whole = Layout(Grid(("tp",), (1,), (rank,)), ())
-    spreads = {}
+    specs = {}
     for position, parameter in enumerate(model.parameters()):
         is_fleets = getattr(parameter, "is_distributed", False) and hasattr(parameter, "split_axis")
         found = layout_of(parameter) if is_fleets else None
@@ -134,8 +134,8 @@ def fleet_sharding_of(model: nn.Layer, rank: int) -> FleetSharding | None:
         holders.update(layout.grid.ranks)
         # Equal numbers would say that parameters of different stages are tied.
         number = position * paddle.distributed.get_world_size() + rank if has_stages else position
-        spreads[parameter] = ParamSpec(number, shape, layout, scale=None)
-    return FleetSharding(spreads, sorted(holders), has_stages) if len(holders) > 1 else None
+        specs[parameter] = ParamSpec(number, shape, layout, scale=None)
+    return FleetSharding(specs, sorted(holders), has_stages) if len(holders) > 1 else None
 
 
 def _stage_ranks() -> list[int]:

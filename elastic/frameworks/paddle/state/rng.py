@@ -1,4 +1,4 @@
-"""Paddle's global random generators, as a snapshot sees them."""
+"""Gives snapshots access to Paddle's global random generators."""
 
 import json
 from typing import Any
@@ -9,6 +9,7 @@ from elastic.runtime.recovery.state.rng import Generator
 
 
 def generators(device: object) -> dict[str, Generator]:
+    """Returns the generators of the CPU and of that device, by name."""
     if not _compat.has(_compat.CPU_GENERATOR):
         # The job is another framework's, or `elastic.init` would have refused.
         return {}
@@ -26,7 +27,7 @@ def _wrapped(generator: Any) -> Generator:
 
 
 def _dump(state: Any) -> bytes:
-    """Not a pickle, which a checkpoint from elsewhere could make run any code."""
+    """Returns JSON. With a pickle, a checkpoint from elsewhere could run any code."""
     return json.dumps(state.__getstate__()).encode()
 
 

@@ -1,4 +1,4 @@
-"""The learning rates of Paddle's optimizers, and how an edit of them takes effect.
+"""Reads the learning rates of Paddle's optimizers, and applies edits to them on resume.
 
 Paddle saves only a scheduler's position. Its settings are put back from the record, or a script
 that scales its rate by the job's size would change it at a resize.
@@ -18,10 +18,11 @@ from elastic.runtime.optim.sharded import ShardedOptimizerBase
 from elastic.runtime.recovery.state.settings import Edit, Settings, Tunable, sample_functions
 
 # Beside what its `state_dict` has, the attributes of a scheduler that are no settings.
-_NO_SETTINGS = ("keys", "verbose", "T_cur", "T_i")
+_NOT_SETTINGS = ("keys", "verbose", "T_cur", "T_i")
 
 
 def tunables_in(objects: dict[str, object]) -> Iterator[tuple[str, Tunable]]:
+    """Yields the optimizers with a fixed rate by name, and then each scheduler once."""
     schedulers: dict[int, tuple[str, LRScheduler]] = {}
     for name, value in objects.items():
         if isinstance(value, LRScheduler):
@@ -31,7 +32,8 @@ def tunables_in(objects: dict[str, object]) -> Iterator[tuple[str, Tunable]]:
             if optimizer is None:
                 continue
             own_name = f"{name}/{number}" if number else name
-            if isinstance(rate := _compat.learning_rate(optimizer), LRScheduler):
+            rate = _compat.learning_rate(optimizer)
+            if isinstance(rate, LRScheduler):
                 schedulers.setdefault(id(rate), (f"{own_name}/learning_rate", rate))
             else:
                 yield own_name, _FixedRate(optimizer)
@@ -40,6 +42,8 @@ def tunables_in(objects: dict[str, object]) -> Iterator[tuple[str, Tunable]]:
 
 
 class _FixedRate:
+    """Implements `Tunable` for an optimizer with no scheduler."""
+
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = weakref.ref(optimizer)
 
@@ -59,6 +63,8 @@ class _FixedRate:
 
 
 class _SchedulerSettings:
+    """Implements `Tunable` for a scheduler and those nested in it."""
+
     def __init__(self, scheduler: LRScheduler) -> None:
         self._scheduler = weakref.ref(scheduler)
         self._factors = sample_functions(
@@ -74,7 +80,7 @@ class _SchedulerSettings:
         for prefix, scheduler in _nested(self.target):
             position = scheduler.state_dict()
             for key, value in vars(scheduler).items():
-                if key not in position and key not in _NO_SETTINGS and values.is_plain(value):
+                if key not in position and key not in _NOT_SETTINGS and values.is_plain(value):
                     settings[prefix + key] = copy.deepcopy(value)
         return settings
 
@@ -82,16 +88,17 @@ class _SchedulerSettings:
         for prefix, scheduler in _nested(self.target):
             own = vars(scheduler)
             own.update({key: in_force[prefix + key] for key in own if prefix + key in in_force})
-        if isinstance(scheduler := self.target, ReduceOnPlateau):
-            if edit := edits.get("base_lr"):
-                scheduler.last_lr = edit.scaled(scheduler.last_lr)
+        scheduler = self.target
+        if isinstance(scheduler, ReduceOnPlateau):
+            if "base_lr" in edits:
+                scheduler.last_lr = edits["base_lr"].scaled(scheduler.last_lr)
         elif edits and scheduler is not None:
-            _run_again(scheduler)
+            _replay(scheduler)
         return in_force
 
 
 def _nested(scheduler: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """It, and any that follows its warm-up."""
+    """Yields the scheduler, and any that follows its warm-up, each with its prefix."""
     if scheduler is not None:
         yield prefix, scheduler
         for key, value in vars(scheduler).items():
@@ -99,8 +106,8 @@ def _nested(scheduler: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
                 yield from _nested(value, f"{prefix}{key}/")
 
 
-def _run_again(scheduler: Any) -> None:
-    """From its start up to its position, since some compute each rate from the one before."""
+def _replay(scheduler: Any) -> None:
+    """Steps from the start to the position, since some compute each rate from the one before."""
     position = scheduler.last_epoch
     for _, part in _nested(scheduler):
         part.last_epoch = -1

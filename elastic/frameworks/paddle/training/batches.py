@@ -13,10 +13,10 @@ from paddle import Tensor
 from elastic.dtypes import BY_NUMPY, Array
 from elastic.frameworks.paddle import _compat, arrays, devices
 from elastic.frameworks.paddle.training import nested, seeds
-from elastic.runtime.backend import Collate, LoadedMicroBatch
+from elastic.runtime.backend import Collate
 from elastic.runtime.data.batches import StepDataset
 from elastic.runtime.data.prefetch import prefetch
-from elastic.runtime.data.sampler import MicroBatch
+from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch
 
 _STEPS_AHEAD = 2
 

@@ -9,10 +9,9 @@ from paddle.io import DataLoader, DistributedBatchSampler, IterableDataset
 from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.training import batches
-from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.data.loaders.adapter import LoaderAdapter, length_of
 from elastic.runtime.data.loaders.iterators import guard_earlier_iterators, watch_iterators
-from elastic.runtime.data.sampler import MicroBatch
+from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch
 
 
 class PaddleLoader(LoaderAdapter):

@@ -20,7 +20,8 @@ from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.state import layers
 from elastic.frameworks.paddle.training import batches, nested, seeds
 from elastic.frameworks.paddle.training.loss import objective_of
-from elastic.runtime.backend import LoadedMicroBatch, LossFunction, WeightFunction
+from elastic.runtime.backend import LossFunction, WeightFunction
+from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.objective import Objective
 from elastic.runtime.parallel.check.object_state import ObjectState

@@ -12,7 +12,7 @@ from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.optim import step_hooks
 from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.training import batches, seeds
-from elastic.runtime.backend import LoadedMicroBatch
+from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.loop import step_batches
 

@@ -15,7 +15,7 @@ from elastic.frameworks.torch.review.model import review_of
 from elastic.frameworks.torch.review.repeated_calls import ModelCall
 from elastic.frameworks.torch.state import export, modules
 from elastic.frameworks.torch.training import nested
-from elastic.runtime.export.part_shapes import Weight
+from elastic.runtime.export.shard_sizes import Weight
 from elastic.runtime.grad.buckets import BucketEntry
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.sharded import ShardedGradients

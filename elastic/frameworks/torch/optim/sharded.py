@@ -18,7 +18,7 @@ from elastic.frameworks.torch.optim.param_shards import GatheredParamShard, Torc
 from elastic.frameworks.torch.optim.probe import ELEMENTWISE, update_dependence
 from elastic.frameworks.torch.state import modules
 from elastic.frameworks.torch.state.tensors import local_of
-from elastic.runtime.export import cut_models
+from elastic.runtime.export import sharded_models
 from elastic.runtime.grad.buckets import Bucket
 from elastic.runtime.job import init
 from elastic.runtime.optim.sharded import (
@@ -185,7 +185,7 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.SkipsOwnSteps, optim.O
 
     def _can_step_outside_model(self, parameter: Tensor) -> bool:
         is_plain = type(parameter) in (Tensor, nn.Parameter) and not parameter.is_meta
-        return is_plain and cut_models.owner_of(parameter) is None
+        return is_plain and sharded_models.owner_of(parameter) is None
 
     def _check_unchanged(self) -> None:
         super()._check_unchanged()

@@ -25,7 +25,7 @@ from elastic.frameworks.torch.parallel.transformers4 import ExpertList
 from elastic.frameworks.torch.state import modules, tensors
 from elastic.frameworks.torch.training import seeds
 from elastic.frameworks.torch.training.pretrained import pretrained_in
-from elastic.runtime.export.part_shapes import absent_weights
+from elastic.runtime.export.shard_sizes import absent_weights
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import stages, validate
 from elastic.runtime.parallel.check.cut_model import CutModel

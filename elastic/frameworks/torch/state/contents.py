@@ -1,4 +1,7 @@
-"""torch's parameters, gradients and optimizers, as `job.steps` keeps them beside a state."""
+"""Inspects torch's parameters, gradients and optimizers for `job.steps`.
+
+The module implements `runtime.recovery.state.contents.Framework`, which documents each function.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

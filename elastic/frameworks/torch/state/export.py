@@ -1,4 +1,4 @@
-"""The state dicts of torch's models on a mesh: marking a part, loading the whole, gathering it."""
+"""Marks, gathers and loads the state dicts of torch's sharded models."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -16,21 +16,21 @@ from elastic.frameworks.torch import _compat, arrays
 from elastic.frameworks.torch.parallel.transformers4 import ExpertList
 from elastic.frameworks.torch.state import modules, tensors
 from elastic.frameworks.torch.state.save_pretrained import guard_save_pretrained
-from elastic.runtime.backend import check_framework
-from elastic.runtime.export import cut_models, guard, marks
-from elastic.runtime.export.cut_models import CutModel, Tables
-from elastic.runtime.export.gathering import LocalState, WholeState
-from elastic.runtime.export.part_shapes import Weight
+from elastic.runtime.backend import LocalState, WholeState, check_framework
+from elastic.runtime.export import guard, marks, sharded_models
+from elastic.runtime.export.shard_sizes import Weight
+from elastic.runtime.export.sharded_models import ShardedModel, TensorSlots
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.job_mesh import JobMesh
 
-_SAVERS = (
-    "torch:save",
-    *("safetensors.torch:save", "safetensors.torch:save_file", "safetensors.torch:save_model"),
-)
-
 
 class TorchStateDicts:
+    """Implements `StateDicts` and `GuardSupport`."""
+
+    savers: tuple[str, ...] = (
+        "torch:save",
+        *("safetensors.torch:save", "safetensors.torch:save_file", "safetensors.torch:save_model"),
+    )
     suffix = ".pt"
     module_type: type = nn.Module
     from_numpy = staticmethod(arrays.from_numpy)
@@ -56,9 +56,9 @@ class TorchStateDicts:
             tensors=found,
             modules=list(named),
             objects={key: value for key, value in values.items() if key not in found},
-            numbers=cut_models.numbers_of(found),
+            numbers=sharded_models.numbers_of(found),
             metadata={
-                name: entry for name, entry in metadata.items() if not _is_stand_in(named.get(name))
+                name: entry for name, entry in metadata.items() if not _is_stub(named.get(name))
             },
         )
 
@@ -77,65 +77,68 @@ class TorchStateDicts:
             torch.save(state_dict, file)
 
     def guard_if_sharded(self, value: object, mesh: JobMesh) -> None:
-        """For FSDP2 in a script that calls `backward` itself, and so never puts it on the mesh."""
-        if not isinstance(value, nn.Module) or self.cut_model_of(value):
+        """Guards an FSDP2 model whose script calls `backward`, so never puts it on the mesh."""
+        if not isinstance(value, nn.Module) or self.sharded_model_of(value):
             return
         if not any(map(_compat.is_fully_sharded, value.modules())):
             return
         parameters = dict.fromkeys(parameter for _, parameter in modules.named_parameters(value))
-        spreads = {}
+        specs = {}
         for number, parameter in enumerate(parameters):
-            is_sharded = tensors.local_of(parameter) is not parameter and not parameter.is_meta
-            layout = tensors.local_tensor(parameter, is_buffer=False).layout if is_sharded else None
-            # Saving the whole needs every rank, so all must see the model as cut.
+            if tensors.local_of(parameter) is parameter or parameter.is_meta:
+                continue
+            layout = tensors.local_tensor(parameter, is_buffer=False).layout
+            # Saving the whole needs every rank, so all must see the model as sharded.
             if layout and len(layout.grid.ranks) == mesh.sizes.world_size:
-                spreads[parameter] = ParamSpec(number, tuple(parameter.shape), layout, scale=None)
-        if cut_models.has_cut_weights(mesh, spreads.values()) and mesh.pp == 1:
-            guard_saving(value, mesh, spreads, absent=())
+                specs[parameter] = ParamSpec(number, tuple(parameter.shape), layout, scale=None)
+        if sharded_models.has_sharded_weights(mesh, specs.values()) and mesh.pp == 1:
+            guard_saving(value, mesh, specs, absent=())
 
-    def cut_model_of(self, value: object) -> CutModel | None:
-        inside = value.modules() if isinstance(value, nn.Module) else ()
-        hooks = (hook for module in inside for hook in _compat.state_dict_hooks(module))
-        return next((hook.part.model for hook in hooks if isinstance(hook, _MarkKeys)), None)
+    def sharded_model_of(self, value: object) -> ShardedModel | None:
+        if not isinstance(value, nn.Module):
+            return None
+        hooks = map(_hook_of, value.modules())
+        return next((hook.shard.model for hook in hooks if hook), None)
 
 
 def guard_saving(
-    model: nn.Module, mesh: JobMesh, spreads: dict[Tensor, ParamSpec], *, absent: Sequence[Weight]
+    model: nn.Module, mesh: JobMesh, specs: dict[Tensor, ParamSpec], *, absent: Sequence[Weight]
 ) -> None:
-    """Makes it an error to save only this rank's part of the model, or of its optimizer."""
-    if mesh.sharding == 1 and not cut_models.has_cut_weights(mesh, spreads.values()):
+    """Makes it an error to save only this rank's shard of the model, or of its optimizer."""
+    if mesh.sharding == 1 and not sharded_models.has_sharded_weights(mesh, specs.values()):
         return
     named = dict(_named_modules(model))
-    cut_model = CutModel(
+    sharded_model = ShardedModel(
         mesh,
-        spreads,
-        tables=_tables_of(model, named),
+        specs,
+        framework=TorchStateDicts(),
+        slots=_slots_of(model, named),
         modules=list(named),
         trains=lambda tensor: tensor.requires_grad,
         absent=absent,
     )
-    guard.protect(model, cut_model, _SAVERS)
-    if not cut_model.has_cut_weights:
+    guard.protect(model, sharded_model)
+    if not sharded_model.has_sharded_weights:
         return
     _mark_optimizer_states()
     module: Any
     for module in model.modules():
-        lacks_keys = any(map(_is_stand_in, module.modules())) if mesh.pp > 1 else False
-        lacks_keys |= isinstance(module, ExpertList) and _has_own_experts(module, spreads)
-        own = (spreads.get(parameter) for parameter in module.parameters(recurse=False))
-        is_cut = lacks_keys or any(spread and spread.is_sharded for spread in own)
-        is_hooked = any(isinstance(hook, _MarkKeys) for hook in _compat.state_dict_hooks(module))
-        if is_cut and not is_hooked:
-            part = guard.part_of(cut_model, "model")
-            module.register_state_dict_post_hook(_MarkKeys(part, lacks_keys))
-            module.register_load_state_dict_pre_hook(_TakeOwnPart(mesh.rank))
-    guard_save_pretrained(model, cut_model)
+        lacks_keys = mesh.pp > 1 and any(map(_is_stub, module.modules()))
+        lacks_keys |= isinstance(module, ExpertList) and _has_own_experts(module, specs)
+        own = (specs.get(parameter) for parameter in module.parameters(recurse=False))
+        is_sharded = lacks_keys or any(spec and spec.is_sharded for spec in own)
+        if is_sharded and not _hook_of(module):
+            shard = guard.shard_info(sharded_model, "model")
+            module.register_state_dict_post_hook(_MarkKeys(shard, lacks_keys))
+            module.register_load_state_dict_pre_hook(_KeepOwnShard(mesh.rank))
+    guard_save_pretrained(model, sharded_model)
 
 
 def share_of(value: object) -> Share | None:
-    """For a checkpoint: whether a module, an optimizer or a state dict is one rank's part."""
-    model = TorchStateDicts().cut_model_of(value)
-    if isinstance(value, dict) and (found := marks.kind_of_dict(value)):
+    """Tells a checkpoint whether a module, an optimizer or a state dict is one rank's shard."""
+    model = TorchStateDicts().sharded_model_of(value)
+    found = marks.find_shard(value) if isinstance(value, dict) else None
+    if found:
         model, _ = found
     elif isinstance(value, torch.optim.Optimizer):
         model = _model_of_partial_optimizer(value)
@@ -143,16 +146,16 @@ def share_of(value: object) -> Share | None:
 
 
 def number_of(parameter: Tensor) -> int | None:
-    """Its place among the parameters of the uncut model, if its model is cut."""
-    model = cut_models.owner_of(parameter)
-    return model.spreads[parameter].number if model else None
+    """Returns the parameter's index in the whole model, if its model is sharded."""
+    model = sharded_models.owner_of(parameter)
+    return model.specs[parameter].number if model else None
 
 
 class _MarkKeys(modules.MeshHook):
-    """After `state_dict`: marks the keys whose values are only a part of the module's state."""
+    """A hook after `state_dict` that marks the keys of this rank's shard of the module."""
 
-    def __init__(self, part: marks.Part, lacks_keys: bool) -> None:
-        self.part = part
+    def __init__(self, shard: marks.ShardInfo, lacks_keys: bool) -> None:
+        self.shard = shard
         self._lacks_keys = lacks_keys
 
     def __call__(self, _: nn.Module, state_dict: dict[str, Any], prefix: str, __: object) -> None:
@@ -162,7 +165,7 @@ class _MarkKeys(modules.MeshHook):
                 break
             own_keys.append(key)
         shapes = {key: self._partial_shapes(state_dict[key]) for key in reversed(own_keys)}
-        marks.mark_last_keys(state_dict, self.part, shapes)
+        marks.mark_last_keys(state_dict, self.shard, shapes)
 
     def _partial_shapes(self, value: object) -> tuple[tuple[int, ...], ...]:
         if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
@@ -175,11 +178,11 @@ class _MarkKeys(modules.MeshHook):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickling this key is what refuses to pickle the module.
-        return str, (marks.MarkedKey("", self.part),)
+        return str, (marks.MarkedKey("", self.shard),)
 
 
-class _TakeOwnPart(modules.MeshHook):
-    """Before `load_state_dict`: cuts a whole state dict down to what this rank holds."""
+class _KeepOwnShard(modules.MeshHook):
+    """A hook before `load_state_dict` that reduces a whole state dict to this rank's shard."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
@@ -207,22 +210,25 @@ class _TakeOwnPart(modules.MeshHook):
         return shard
 
 
-def _is_stand_in(module: nn.Module | None) -> bool:
-    """Whether it takes the place of a module of another pipeline stage."""
+def _hook_of(module: nn.Module) -> _MarkKeys | None:
+    hooks = _compat.state_dict_hooks(module)
+    return next((hook for hook in hooks if isinstance(hook, _MarkKeys)), None)
+
+
+def _is_stub(module: nn.Module | None) -> bool:
+    """Returns whether it takes the place of a module of another pipeline stage."""
     return module is not None and "_stands_for" in vars(module)
 
 
-def _has_own_experts(experts: nn.Module, spreads: dict[Tensor, ParamSpec]) -> bool:
-    return any(
-        weight in spreads and spreads[weight].is_one_expert for weight in experts.parameters()
-    )
+def _has_own_experts(experts: nn.Module, specs: dict[Tensor, ParamSpec]) -> bool:
+    return any(weight in specs and specs[weight].is_one_expert for weight in experts.parameters())
 
 
 def _is_elsewhere(module: nn.Module, name: str) -> bool:
-    """Whether only other ranks have the child, tensor or extra state of that name."""
+    """Returns whether only other ranks have the child, tensor or extra state of that name."""
     if isinstance(module, ExpertList):
         return name.isdecimal() and name not in _compat.own_children(module)
-    return _is_stand_in(module)
+    return _is_stub(module)
 
 
 def _named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -235,27 +241,27 @@ def _named_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.
             yield from _named_modules(child, f"{name}.{step}" if name else step)
 
 
-def _tables_of(model: nn.Module, named: dict[str, nn.Module]) -> Tables:
+def _slots_of(model: nn.Module, named: dict[str, nn.Module]) -> TensorSlots:
     # Not the modules' own tables, in which FSDP2 has other parameters while it runs.
     parameters = dict(modules.named_parameters(model))
-    tables: Tables = {}
+    slots: TensorSlots = {}
     for name, module in named.items():
         prefix = f"{name}." if name else ""
         for own_name in _compat.own_parameters(module):
-            tables[prefix + own_name] = parameters, prefix + own_name
+            slots[prefix + own_name] = parameters, prefix + own_name
         buffers = _compat.own_buffers(module)
         for own_name in buffers:
             if own_name not in _compat.non_persistent_buffers(module):
-                tables[prefix + own_name] = buffers, own_name
-    return tables
+                slots[prefix + own_name] = buffers, own_name
+    return slots
 
 
-def _model_of_partial_optimizer(optimizer: torch.optim.Optimizer) -> CutModel | None:
+def _model_of_partial_optimizer(optimizer: torch.optim.Optimizer) -> ShardedModel | None:
     # A ShardedOptimizer lists its parameters apart, and shards the state of whole ones too.
     given = getattr(optimizer, "original_params", None)
     groups = given or [group["params"] for group in optimizer.param_groups]
     for parameter in (parameter for group in groups for parameter in group):
-        model = cut_models.owner_of(parameter)
+        model = sharded_models.owner_of(parameter)
         if model and (model.is_partial(parameter) or (given and model.mesh.sharding > 1)):
             return model
     return None
@@ -263,7 +269,7 @@ def _model_of_partial_optimizer(optimizer: torch.optim.Optimizer) -> CutModel | 
 
 @functools.cache
 def _mark_optimizer_states() -> None:
-    """In the class, since a plain optimizer is made without our knowing."""
+    """Patches `Optimizer.state_dict`, since a plain optimizer is made without our knowing."""
     plain: Callable[[Any], dict[str, Any]] = torch.optim.Optimizer.state_dict
 
     @functools.wraps(plain)
@@ -272,7 +278,7 @@ def _mark_optimizer_states() -> None:
         model = _model_of_partial_optimizer(optimizer)
         if model is None:
             return state
-        part = guard.part_of(model, "optimizer")
-        return {marks.MarkedKey(key, part): value for key, value in state.items()}
+        shard = guard.shard_info(model, "optimizer")
+        return {marks.MarkedKey(key, shard): value for key, value in state.items()}
 
     torch.optim.Optimizer.state_dict = state_dict  # type: ignore[method-assign,assignment]

@@ -1,4 +1,4 @@
-"""`save_pretrained` of a cut model, which needs to be given the whole weights."""
+"""Guards `save_pretrained` of a sharded model, which must be given the whole weights."""
 
 import os
 from functools import partial
@@ -15,15 +15,16 @@ from elastic.frameworks.hugging_face import _compat as hugging_face
 from elastic.frameworks.torch.state import tensors
 from elastic.frameworks.torch.training.pretrained import is_pretrained
 from elastic.runtime.export import guard
-from elastic.runtime.export.cut_models import CutModel
+from elastic.runtime.export.sharded_models import ShardedModel
 
-_USE_A_PLAIN_MODEL = "Load the weights into a model that is not cut, and call its save_pretrained."
+_USE_A_PLAIN_MODEL = "Load the weights into an unsharded model, and call its save_pretrained."
 
 
-def guard_save_pretrained(model: nn.Module, cut_model: CutModel) -> None:
-    spreads = cut_model.spreads
+def guard_save_pretrained(model: nn.Module, sharded_model: ShardedModel) -> None:
+    """Replaces the method on each module that would save only this rank's shard with it."""
+    specs = sharded_model.specs
     # Under the script's own FSDP2, transformers and PEFT gather the weights themselves.
-    if any(spread.scale is None for spread in spreads.values()):
+    if any(spec.scale is None for spec in specs.values()):
         return
     module: Any
     for module in model.modules():
@@ -32,14 +33,14 @@ def guard_save_pretrained(model: nn.Module, cut_model: CutModel) -> None:
         # A wrapper such as PEFT's saves only what trains.
         saves_all = is_pretrained(module)
         saved = [weight for weight in module.parameters() if weight.requires_grad or saves_all]
-        has_stages = cut_model.mesh.pp > 1
-        if not (has_stages or any(map(cut_model.is_partial, saved))):
+        has_stages = sharded_model.mesh.pp > 1
+        if not (has_stages or any(map(sharded_model.is_partial, saved))):
             continue
         save = module.save_pretrained
-        lacks_modules = has_stages or any(spreads[weight].is_one_expert for weight in saved)
+        lacks_modules = has_stages or any(specs[weight].is_one_expert for weight in saved)
         if lacks_modules and any(map(hugging_face.has_adapters, module.modules())):
             save = partial(_save_adapters, module)
-        module.save_pretrained = partial(guard.save_pretrained, cut_model, save)
+        module.save_pretrained = partial(guard.save_pretrained, sharded_model, save)
 
 
 def _save_adapters(

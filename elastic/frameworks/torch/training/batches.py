@@ -8,9 +8,9 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from elastic.frameworks.torch.training import nested, seeds
-from elastic.runtime.backend import Collate, LoadedMicroBatch
+from elastic.runtime.backend import Collate
 from elastic.runtime.data.batches import StepDataset
-from elastic.runtime.data.sampler import MicroBatch
+from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch
 from elastic.runtime.recovery import sigterm
 
 

@@ -11,10 +11,9 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, ge
 from elastic.errors import TrainingError
 from elastic.frameworks.torch.state.rng import wrap
 from elastic.frameworks.torch.training import batches
-from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.data.loaders.adapter import LoaderAdapter
 from elastic.runtime.data.loaders.iterators import guard_earlier_iterators, watch_iterators
-from elastic.runtime.data.sampler import MicroBatch
+from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch
 from elastic.runtime.recovery import sigterm
 from elastic.runtime.recovery.state import rng
 

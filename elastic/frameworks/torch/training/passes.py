@@ -22,7 +22,8 @@ from elastic.frameworks.torch.review import repeated_calls
 from elastic.frameworks.torch.state import tensors
 from elastic.frameworks.torch.training import batches, nested, seeds
 from elastic.frameworks.torch.training.loss import objective_of
-from elastic.runtime.backend import LoadedMicroBatch, LossFunction, WeightFunction
+from elastic.runtime.backend import LossFunction, WeightFunction
+from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.objective import Objective
 from elastic.runtime.parallel.check.object_state import ObjectState

@@ -15,7 +15,7 @@ from elastic.frameworks.torch.optim import step_hooks
 from elastic.frameworks.torch.review.live_objects import LEAVES
 from elastic.frameworks.torch.training import batches, nested, seeds
 from elastic.frameworks.torch.training.passes import leaves_of
-from elastic.runtime.backend import LoadedMicroBatch
+from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.loop import step_batches
 from elastic.runtime.parallel.framework import Hook, package_of

@@ -6,10 +6,9 @@ from collections.abc import Generator, Iterable, Iterator, Sized
 from typing import Any
 
 from elastic.errors import TrainingError
-from elastic.runtime.backend import LoadedMicroBatch
 from elastic.runtime.data.fingerprint import fingerprint
 from elastic.runtime.data.loaders import rng
-from elastic.runtime.data.sampler import MicroBatch
+from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch
 from elastic.runtime.recovery.state import rng as generators
 
 # The attributes in which one sampler holds another.

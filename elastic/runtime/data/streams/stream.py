@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from elastic.errors import TrainingError
-from elastic.runtime.backend import Collate, LoadedMicroBatch
+from elastic.runtime.backend import Collate
 from elastic.runtime.barrier import broadcast_text
 from elastic.runtime.data.prefetch import prefetch
-from elastic.runtime.data.sampler import MicroBatch
+from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch
 from elastic.runtime.data.source import DataSource
 from elastic.runtime.data.streams.positions import Positions, WithPositions
 from elastic.runtime.data.streams.reading import (

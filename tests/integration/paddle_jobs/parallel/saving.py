@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 
 import elastic
-from elastic.runtime.export import meeting
+from elastic.runtime.export import barrier
 from tests.integration.paddle_jobs.parallel import models
 from tests.integration.paddle_jobs.parallel.training import Recipe, job_on
 
@@ -68,7 +68,7 @@ def gathers_and_loads_the_whole(mesh, recipe):
 
 def refusal(call):
     try:
-        with mock.patch.object(meeting, "longest_patience", lambda _: 0.05):
+        with mock.patch.object(barrier, "longest_timeout", lambda _: 0.05):
             call()
     except (elastic.TrainingError, elastic.checkpoint.CheckpointError) as error:
         return str(error)

@@ -38,7 +38,7 @@ def test_the_whole_state_dict_comes_out_and_goes_in(call, mesh, recipe):
     ids=["tp", "pp", "ep"],
 )
 @pytest.mark.long_except("tp", "ep")
-def test_one_rank_cannot_save_its_part_and_loses_nothing(call, tmp_path, mesh, recipe, ways):
+def test_one_rank_cannot_save_its_shard_and_loses_nothing(call, tmp_path, mesh, recipe, ways):
     (tmp_path / "model.pdparams").write_text("an earlier model")
 
     refusals, _ = call("saves_on_rank_0", mesh, recipe, ways)

@@ -1,7 +1,7 @@
-"""Recognising one rank's part of a model by its tensors, whatever has become of the keys.
+"""Recognises one rank's shard of a model by its tensors' sizes, whatever has become of the keys.
 
 A tensor's size survives what scripts do before they save: copying, casting, averaging, renaming and
-transposing. The sum of all sizes also survives fusing and splitting. Tensors are a part if they
+transposing. The sum of all sizes also survives fusing and splitting. Tensors are a shard if they
 are those that this rank has, and none of them can have come from another rank.
 """
 
@@ -17,9 +17,9 @@ from elastic.runtime.parallel.placement import ParamPlacement
 from elastic.sharding.box import Shape
 
 # What is being saved: each tensor's key, which is empty in a list, and its number of elements.
-Saved = Sequence[tuple[str, int]]
+SavedSizes = Sequence[tuple[str, int]]
 
-# The share of a rank's weights that a script may drop, such as a head, from what is still its part.
+# A script may drop this fraction of a rank's weights, such as a head, and the rest is a shard.
 _MAY_BE_LEFT_OUT = 0.2
 
 
@@ -35,19 +35,19 @@ class Weight(NamedTuple):
 
 
 def absent_weights(
-    placings: Iterable[ParamPlacement], at: Mapping[str, int], trains: Callable[[Tensor], bool]
+    placements: Iterable[ParamPlacement], at: Mapping[str, int], trains: Callable[[Tensor], bool]
 ) -> list[Weight]:
     """Lists the parameters that the rank with those coordinates will not hold."""
     return [
         Weight(
-            names=placing.names,
-            whole_size=size_of(tuple(placing.original.shape)),
+            names=placement.names,
+            whole_size=size_of(tuple(placement.original.shape)),
             own_size=0,
             is_parameter=True,
-            trains=trains(placing.original),
+            trains=trains(placement.original),
         )
-        for placing in placings
-        if not placing.is_held(at)
+        for placement in placements
+        if not placement.is_held(at)
     ]
 
 
@@ -64,16 +64,19 @@ def shape_of(value: object) -> Shape | None:
 
 
 def size_of(shape: Shape | None) -> int:
-    """A scalar counts as nothing, since it cannot be told from a statistic."""
+    """Returns the number of elements, or 0 for a scalar, which cannot be told from a statistic."""
     return prod(shape) if shape else 0
 
 
-def saved_in(items: Iterable[tuple[object, object]]) -> Saved:
+def sizes_in(items: Iterable[tuple[object, object]]) -> SavedSizes:
+    """Returns the key and the size of each tensor among the items."""
     sizes = ((key, size_of(shape_of(value))) for key, value in items)
     return [(str(key) if isinstance(key, str) else "", size) for key, size in sizes if size]
 
 
-class PartShapes:
+class ShardSizes:
+    """The sizes of the weights that this rank holds of one model, and of those that it lacks."""
+
     def __init__(self, own: Iterable[Weight], absent: Sequence[Weight] | None) -> None:
         """`absent` is None if other ranks have more parameters, and this one cannot know which."""
         self._own = [weight for weight in own if weight.whole_size]
@@ -82,16 +85,17 @@ class PartShapes:
         self._absent_names = {name for weight in absent or () for name in weight.names}
         self._names = self._absent_names.union(*(weight.names for weight in self._own))
 
-    def is_part(self, saved: Saved) -> bool:
+    def is_shard(self, saved: SavedSizes) -> bool:
+        """Returns whether the tensors are this rank's shard, with nothing from another rank."""
         names = [self._name_in(key) for key, _ in saved]
         if not saved or self._absent_names.intersection(names):
             return False
-        # The script may have gathered what tp or FSDP2 has cut, and still lack the other stages.
+        # The script may have gathered the shards of tp or FSDP2, and still lack the other stages.
         gathered = [weight._replace(own_size=weight.whole_size) for weight in self._own]
         return any(self._is_only(own, saved, names) for own in (self._own, gathered))
 
-    def has_absent_weights(self, saved: Saved) -> bool:
-        """Whether the script has added all the parameters that only other ranks hold."""
+    def has_absent_weights(self, saved: SavedSizes) -> bool:
+        """Returns whether the script has added every parameter that only other ranks hold."""
         if self._absent is None:
             return any(self._name_in(key) is None for key, _ in saved)
         parameters = [weight for weight in (*self._own, *self._absent) if weight.is_parameter]
@@ -99,18 +103,21 @@ class PartShapes:
         needed = Counter(filter(None, sizes))
         return bool(self._absent) and needed <= Counter(size for _, size in saved)
 
-    def _is_only(self, own: list[Weight], saved: Saved, names: list[str | None]) -> bool:
-        """Whether the tensors are from `own`, and leave out something that belongs with them."""
-        cut = [weight for weight in own if weight.own_size != weight.whole_size]
-        if not (cut or self._lacks_weights):
+    def _is_only(self, own: list[Weight], saved: SavedSizes, names: list[str | None]) -> bool:
+        """Returns whether the tensors are from `own`, and lack something that belongs to them."""
+        sharded = [weight for weight in own if weight.own_size != weight.whole_size]
+        if not (sharded or self._lacks_weights):
             return False
-        expected = self._least_selection(own, cut)
+        expected = self._smallest_useful_subset(own, sharded)
         parameters = [weight for weight in own if weight.is_parameter]
         total = sum(size for _, size in saved)
         # One tensor alone is too likely to be chance.
-        if len(saved) > 1 and any(total in _totals(one) for one in (expected, parameters, own)):
+        if len(saved) > 1 and any(
+            total in _totals(subset) for subset in (expected, parameters, own)
+        ):
             return True
 
+        # Match the tensors to this rank's weights: by name where they have one, else by size.
         sizes = {name: weight.own_size for weight in own for name in weight.names}
         named = set()
         unnamed: Counter[int] = Counter()
@@ -119,28 +126,38 @@ class PartShapes:
                 named.add(name)
             else:
                 unnamed[size] += 1
-        others = unnamed - Counter(size for name, size in sizes.items() if name not in named)
-        elsewhere = {weight.whole_size for weight in (*cut, *(self._absent or ()))}
-        if others and (self._absent is None or not elsewhere.isdisjoint(others)):
+        unmatched = unnamed - Counter(size for name, size in sizes.items() if name not in named)
+        # One that is left over may have been gathered from another rank.
+        elsewhere = {weight.whole_size for weight in (*sharded, *(self._absent or ()))}
+        if unmatched and (self._absent is None or not elsewhere.isdisjoint(unmatched)):
             return False
-        if any(named.intersection(weight.names) for weight in cut):
+        if any(named.intersection(weight.names) for weight in sharded):
             return True
         if named and self._spans_ranks(named):
             return True
 
-        if 2 * others.total() > len(saved) or (len(expected) < 2 and not named):
+        # No name has settled it, so nearly all the expected sizes must be there, and little else.
+        if 2 * unmatched.total() > len(saved):
+            return False
+        if len(expected) < 2 and not named:
             return False
         needed = Counter(weight.own_size for weight in expected if named.isdisjoint(weight.names))
-        return (needed - unnamed).total() <= (0 if named else _MAY_BE_LEFT_OUT * len(expected))
+        missing = (needed - unnamed).total()
+        may_be_missing = 0 if named else _MAY_BE_LEFT_OUT * len(expected)
+        return missing <= may_be_missing
 
-    def _least_selection(self, own: list[Weight], cut: list[Weight]) -> list[Weight]:
-        """A script may save only what trains, such as adapters, unless all of that is here."""
+    def _smallest_useful_subset(self, own: list[Weight], sharded: list[Weight]) -> list[Weight]:
+        """Returns what trains, such as adapters, if other ranks have more; else all parameters."""
         trained = [weight for weight in own if weight.trains]
-        is_spread = self._absent is None or any(weight.trains for weight in (*cut, *self._absent))
-        return trained if trained and is_spread else [one for one in own if one.is_parameter]
+        others_train = self._absent is None or any(
+            weight.trains for weight in (*sharded, *self._absent)
+        )
+        if trained and others_train:
+            return trained
+        return [weight for weight in own if weight.is_parameter]
 
     def _spans_ranks(self, names: Iterable[str]) -> bool:
-        """Whether the smallest module that has all these also has parameters on other ranks."""
+        """Returns whether the smallest module with all these has parameters on other ranks."""
         levels = map(set, zip(*(name.split(".")[:-1] for name in names), strict=False))
         shared = itertools.takewhile(lambda steps: len(steps) == 1, levels)
         prefix = "".join(f"{step}." for (step,) in shared)
@@ -153,7 +170,8 @@ class PartShapes:
         steps = re.split("[./]", key)
         for length in range(len(steps), 0, -1):
             for start in range(len(steps) - length + 1):
-                if (name := ".".join(steps[start : start + length])) in self._names:
+                name = ".".join(steps[start : start + length])
+                if name in self._names:
                     return name
         return None
 

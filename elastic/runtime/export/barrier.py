@@ -1,4 +1,4 @@
-"""Waiting for all ranks at a call that a script may have put under `if rank == 0`."""
+"""Waits for all ranks at a call that a script may have put under `if rank == 0`."""
 
 import logging
 import time
@@ -11,22 +11,22 @@ from elastic.runtime.monitor.heartbeat import progress_reporter
 
 log = logging.getLogger(__name__)
 
-NOTICE_SECONDS = 10.0
+WARNING_SECONDS = 10.0
 
 
-def meet(
-    mesh: JobMesh, call: str, *, message: bytes, patience: float, among: Sequence[int]
+def wait_for_call(
+    mesh: JobMesh, call: str, *, message: bytes, timeout: float, among: Sequence[int]
 ) -> tuple[ByteGather, list[bytes]]:
     """Waits for those ranks to make that call. Returns them, and each one's message.
 
-    Raises `AbsentError` after `patience` seconds, or as soon as one is at the script's end.
+    Raises `AbsentError` after `timeout` seconds, or as soon as one is at the script's end.
     """
-    notice_at: float | None = time.monotonic() + NOTICE_SECONDS
+    warn_at: float | None = time.monotonic() + WARNING_SECONDS
 
     def gives_up() -> bool:
-        nonlocal notice_at
-        if notice_at is not None and time.monotonic() > notice_at:
-            notice_at = None
+        nonlocal warn_at
+        if warn_at is not None and time.monotonic() > warn_at:
+            warn_at = None
             log.warning("rank %d is waiting in %s, which every rank must call", mesh.rank, call)
         return fallback_save.is_any_exiting(among)
 
@@ -38,11 +38,12 @@ def meet(
         gives_up=gives_up,
     )
     with progress_reporter().phase(f"waiting for all ranks to call {call}", None):
-        messages = ranks.all_gather(message, patience)
-    notice_at = None
+        messages = ranks.all_gather(message, timeout)
+    # `ranks` goes on calling `gives_up`, but every rank has come.
+    warn_at = None
     return ranks, messages
 
 
-def longest_patience(mesh: JobMesh) -> float:
-    """Short enough to name the cause before the absent ranks' own collectives time out."""
+def longest_timeout(mesh: JobMesh) -> float:
+    """Returns a timeout that lets us name the cause before the others' collectives time out."""
     return mesh.backend.timeout / 2
