@@ -96,3 +96,21 @@ def test_unreadable_files_mean_no_limit_and_no_kills(machine, junk, mounted):
 
 def test_a_machine_without_proc_has_no_limit_and_no_kills(tmp_path):
     assert (cgroups.cpu_quota(root=tmp_path), cgroups.oom_kills(root=tmp_path)) == (None, 0)
+
+
+def test_spare_memory_is_the_tightest_limit_less_what_cannot_be_reclaimed(tmp_path):
+    files = {
+        "proc/meminfo": "MemTotal: 2000 kB\nMemAvailable:    1100 kB\n",
+        "proc/self/cgroup": "0::/job\n",
+        "proc/self/mountinfo": "1 0 0:1 / /sys rw - cgroup2 cgroup2 rw\n",
+        "sys/job/memory.max": "max\n",
+        "sys/job/memory.current": "900\n",
+        "sys/job/memory.stat": "shmem 500\ninactive_file 100\nactive_file 20\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cgroups.spare_memory(root=tmp_path) == 1000 * 1024
+
+    (tmp_path / "sys/job/memory.max").write_text("1000\n")
+    assert cgroups.spare_memory(root=tmp_path) == 950 - 900 + 120
