@@ -1,6 +1,7 @@
 """A real `elastic-rendezvous` for scenario tests, and clients that break the rules."""
 
 import json
+import subprocess
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import grpc
 
+from elastic.concurrency.backoff import Backoff, wait_until
 from elastic.rendezvous.protocol import codec
 from elastic.rendezvous.protocol.messages import PROTOCOL_VERSION, Hello, JobSpec, NodeInfo, Status
 from tests.support.cluster import DEADLINE, free_port
@@ -33,6 +35,33 @@ def jobs_in(status):
 
 def states(job):
     return {node["name"]: node["state"] for node in job["nodes"]}
+
+
+def wait_for_state(node, state, reason="", where=None):
+    """Waits until `status --json` shows the node in that state, such as "spare" or "waiting".
+
+    `reason` must be in the node's reason or in its job's. `where` has the flags that find the
+    coordinator, if that is not at the cluster's endpoint.
+    """
+    cluster = node.cluster
+    where = where or ("--endpoint", cluster.endpoint)
+    command = [*ELASTIC_RENDEZVOUS, "status", "--json", *where]
+    answers = []
+
+    def is_in_state():
+        status = subprocess.run(command, env=cluster.environment, capture_output=True, text=True)
+        answers.append(status.stdout + status.stderr)
+        # No coordinator may be up yet, or one may be taking over.
+        jobs = jobs_in(status).values() if status.returncode == 0 else []
+        return any(
+            (each["name"], each["state"]) == (node.name, state)
+            and reason in each["reason"] + job["reason"]
+            for job in jobs
+            for each in job["nodes"]
+        )
+
+    is_there = wait_until(is_in_state, DEADLINE, Backoff(first=0.05, longest=0.5))
+    assert is_there, f"timed out waiting for {node.name} to be {state}: {answers[-1]}"
 
 
 def add_node(cluster, job, nnodes, *flags, **options):
@@ -90,6 +119,15 @@ class Daemon:
 
         # The port has no event to wait on.
         return self.cluster.wait_until(found, f"job {name} to change", recheck=0.05)
+
+    def wait_for_role(self, leader):
+        """Waits until this replica leads, if it is `leader`, or else stands by for that one."""
+
+        def has_role():
+            standby = json.loads(self.get("/status.json"))["standby"]
+            return not standby if leader is self else f"at {leader.endpoint} leads" in standby
+
+        self.cluster.wait_until(has_role, f"{leader.endpoint} to lead", recheck=0.05)
 
     def wait_for_members(self, name, count):
         wanted = ["member"] * count

@@ -3,7 +3,6 @@
 import json
 
 from tests.support import lockstep
-from tests.support.cluster import read_events
 
 # A crash that is taken for the script's fault ends the job, and so fails the test.
 FLAGS = ("--rdzv-backend=etcd", "--max-restarts=0")
@@ -31,12 +30,9 @@ class EtcdJob:
         nodes = []
         for machine in [None] * machines if isinstance(machines, int) else machines:
             events = self.cluster.folder / f"events-{len(self.cluster.nodes)}.jsonl"
-            nodes.append(node := self.add_node("--events", events, machine=machine, **options))
-            self.cluster.wait_until(
-                lambda: any(e.get("node") == node.name for e in read_events(events)),  # noqa: B023
-                f"{node.name} to join",
-                recheck=0.01,
-            )
+            node = self.add_node("--events", events, machine=machine, **options)
+            node.wait_for_event("join", node=node.name)
+            nodes.append(node)
         return nodes
 
     def trains(self, number):

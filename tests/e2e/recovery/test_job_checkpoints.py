@@ -6,6 +6,7 @@ import signal
 import pytest
 
 import elastic
+from tests.support.daemon import wait_for_state
 from tests.support.learning import (
     EVERY_STEP,
     FOLDER,
@@ -59,7 +60,7 @@ def test_the_last_node_saves_what_a_lost_one_held_before_it_gives_up(cluster):
     a, b = start(cluster, 2, "2", *FOLDER, *EVERY_STEP, early="at(None, 6) and hang()")
     b.wait_for("hanging")
     a.kill()
-    b.wait_for("waiting for nodes")
+    wait_for_state(b, "waiting")
 
     b.signal(signal.SIGTERM)
 

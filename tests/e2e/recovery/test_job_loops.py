@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.daemon import wait_for_state
 from tests.support.learning import (
     FOLDER,
     checkpoints,
@@ -139,7 +140,7 @@ def test_a_spare_whose_workers_failed_between_two_loops_ends_with_the_job(cluste
     train(cluster, 1)
 
     b = cluster.add_node("1:2", "--max-restarts=0", script=script)
-    b.wait_for("waiting as a spare: .*AssertionError")
+    wait_for_state(b, "spare", "AssertionError")
 
     finish(cluster, a, b)
 

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import elastic
-from tests.support.daemon import operate
+from tests.support.daemon import operate, wait_for_state
 from tests.support.learning import (
     EVERY_STEP,
     finish,
@@ -114,7 +114,7 @@ def test_a_spare_that_replaces_every_member_waits_for_their_checkpoint(cluster):
     first = cluster.add_node("1:2", *flags, script=learner())
     train(cluster, 1)
     spare = cluster.add_node("1:2", *flags, script=learner())
-    spare.wait_for("waiting as a spare")
+    wait_for_state(spare, "spare")
 
     first.signal(signal.SIGTERM)
 

@@ -16,6 +16,7 @@ from elastic.snapshot.protocol.channel import Channel
 from elastic.snapshot.protocol.messages import GetInventory
 from tests.support.certificates import Certificates
 from tests.support.cluster import read_events
+from tests.support.daemon import wait_for_state
 from tests.support.learning import (
     EVERY_STEP,
     TOGETHER,
@@ -72,7 +73,7 @@ def test_a_lost_nodes_pieces_come_from_a_peer_onto_fewer_nodes_and_then_more(clu
     b.kill()
     train(cluster, 2)
     a.kill()
-    c.wait_for("waiting for nodes")
+    wait_for_state(c, "waiting")
     others = [cluster.add_node("2:3", *EVERY_STEP, conf=TOGETHER, script=learner()) for _ in "de"]
     train(cluster, 3)
 
@@ -143,7 +144,7 @@ def test_a_job_whose_every_member_was_replaced_does_not_start_again_from_step_0(
     first = cluster.add_node("1:2", "--grow-interval=never", script=learner())
     train(cluster, 1)
     spare = cluster.add_node("1:2", "--grow-interval=never", script=learner())
-    spare.wait_for("waiting as a spare")
+    wait_for_state(spare, "spare")
 
     first.signal(signal.SIGTERM)
 

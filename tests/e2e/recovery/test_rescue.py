@@ -15,7 +15,7 @@ from elastic.errors import TrainingError
 from elastic.snapshot.config import read_rescue_roots
 from elastic.snapshot.persist import rescue, rescue_folders
 from tests.support.cluster import read_events
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, wait_for_state
 from tests.support.learning import (
     EVERY_STEP,
     FOLDER,
@@ -177,7 +177,7 @@ def test_a_spare_carries_on_from_the_last_members_rescue_which_goes_when_the_job
     first = cluster.add_node("1:2", *flags, script=learner())
     train(cluster, 1)
     spare = cluster.add_node("1:2", *flags, script=learner())
-    spare.wait_for("waiting as a spare")
+    wait_for_state(spare, "spare")
 
     first.signal(signal.SIGTERM)
 

@@ -9,11 +9,12 @@ from tests.support.cluster import PUPPET, wait_until_gone
 from tests.support.daemon import Daemon, is_undisturbed, states
 
 RESTARTS = "--max-restarts=9"
+EVENTS = "--events=events.jsonl"
 
 
 def start_pair(cluster, *flags, conf="", min_nodes=1):
     daemon = Daemon(cluster)
-    nodes, _ = daemon.start_job("job", "2", 2, RESTARTS, *flags, conf=conf)
+    nodes, _ = daemon.start_job("job", "2", 2, RESTARTS, EVENTS, *flags, conf=conf)
     daemon.operate("resize", "job", f"{min_nodes}:2")
     return daemon, *nodes
 
@@ -37,7 +38,8 @@ def test_it_is_set_aside_for_failures_in_a_row_and_taken_back_if_the_job_needs_i
 
     assert without.on(good) == without.workers
     why = "it failed 2 times in a row while no other node did; last, rank"
-    good.wait_for(f"{bad.name} is set aside: {why}")
+    event = good.wait_for_event("set_aside", node=bad.name)
+    assert event["reason"].startswith(f"{bad.name} is set aside: {why}")
     daemon.node.kill()
     daemon.start()
     daemon.wait_for_job("job", lambda job: len(job["nodes"]) == 2)
@@ -59,7 +61,7 @@ def test_it_stays_a_member_while_the_minimum_needs_it(cluster):
 
 
 @pytest.mark.long
-def test_it_returns_after_its_cool_down(cluster):
+def test_it_returns_after_its_cool_down_and_says_so(cluster):
     # Generation 2 has to start within it.
     daemon, _, bad = start_pair(cluster, conf="set_aside_after=1,cool_down=4")
 

@@ -5,7 +5,15 @@ import signal
 import pytest
 
 from tests.support.cluster import PUPPET, free_port
-from tests.support.daemon import Daemon, add_node, is_undisturbed, jobs_in, operate, states
+from tests.support.daemon import (
+    Daemon,
+    add_node,
+    is_undisturbed,
+    jobs_in,
+    operate,
+    states,
+    wait_for_state,
+)
 
 STOPPED = 128 + signal.SIGTERM
 
@@ -21,7 +29,7 @@ def test_an_operator_sees_resizes_drains_and_stops_a_job(cluster, start_etcd, ba
     host, other = cluster.start(2, "2", f"--rdzv-backend={backend}")
     first = cluster.wait_for_generation(1)
     spare = cluster.add_node("2", f"--rdzv-backend={backend}")
-    spare.wait_for("waiting as a spare")
+    wait_for_state(spare, "spare", where=where)
 
     rows = [line.split() for line in operate(cluster, "status", *where).stdout.splitlines()]
     assert rows[1][:6] == ["job", "running", "1", "2/2:2", "1", "dp=2"]

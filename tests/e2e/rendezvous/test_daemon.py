@@ -13,7 +13,15 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.browser import browser_page
 from tests.support.cluster import DEADLINE, free_port
-from tests.support.daemon import Daemon, add_node, is_undisturbed, jobs_in, operate, states
+from tests.support.daemon import (
+    Daemon,
+    add_node,
+    is_undisturbed,
+    jobs_in,
+    operate,
+    states,
+    wait_for_state,
+)
 
 FORMAT_1 = (Path(__file__).parents[2] / "data/data_dir_format_1.sql").read_text()
 HOSTILE = "<img src=x onerror=alert(1)> \"'; DROP TABLE jobs;-- ../模型\x1b[2J\n"
@@ -186,7 +194,7 @@ def test_the_page_and_the_metrics_follow_real_jobs(cluster):
     conf = "set_aside_after=1"
     (bad, good), first = daemon.start_job(HOSTILE, "2", 2, *flags, "--max-restarts=1", conf=conf)
     waiting = daemon.add_node("other", "2")
-    waiting.wait_for("waiting for nodes")
+    wait_for_state(waiting, "waiting")
 
     with browser_page() as page:
         errors = []

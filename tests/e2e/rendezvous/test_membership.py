@@ -6,8 +6,13 @@ import signal
 import pytest
 
 from tests.support.cluster import PUPPET, free_port, is_running, read_events
+from tests.support.daemon import wait_for_state
 
 LONG_LAST_CALL = "last_call_timeout=600"
+
+
+def reason_for_generation(node, number):
+    return node.wait_for_event("generation", generation=number)["reason"]
 
 
 def test_a_job_starts_at_once_at_max(cluster):
@@ -49,7 +54,7 @@ def test_a_spare_takes_a_dead_nodes_ranks(cluster, victim):
     nodes = cluster.start(3, "3", "--nproc-per-node=2")
     first = cluster.wait_for_generation(1)
     spare = cluster.add_node("3", "--nproc-per-node=2")
-    spare.wait_for("waiting as a spare: the job has its 3 nodes")
+    wait_for_state(spare, "spare", "the job has its 3 nodes")
 
     dead = nodes.pop(victim)
     dead.kill()
@@ -59,7 +64,7 @@ def test_a_spare_takes_a_dead_nodes_ranks(cluster, victim):
     assert [second.ranks_of(node) for node in nodes] == [first.ranks_of(node) for node in nodes]
     assert second.variable("TORCHELASTIC_RESTART_COUNT") == "1"
     assert second.variable("MASTER_PORT") != first.variable("MASTER_PORT")
-    nodes[-1].wait_for(rf"{dead.name} was lost \(connection closed\)")
+    assert reason_for_generation(nodes[-1], 2) == f"{dead.name} was lost (connection closed)"
 
 
 def test_survivors_keep_their_order_as_one_host_after_another_dies(cluster):
@@ -88,7 +93,7 @@ def test_losing_only_the_coordinator_disturbs_no_worker(cluster):
     a.helper("elastic.rendezvous.embedded.host").kill()
 
     spare = cluster.add_node("2")
-    spare.wait_for("waiting as a spare")
+    wait_for_state(spare, "spare")
     first.finish()
     assert [node.wait() for node in (a, b, spare)] == [0, 0, 0]
     assert len(cluster.workers) == 2
@@ -134,7 +139,7 @@ def test_a_frozen_node_is_lost_and_comes_back_as_a_new_one(cluster, victim):
     frozen.signal(signal.SIGSTOP)
     second = cluster.wait_for_generation(2)
     assert [second.ranks_of(node) for node in nodes] == [[0], [1]]
-    nodes[0].wait_for(rf"{frozen.name} was lost \(no heartbeat for 3 s\)")
+    assert reason_for_generation(nodes[0], 2) == f"{frozen.name} was lost (no heartbeat for 3 s)"
 
     frozen.signal(signal.SIGCONT)
     third = cluster.wait_for_generation(3)
@@ -151,7 +156,7 @@ def test_a_frozen_launchers_workers_end_before_a_spares_begin(cluster):
     cluster.wait_until(lambda: len(cluster.workers) == 2, "both jobs")
     workers = {worker.launcher_pid: worker for worker in cluster.workers}
     spare = cluster.add_node("1:2", "--grow-interval=never", conf=conf)
-    spare.wait_for("waiting as a spare")
+    wait_for_state(spare, "spare")
 
     for node in (private, member):
         node.signal(signal.SIGSTOP)
@@ -215,7 +220,7 @@ def test_below_min_the_survivors_wait_and_say_what_for(cluster):
 
 def test_below_min_the_survivors_give_up_at_the_join_timeout(cluster):
     a = cluster.add_node("2")
-    a.wait_for("waiting for nodes")
+    wait_for_state(a, "waiting")
     b = cluster.add_node("2", conf="join_timeout=3")
     cluster.wait_for_generation(1)
 
@@ -225,7 +230,7 @@ def test_below_min_the_survivors_give_up_at_the_join_timeout(cluster):
     assert "gave up after 3 s of waiting for nodes: 1 of the 2 needed are here" in b.stderr
 
 
-def test_a_job_that_may_never_grow_keeps_newcomers_as_spares(cluster):
+def test_a_job_that_may_never_grow_keeps_newcomers_as_spares_and_says_why(cluster):
     _, b = cluster.start(2, "2:4", "--grow-interval=never")
     cluster.wait_for_generation(1)
 
@@ -249,7 +254,7 @@ def test_a_node_that_is_told_to_stop_leaves_without_spending_a_restart(cluster, 
 
     assert leaving.wait() == 128 + signal.SIGTERM
     assert len(cluster.wait_for_generation(2).workers) == 2
-    nodes[0].wait_for(f"{leaving.name} is leaving")
+    assert reason_for_generation(nodes[0], 2).startswith(f"{leaving.name} is leaving")
 
 
 def test_a_node_that_finishes_early_does_not_disturb_a_slow_one(cluster):
@@ -259,7 +264,7 @@ def test_a_node_that_finishes_early_does_not_disturb_a_slow_one(cluster):
     first.on(fast)[0].do("sys.exit(0)")
     first.on(fast)[0].wait_for_exit()
     late = cluster.add_node("2:3")
-    late.wait_for("waiting as a spare: the job is finishing")
+    wait_for_state(late, "spare", "the job is finishing")
     assert fast.process.poll() is None
 
     first.on(slow)[0].do("sys.exit(0)")
@@ -273,7 +278,7 @@ def test_losing_a_host_that_has_finished_does_not_disturb_a_slow_node(cluster):
     first.on(fast)[0].do("sys.exit(0)")
     first.on(fast)[0].wait_for_exit()
     spare = cluster.add_node("2:3")
-    spare.wait_for("the job is finishing")
+    wait_for_state(spare, "spare", "the job is finishing")
 
     fast.kill()
     # Only the first to reach the next coordinator is told.
@@ -286,7 +291,7 @@ def test_losing_a_host_that_has_finished_does_not_disturb_a_slow_node(cluster):
 
 def test_a_job_id_can_be_used_again_on_an_endpoint_that_stays_up(cluster):
     host = cluster.add_node("2", "--rdzv-id=other")
-    host.wait_for("waiting for nodes")
+    wait_for_state(host, "waiting")
 
     for _ in range(2):
         nodes = cluster.start(2, "2")
@@ -299,18 +304,14 @@ def test_a_job_id_can_be_used_again_on_an_endpoint_that_stays_up(cluster):
 
 @pytest.mark.long
 def test_a_spare_that_slept_through_the_end_does_not_run_the_job_again(cluster):
-    cluster.add_node("2", "--rdzv-id=other").wait_for("waiting for nodes")
+    wait_for_state(cluster.add_node("2", "--rdzv-id=other"), "waiting")
     nodes = cluster.start(2, "1:2", conf=f"{LONG_LAST_CALL},heartbeat_timeout=2")
     first = cluster.wait_for_generation(1)
     spare = cluster.add_node("1:2", conf=f"{LONG_LAST_CALL},heartbeat_timeout=2")
-    spare.wait_for("waiting as a spare")
+    wait_for_state(spare, "spare")
 
     spare.signal(signal.SIGSTOP)
-    cluster.wait_until(
-        lambda: any(e["event"] == "leave" for e in read_events(cluster.folder / "events-1.jsonl")),
-        "the spare's eviction",
-        recheck=0.05,
-    )
+    nodes[0].wait_for_event("leave", node=spare.name)
     first.finish()
     assert [node.wait() for node in nodes] == [0, 0]
     spare.signal(signal.SIGCONT)
@@ -356,9 +357,10 @@ def test_ranks_follow_node_rank_in_a_static_job(cluster):
 
 
 def test_static_nodes_with_no_rank_and_other_arguments_do_not_mix(cluster):
-    static = ["--nnodes=2", f"--master-port={free_port()}"]
+    port = free_port()
+    static = ["--nnodes=2", f"--master-port={port}"]
     red = cluster.launch(*static, PUPPET, "red")
-    red.wait_for("waiting for nodes")
+    wait_for_state(red, "waiting", where=("--endpoint", f"127.0.0.1:{port}"))
 
     blue = cluster.run(*static, PUPPET, "blue", code=2)
     cluster.launch(*static, "--node-rank=1", PUPPET, "red, second half")
@@ -386,21 +388,22 @@ def test_local_nodes_can_be_killed_one_by_one(cluster):
 def test_a_mesh_takes_the_nodes_that_fit_it(cluster):
     flags = ["--mesh=tp=2", "--uneven-nodes"]
     single = cluster.add_node("2:4", *flags)
-    single.wait_for("1 of the 2 needed")
+    wait_for_state(single, "waiting", "1 of the 2 needed")
     double = cluster.add_node("2:4", *flags, "--nproc-per-node=2")
-    single.wait_for("needs a multiple of 2 workers, and no choice among the 2 nodes here")
+    why = "needs a multiple of 2 workers, and no choice among the 2 nodes here"
+    wait_for_state(single, "waiting", why)
     other = cluster.add_node("2:4", *flags)
 
     first = cluster.wait_for_generation(1)
     assert first.variable("ELASTIC_MESH") == "dp=2,pp=1,sharding=1,sp=1,tp=2,ep=1"
     assert [first.ranks_of(node) for node in (double, single, other)] == [[0, 1], [2], [3]]
-    cluster.add_node("2:4", *flags).wait_for("waiting as a spare: --mesh .* multiple of 2 workers")
+    wait_for_state(cluster.add_node("2:4", *flags), "spare", "multiple of 2 workers")
 
 
 def test_the_event_log_has_each_event_once_though_nodes_share_it(cluster):
     path = cluster.folder / "shared.jsonl"
     a = cluster.add_node("2:3", "--events", path)
-    a.wait_for("waiting for nodes")
+    a.wait_for_event("join", node=a.name)
     b = cluster.add_node("2:3", "--events", path)
     cluster.wait_for_generation(1)
     c = cluster.add_node("2:3", "--events", path)

@@ -18,9 +18,9 @@ def etcd(start_etcd):
 
 def start_replicas(cluster, etcd):
     leader = Daemon(cluster, etcd=etcd)
-    leader.node.wait_for("leading")
+    leader.wait_for_role(leader=leader)
     standby = Daemon(cluster, etcd=etcd)
-    standby.node.wait_for(f"standing by: .* at {leader.endpoint} leads")
+    standby.wait_for_role(leader=leader)
     # The standby first, so that every client has to move on from it.
     cluster.endpoint = f"{standby.endpoint},{leader.endpoint}"
     return leader, standby
@@ -80,12 +80,12 @@ def test_a_standby_says_who_leads_and_takes_no_orders(etcd, cluster):
 
 def test_a_replica_that_restarts_does_not_wait_for_its_own_lease(etcd, cluster):
     daemon = Daemon(cluster, etcd=etcd)
-    daemon.node.wait_for("leading")
+    daemon.wait_for_role(leader=daemon)
 
     daemon.node.kill()
     daemon.start()
 
-    daemon.node.wait_for("leading")
+    daemon.wait_for_role(leader=daemon)
     assert "standing by" not in daemon.node.output
 
 
@@ -95,8 +95,7 @@ def test_workers_run_on_while_etcd_is_away_and_no_replica_leads(etcd, cluster):
     _, first = daemon.start_job("job", "1:2", 1)
 
     etcd.members[0].kill()
-    daemon.node.wait_for("standing by")
-    assert not is_serving(daemon, codec.SERVICE)
+    cluster.wait_until(lambda: not is_serving(daemon, codec.SERVICE), "a standby", recheck=0.05)
     etcd.members[0].start()
 
     daemon.wait_for_members("job", 1)

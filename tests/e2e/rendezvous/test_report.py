@@ -118,7 +118,7 @@ def test_a_hang_a_frozen_node_and_a_lost_coordinator_in_one_shared_file(cluster)
     for rank in range(4):
         ranked = "--rdzv-backend=c10d", f"--node-rank={rank}"
         nodes.append(cluster.add_node("2:4", *flags, *ranked, conf=conf, script=script))
-        nodes[0].wait_for("waiting for nodes")
+        nodes[0].wait_for_event("join", node=nodes[0].name)
     host, a, b, frozen = nodes
     train(cluster, 2, 12)
     for process in (*frozen.descendants(), psutil.Process(frozen.pid)):

@@ -1,9 +1,9 @@
-"""A size on which the script cannot run, and a state that only a node with no seat holds."""
+"""A size on which the script cannot run, and a state that only a node with no ranks holds."""
 
 import pytest
 
 from tests.support.cluster import read_events
-from tests.support.daemon import operate
+from tests.support.daemon import operate, wait_for_state
 from tests.support.learning import (
     EVERY_STEP,
     TOGETHER,
@@ -29,7 +29,7 @@ def test_a_plain_script_goes_back_from_a_size_on_which_it_fails(cluster):
 
     back = cluster.wait_for_generation(4)
     assert back.on(a) == back.workers
-    b.wait_for("waiting as a spare: .*an odd batch")
+    wait_for_state(b, "spare", "an odd batch")
     back.finish()
     assert (a.wait(), b.wait()) == (0, 0)
     events = read_events(cluster.folder / "events.jsonl")
@@ -55,7 +55,7 @@ def test_after_a_loss_the_state_waits_for_a_size_that_works(cluster):
     train(cluster, 1)
 
     b.kill()
-    a.wait_for("waiting for nodes: .*AssertionError")
+    wait_for_state(a, "waiting", "AssertionError")
     c = cluster.add_node("1:2", "--max-restarts=1", conf=TOGETHER, script=learner())
     train(cluster, 4)
 
@@ -78,8 +78,9 @@ def test_the_wait_for_a_size_that_works_ends_with_the_error(cluster):
 
 @pytest.mark.long
 def test_a_list_of_sizes_is_followed_shown_and_resized(cluster):
-    nodes = [cluster.add_node(typed) for typed in ("1,3", "3, 1")]
-    cluster.wait_until(lambda: any("as a spare" in node.stderr for node in nodes), "a spare")
+    cluster.add_node("1,3")
+    cluster.wait_for_generation(1)
+    wait_for_state(cluster.add_node("3, 1"), "spare")
     where = ("--endpoint", cluster.endpoint)
     assert "1/1,3" in operate(cluster, "status", *where).stdout
 
@@ -94,7 +95,7 @@ def test_a_spare_fetches_the_state_from_the_only_member_which_is_set_aside(clust
     member = cluster.add_node("1:2", *flags, conf="set_aside_after=1", script=script)
     train(cluster, 1)
     spare = cluster.add_node("1:2", *flags, conf="set_aside_after=1", script=script)
-    spare.wait_for("waiting as a spare")
+    wait_for_state(spare, "spare")
 
     (cluster.folder / "die").touch()
     train(cluster, 2)
