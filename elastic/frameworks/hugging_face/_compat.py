@@ -36,6 +36,7 @@ class PrivateHooks(_Trainer):  # type: ignore[misc]
         self._elastic_log_save_evaluate(tr_loss, proceed)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """Lets the mixin choose the folder, and push it once it is in place."""
         save = super()._save_checkpoint
 
         def write_into(folder: str) -> None:
@@ -49,7 +50,7 @@ class PrivateHooks(_Trainer):  # type: ignore[misc]
         self._elastic_save_checkpoint(write_into)
 
     def _load_best_model(self) -> None:
-        """An attached `train` has loaded it before its last state was kept."""
+        """Does nothing in an attached `train`, which has loaded it before its last snapshot."""
         if not self._elastic_session:
             super()._load_best_model()
 
@@ -58,15 +59,17 @@ class PrivateHooks(_Trainer):  # type: ignore[misc]
 
 
 def push_checkpoint(trainer: Any, folder: str) -> None:
+    """Pushes a checkpoint to the Hub, as Trainer does after saving one."""
     trainer._push_from_checkpoint(folder)
 
 
 def load_best_model(trainer: Any) -> None:
+    """Loads the best checkpoint with Trainer's own method."""
     super(PrivateHooks, trainer)._load_best_model()
 
 
 def loss_counters(trainer: Any) -> dict[str, float]:
-    """What the logged loss and `train_loss` are worked out from. Checkpoints hold these keys."""
+    """Returns what the logged losses are computed from. Checkpoints hold these keys."""
     return {
         "_total_loss_scalar": trainer._total_loss_scalar,
         "_globalstep_last_logged": trainer._globalstep_last_logged,
@@ -76,6 +79,7 @@ def loss_counters(trainer: Any) -> dict[str, float]:
 
 
 def restore_loss_counters(trainer: Any, saved: dict[str, float]) -> None:
+    """Undoes `loss_counters`."""
     for name in loss_counters(trainer):
         setattr(trainer, name, saved[name])
 
@@ -88,35 +92,38 @@ def trainers_own_attributes() -> frozenset[str]:
 
 
 def is_prepared(model: "torch.nn.Module") -> bool:
-    """Whether Accelerate has marked the model, and so will not wrap it again."""
+    """Returns whether Accelerate has marked the model, and so will not wrap it again."""
     return bool(getattr(model, "_is_accelerate_prepared", False))
 
 
 def mark_unprepared(model: Any) -> None:
+    """Lets Accelerate wrap the model again."""
     model._is_accelerate_prepared = False
 
 
 def optimizers_of(accelerator: Any) -> list[Any]:
-    """Returns those that it has prepared."""
+    """Returns the optimizers that it has prepared."""
     return list(accelerator._optimizers)
 
 
 def has_adapters(module: "torch.nn.Module") -> bool:
-    """Whether it is a PEFT model or tuner. Quick, since every snapshot asks it of each module."""
+    """Returns whether it is a PEFT model or tuner. Every snapshot asks it of each module."""
     own = vars(module)
     return "peft_config" in own or "_peft_config" in own
 
 
 def peft_configs_of(module: "torch.nn.Module") -> dict[str, Any] | None:
-    """The adapters' configs that this module holds itself, not through a child."""
+    """Returns the adapters' configs that this module holds itself, not through a child."""
     found = vars(module).get("peft_config") or vars(module).get("_peft_config")
     # A module of the user's may keep anything under that name.
-    is_pefts = isinstance(found, dict) and all(hasattr(it, "peft_type") for it in found.values())
+    is_pefts = isinstance(found, dict) and all(
+        hasattr(config, "peft_type") for config in found.values()
+    )
     return found if is_pefts else None
 
 
 def accelerator_divides_loss() -> bool:
-    """Whether Trainer gives Accelerate its accumulation steps, by which `backward` then divides.
+    """Returns whether Trainer gives Accelerate its accumulation steps, to divide the loss by.
 
     That makes the gradients of these releases smaller than those of any other. It cannot be read
     off a trainer, whose script may well have left the accumulation at 1.
@@ -128,22 +135,23 @@ def accelerator_divides_loss() -> bool:
 
 
 def initialize_weights(model: Any, module: "torch.nn.Module") -> None:
-    """Of one of the model's modules, as when the model is built."""
+    """Initializes one of the model's modules, as when the model is built."""
     model._init_weights(module)
 
 
 def has_custom_loss(model: "torch.nn.Module") -> bool:
-    """Whether the script has set `loss_function`."""
+    """Returns whether the script has set `loss_function`."""
     return "_loss_function" in vars(model)
 
 
 def attention_implementation(config: Any) -> str | None:
+    """Returns the name of the attention function, such as `sdpa`."""
     name: str | None = config._attn_implementation
     return name
 
 
 def set_attention_implementation(config: Any, name: str) -> None:
-    """For this config alone. `set_attn_implementation` would change the model's masks too."""
+    """Sets it in this config alone. `set_attn_implementation` would change the masks too."""
     config._attn_implementation_internal = name
 
 
@@ -153,7 +161,7 @@ Probe = Callable[[], object]
 
 
 def _takes_first(path: str, parameter: str) -> Probe:
-    """For a method whose first argument we read, and whose others we pass on."""
+    """Probes a method whose first argument we read, and whose others we pass on."""
 
     def probe() -> None:
         names = list(inspect.signature(pkgutil.resolve_name(path)).parameters)
@@ -164,7 +172,7 @@ def _takes_first(path: str, parameter: str) -> Probe:
 
 
 def _calls(path: str, method: str) -> Probe:
-    """For a method that the class must both have and call."""
+    """Probes a method that the class must both have and call."""
 
     def probe() -> None:
         pkgutil.resolve_name(f"{path}.{method}")
@@ -174,7 +182,7 @@ def _calls(path: str, method: str) -> Probe:
 
 
 def _since(release: str, probe: Probe) -> Probe:
-    """For a name that earlier releases of transformers do without."""
+    """Probes a name that earlier releases of transformers do without."""
 
     def probe_if_due() -> None:
         if _is_at_least(release):
@@ -240,13 +248,13 @@ PROBES = TRANSFORMERS_PROBES | ACCELERATE_PROBES | PEFT_PROBES | MODEL_PROBES
 
 
 def problem_with_cutting_models() -> str | None:
-    """One line that says why the installed transformers' models cannot be cut, or None."""
+    """Returns why the installed transformers' models cannot be sharded, or None."""
     feature = "elastic.parallelize with tp, sp, pp or ep"
     return versions.TRANSFORMERS.problem(_installed("transformers"), feature, MODEL_PROBES)
 
 
-def problem(*, with_peft: bool) -> str | None:
-    """One line that says why `elastic.attach` cannot run on what is installed, or None."""
+def problem_with_attaching(*, with_peft: bool) -> str | None:
+    """Returns why `elastic.attach` cannot run on what is installed, or None."""
     needs: list[tuple[versions.Requirement, versions.Probes]] = [
         (versions.TORCH, {}),
         (versions.TRANSFORMERS, TRANSFORMERS_PROBES),
@@ -256,7 +264,8 @@ def problem(*, with_peft: bool) -> str | None:
         needs.append((versions.PEFT, PEFT_PROBES))
     for requirement, probes in needs:
         installed = _installed(requirement.package)
-        if found := requirement.problem(installed, "elastic.attach", probes):
+        found = requirement.problem(installed, "elastic.attach", probes)
+        if found:
             return found
     return None
 

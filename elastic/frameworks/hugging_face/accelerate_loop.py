@@ -1,4 +1,4 @@
-"""An Accelerate loop inside `job.steps`, where the job and not Accelerate deals out the samples."""
+"""Adapts an Accelerate loop to `job.steps`, where the job deals out the samples."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ _ACCUMULATED = "elastic_accumulate_calls"
 
 @functools.cache
 def guard() -> None:
-    """From now on, keeps Accelerate's own counts from depending on the job's size or restarts."""
+    """Keeps Accelerate's own counts from depending on the job's size or restarts, from now on."""
     _guard_schedulers()
     _keep_accumulation_count()
 
@@ -51,7 +51,7 @@ def _keep_accumulation_count() -> None:
 
 
 def _guard_schedulers() -> None:
-    """From now on, refuses a prepared scheduler that would step once for each worker.
+    """Refuses a prepared scheduler that would step once for each worker.
 
     Stepping it once would be as wrong for the many scripts that make up for this, by multiplying
     their schedule's length by the number of workers. The class is changed, since a scheduler need
@@ -83,7 +83,8 @@ def running_passes(model: object) -> Iterator[None]:
         )
         # `accumulate` turns the reduction off, and clipping would then see one rank's gradients.
         # What is no module is refused by `forward_backward` itself.
-        for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+        modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+        for module in modules:
             if isinstance(module, DistributedDataParallel):
                 stack.enter_context(patched(module, require_backward_grad_sync=True))
         yield
@@ -92,6 +93,6 @@ def running_passes(model: object) -> Iterator[None]:
 def _refuse_gather(*_: object, **__: object) -> NoReturn:
     raise TrainingError(
         "accelerator.gather or reduce was called inside forward_backward, where it would mix in "
-        "other workers' micro-batches and fillers. Leave it out: forward_backward returns the "
+        "other workers' micro-batches and padding. Leave it out: forward_backward returns the "
         "global batch's loss, and job.evaluate averages other metrics."
     )

@@ -20,7 +20,8 @@ def attach(trainer: Trainer, *, global_batch: int | None = None) -> Trainer:
             "elastic.attach takes an instance of transformers.Trainer, and was given "
             f"{'the class' if given is trainer else 'a'} {what}. For any other loop use job.steps."
         )
-    if problem := _compat.problem(with_peft=_uses_peft(trainer)):
+    problem = _compat.problem_with_attaching(with_peft=_uses_peft(trainer))
+    if problem:
         raise TrainingError(problem)
     from elastic.frameworks.hugging_face.trainer import mix_into
 
@@ -29,5 +30,5 @@ def attach(trainer: Trainer, *, global_batch: int | None = None) -> Trainer:
 
 
 def _uses_peft(trainer: Any) -> bool:
-    """Trainer imports PEFT wherever it is installed, so only the model can tell."""
+    """Asks the model, since Trainer imports PEFT wherever it is installed."""
     return any(map(_compat.peft_configs_of, trainer.model.modules()))

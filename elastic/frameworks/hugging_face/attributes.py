@@ -1,7 +1,7 @@
-"""What the training has changed in a subclass, in callbacks and in the variables that they use.
+"""Saves and restores what training changes in a subclass, in callbacks and in their variables.
 
 A restarted script builds these objects afresh. So what has not changed since the first step is left
-as the script sets it, and the rest is kept as rank 0 has it: plain values as JSON text, and
+as the script sets it, and the rest is saved as rank 0 has it: plain values as JSON text, and
 copies of the model's weights, such as an average, as tensors.
 """
 
@@ -11,14 +11,14 @@ import itertools
 import json
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from elastic.checkpoint.state import values
 from elastic.frameworks.hugging_face import _compat, tracing
-from elastic.frameworks.hugging_face.tracing import Path
+from elastic.frameworks.hugging_face.tracing import VARIABLES, Path
 from elastic.frameworks.hugging_face.validation import refuse
 from elastic.frameworks.hugging_face.variables import (
     ScriptVariables,
@@ -26,36 +26,44 @@ from elastic.frameworks.hugging_face.variables import (
     is_scripts_object,
 )
 
-# A path as JSON, whether the text adds items to a list, and the text.
-Edit = tuple[str, bool, str]
-
 _MAX_DEPTH = 5
 # A larger dict is taken for data.
 _MAX_KEYS = 1 << 14
 # Of a longer list only the end is looked at, so that a step's cost does not grow with it.
 _MAX_ITEMS = 64
 _TRAINER = "trainer"
-_VARIABLES = "<variables>"
 # In the text of a value that holds copies of weights.
-_HELD = '"__tensor__"'
+_TENSOR_KEY = '"__tensor__"'
 # The text of a key that has been removed.
-_GONE = "-"
+_REMOVED = "-"
 
 
-class KeptAttributes:
+class Edit(NamedTuple):
+    """A change to what is saved, which rank 0 sends to the others."""
+
+    # The value's path, and the value, both as JSON.
+    key: str
+    text: str
+    # Whether the text has only the items that were added to a list.
+    is_addition: bool = False
+
+
+class SavedAttributes:
+    """Finds after each step which values have changed, and holds them for a snapshot."""
+
     def __init__(self, trainer: Any, rank: int) -> None:
         self._trainer = trainer
         self._rank = rank
         # The same on all ranks. A list that has grown has a text for each addition.
         self._texts: dict[str, list[str]] = {}
         self._tensors: dict[str, torch.Tensor] = {}
-        # By which a change is seen, for each path.
-        self._marks: dict[Path, object] = {}
-        self._first_marks: dict[Path, object] = {}
-        self._has_begun = False
+        # A value has changed if its fingerprint has. For most, that is their text.
+        self._fingerprints: dict[Path, object] = {}
+        self._first_fingerprints: dict[Path, object] = {}
+        self._is_restored = False
 
     def state_dict(self) -> dict[str, Any]:
-        """It is empty until there is something to keep, as in a checkpoint that has none of it."""
+        """Returns what is saved. It is empty until something changes, as in older checkpoints."""
         lines = (f"{path}\t{text}\n" for path, texts in self._texts.items() for text in texts)
         # The other ranks may have none, or stale ones, as under `if state.is_world_process_zero`.
         tensors = dict(self._tensors) if self._rank == 0 else {}
@@ -63,53 +71,58 @@ class KeptAttributes:
         return {key: value for key, value in kept.items() if value}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """The objects get it in `begin`."""
+        """Takes what was saved. The script's objects get it in `restore`."""
         self._tensors = dict(saved.get("attribute_tensors", {}))
         self._texts = {}
         for line in saved.get("attributes", "").splitlines():
             path, text = line.split("\t")
             self._texts.setdefault(path, []).append(text)
 
-    def begin(self) -> None:
-        """Before the first step, when the callbacks have done their own setting up once more."""
-        if self._has_begun:
+    def restore(self) -> None:
+        """Assigns the saved values before the first step, once callbacks have set themselves up."""
+        if self._is_restored:
             return
-        self._has_begun = True
+        self._is_restored = True
+        # Taking fingerprints replaces them with the live ones.
         saved_tensors = self._tensors
-        self._first_marks = self._take_marks(dict(self._walk()))
+        self._first_fingerprints = self._take_fingerprints(dict(self._walk()))
         self._tensors = saved_tensors
         roots = self._roots()
         for key, texts in self._texts.items():
             name, *path = values.decode(json.loads(key))
             if name in roots:
-                self._put(roots[name], path, texts)
-        self._marks = self._take_marks(dict(self._walk()))
+                self._restore_path(roots[name], path, texts)
+        self._fingerprints = self._take_fingerprints(dict(self._walk()))
 
     def find_edits(self) -> list[Edit]:
-        """After a step. Every rank calls it, and gives rank 0's result to `take_edits`."""
+        """Returns a step's changes. Every rank calls it, and applies those of rank 0."""
         found = dict(self._walk())
-        marks = self._take_marks(found)
+        fingerprints = self._take_fingerprints(found)
         # A flag may say that a file is open or a hook in place, which a new process has yet to do.
         with_resources = {
             path[0]
-            for path, mark in marks.items()
-            if isinstance(mark, _Opaque) and mark != self._first_marks.get(path)
+            for path, fingerprint in fingerprints.items()
+            if isinstance(fingerprint, _Opaque)
+            and fingerprint != self._first_fingerprints.get(path)
         }
-        edits: list[Edit] = [(_key_of(path), False, _GONE) for path in self._marks.keys() - marks]
-        for path, mark in marks.items():
+        edits = [Edit(_key_of(path), _REMOVED) for path in self._fingerprints.keys() - fingerprints]
+        for path, fingerprint in fingerprints.items():
             value = found[path]
-            before = self._marks.get(path)
-            if isinstance(value, torch.nn.Module) and isinstance(mark, str):
+            before = self._fingerprints.get(path)
+            if isinstance(value, torch.nn.Module) and isinstance(fingerprint, str):
                 self._check_is_rebuilt(path)
-            if isinstance(mark, _Opaque) or (isinstance(value, bool) and path[0] in with_resources):
+            is_resource_flag = isinstance(value, bool) and path[0] in with_resources
+            if is_resource_flag or isinstance(fingerprint, _Opaque):
                 continue
-            if mark != before or (isinstance(mark, str) and _HELD in mark):
-                edits += self._edits_of(path, value, mark, before)
-        self._marks = marks
+            has_tensors = isinstance(fingerprint, str) and _TENSOR_KEY in fingerprint
+            if has_tensors or fingerprint != before:
+                edits += self._edits_of(path, value, fingerprint=fingerprint, before=before)
+        self._fingerprints = fingerprints
         return edits
 
-    def take_edits(self, edits: list[Edit]) -> None:
-        for key, is_addition, text in edits:
+    def apply_edits(self, edits: list[Edit]) -> None:
+        """Updates what is saved."""
+        for key, text, is_addition in edits:
             if is_addition:
                 self._texts[key].append(text)
             else:
@@ -125,13 +138,14 @@ class KeptAttributes:
             # The rest hold trackers and progress bars, or export their state themselves.
             if not type(callback).__module__.startswith("transformers."):
                 roots[name] = callback
-        return roots | {_VARIABLES: self._variables}
+        return roots | {VARIABLES: self._variables}
 
     @functools.cached_property
     def _variables(self) -> ScriptVariables:
         return ScriptVariables(self._trainer, self._trainer.callback_handler.callbacks)
 
     def _walk(self) -> Iterator[tuple[Path, Any]]:
+        """Yields each value with its path, looking inside dicts and the script's objects."""
         roots = self._roots()
         seen = {id(callback) for callback in self._trainer.callback_handler.callbacks}
         seen.add(id(self._trainer))
@@ -152,33 +166,36 @@ class KeptAttributes:
                 if attribute not in skipped and not attribute.startswith(("_elastic", "__")):
                     yield from visit((name, attribute), value)
 
-    def _take_marks(self, found: dict[Path, Any]) -> dict[Path, object]:
-        """Also collects the copies of weights."""
+    def _take_fingerprints(self, found: dict[Path, Any]) -> dict[Path, object]:
+        """Returns each value's fingerprint, and collects the copies of weights."""
         self._tensors = {}
         weights = _Weights(self._trainer.model)
-        marks: dict[Path, object] = {}
+        fingerprints: dict[Path, object] = {}
         for path, value in found.items():
             is_long = isinstance(value, list | tuple | set | deque) and len(value) > _MAX_ITEMS
             if is_long and isinstance(value, list) and not weights.is_copy(value[0]):
-                marks[path] = _ListEnd(value)
+                fingerprints[path] = _ListEnd(value)
             elif is_long and isinstance(value, set):
-                marks[path] = len(value)
+                fingerprints[path] = len(value)
             else:
-                marks[path] = self._text_of(path, value, weights) or _Opaque(value)
-        return marks
+                fingerprints[path] = self._text_of(path, value, weights) or _Opaque(value)
+        return fingerprints
 
-    def _edits_of(self, path: Path, value: Any, mark: object, before: object) -> list[Edit]:
+    def _edits_of(
+        self, path: Path, value: Any, *, fingerprint: object, before: object
+    ) -> list[Edit]:
         key = _key_of(path)
-        if isinstance(mark, str):
-            return [] if self._texts.get(key) == [mark] else [(key, False, mark)]
-        is_addition = key in self._texts and isinstance(before, _ListEnd) and before.begins(value)
-        if is_addition and isinstance(before, _ListEnd):
+        if isinstance(fingerprint, str):
+            return [] if self._texts.get(key) == [fingerprint] else [Edit(key, fingerprint)]
+        is_addition = False
+        if key in self._texts and isinstance(before, _ListEnd) and before.is_start_of(value):
+            is_addition = True
             value = value[before.length :]
         text = self._text_of(path, value, None)
-        return [(key, is_addition, text)] if text else []
+        return [Edit(key, text, is_addition)] if text else []
 
     def _check_is_rebuilt(self, path: Path) -> None:
-        if _HELD not in str(self._first_marks.get(path)):
+        if _TENSOR_KEY not in str(self._first_fingerprints.get(path)):
             raise refuse(
                 f"{'.'.join(map(str, path))}, a copy of the model that is made during the "
                 "training, since a restart could not bring it back",
@@ -188,7 +205,7 @@ class KeptAttributes:
     # As text
 
     def _text_of(self, path: Path, value: Any, weights: "_Weights | None") -> str | None:
-        """Returns None for what cannot be kept. Copies of weights are set aside as tensors."""
+        """Returns JSON, or None for what cannot be saved. It sets copies of weights aside."""
         held: dict[str, torch.Tensor] = {}
 
         def hold(tensor: torch.Tensor) -> dict[str, Any]:
@@ -205,14 +222,14 @@ class KeptAttributes:
                 # Only its text, such as `count(3, 2)`, shows where it is without advancing it.
                 return {"__count__": repr(leaf).removeprefix("count(").removesuffix(")")}
             if isinstance(leaf, deque):
-                return tracing.mapped(list(leaf), as_plain)
+                return tracing.map_leaves(list(leaf), as_plain)
             return _array_as_plain(leaf) if tracing.is_array(leaf) else leaf
 
         # TRL's reference model is as large as the model, and changes only through a callback.
         if path == (_TRAINER, "ref_model"):
             return None
         try:
-            text = json.dumps(values.encode(tracing.mapped(value, as_plain)))
+            text = json.dumps(values.encode(tracing.map_leaves(value, as_plain)))
         except (values.UnsupportedError, RecursionError):
             return None
         self._tensors |= held
@@ -220,26 +237,27 @@ class KeptAttributes:
 
     # Restoring
 
-    def _put(self, root: Any, path: list[Any], texts: list[str]) -> None:
-        holder = root
+    def _restore_path(self, root: Any, path: list[Any], texts: list[str]) -> None:
+        """Assigns one saved value, or removes one that the training had removed."""
+        owner = root
         for key in path[:-1]:
-            inner = _item_of(holder, key)
-            if inner is None and texts == [_GONE]:
+            inner = _item_of(owner, key)
+            if inner is None and texts == [_REMOVED]:
                 return
             if inner is None:
                 inner = {}
-                _set_item(holder, key, inner)
-            holder = inner
-        if texts == [_GONE]:
-            current = _item_of(holder, path[-1])
+                entries_of(owner)[key] = inner
+            owner = inner
+        if texts == [_REMOVED]:
+            current = _item_of(owner, path[-1])
             # What stands there may be a dict by now, with paths of its own.
-            if isinstance(holder, dict) and not isinstance(current, dict):
-                holder.pop(path[-1], None)
+            if isinstance(owner, dict) and not isinstance(current, dict):
+                owner.pop(path[-1], None)
             return
         saved, *additions = (values.decode(json.loads(text)) for text in texts)
         for items in additions:
             saved += items
-        _set_item(holder, path[-1], self._filled(_item_of(holder, path[-1]), saved))
+        entries_of(owner)[path[-1]] = self._filled(_item_of(owner, path[-1]), saved)
 
     def _filled(self, current: Any, saved: Any) -> Any:
         """Returns the saved value, if possible in the current object, which others may share."""
@@ -256,8 +274,8 @@ class KeptAttributes:
         if not isinstance(saved, list | tuple):
             return saved
         is_alike = isinstance(current, list | tuple) and len(current) == len(saved)
-        olds = current if is_alike else [None] * len(saved)
-        items = [self._filled(old, item) for old, item in zip(olds, saved, strict=True)]
+        old_items = current if is_alike else [None] * len(saved)
+        items = [self._filled(old, item) for old, item in zip(old_items, saved, strict=True)]
         if isinstance(current, list | deque):
             current.clear()
             current.extend(items)
@@ -276,7 +294,7 @@ class KeptAttributes:
 
 
 class _Opaque:
-    """The mark of a value that cannot be kept, such as a file or a model."""
+    """The fingerprint of a value that cannot be kept, such as a file or a model."""
 
     def __init__(self, value: object) -> None:
         # Not the identity, since a bound method is a new object each time.
@@ -287,13 +305,14 @@ class _Opaque:
 
 
 class _ListEnd:
-    """The mark of a long list."""
+    """The fingerprint of a long list."""
 
     def __init__(self, items: list[Any]) -> None:
         self.length = len(items)
         self._last_item = items[-1]
 
-    def begins(self, items: Any) -> bool:
+    def is_start_of(self, items: Any) -> bool:
+        """Returns whether `items` is that list, with nothing done to it but appending."""
         is_long_enough = isinstance(items, list) and len(items) >= self.length
         return is_long_enough and items[self.length - 1] is self._last_item
 
@@ -310,6 +329,7 @@ class _Weights:
         self._model = model
 
     def is_copy(self, value: object) -> bool:
+        """Returns whether it is shaped like the model or one of its tensors, in other memory."""
         if isinstance(value, torch.nn.Module):
             parameters = list(value.parameters())
             shapes = [parameter.shape for parameter in self._model.parameters()]
@@ -333,7 +353,7 @@ class _Weights:
 
 
 def named_callbacks(trainer: Any) -> dict[str, Any]:
-    """By the names of their classes. Checkpoints hold these names."""
+    """Returns the callbacks by the names of their classes. Checkpoints hold these names."""
     found: dict[str, Any] = {}
     for callback in trainer.callback_handler.callbacks:
         name = type(callback).__name__
@@ -344,7 +364,7 @@ def named_callbacks(trainer: Any) -> dict[str, Any]:
 
 
 def _attributes_of(root: object) -> dict[str, Any]:
-    """Includes the lists and dicts of its classes, which change without becoming its own."""
+    """Returns its attributes, with its classes' lists and dicts, which change in place."""
     if isinstance(root, ScriptVariables):
         return dict(root)
     of_classes = {
@@ -356,18 +376,14 @@ def _attributes_of(root: object) -> dict[str, Any]:
     return of_classes | vars(root)
 
 
-def _item_of(holder: Any, key: Any) -> Any:
-    if not isinstance(holder, dict | ScriptVariables):
-        return getattr(holder, key, None)
+def _item_of(owner: Any, key: Any) -> Any:
+    if not isinstance(owner, dict | ScriptVariables):
+        return getattr(owner, key, None)
     try:
         # A defaultdict makes what belongs there.
-        return holder[key]
+        return owner[key]
     except KeyError:
         return None
-
-
-def _set_item(holder: Any, key: Any, value: Any) -> None:
-    entries_of(holder)[key] = value
 
 
 def _key_of(path: Path) -> str:

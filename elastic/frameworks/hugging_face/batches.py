@@ -1,7 +1,8 @@
-"""The batches of `Trainer` in one process, dealt to any number of ranks."""
+"""Deals the batches that `Trainer` has in one process to any number of ranks."""
 
 import contextlib
 import itertools
+import math
 from collections.abc import Generator, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -11,10 +12,9 @@ from accelerate.data_loader import SeedableRandomSampler
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from elastic.errors import TrainingError
+from elastic.frameworks.hugging_face import one_process
 from elastic.frameworks.hugging_face.data_checks import DataChangeCheck, load_checked
 from elastic.frameworks.hugging_face.patching import patched
-from elastic.frameworks.torch.training import seeds
-from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch, derive_seed
 from elastic.runtime.data.source import DataSource
 from elastic.runtime.job_mesh import JobMesh
@@ -22,52 +22,52 @@ from elastic.runtime.loop.step import LocalBatch, LoopContext, Step
 
 
 class ElasticBatches(DataSource):
-    """Unlike in an `Order`, each epoch begins with a new step, and may end with a short one."""
+    """The data of one `train`. Each epoch begins a new step, and may end with a short one."""
 
     # The rest of the epoch under way. Set by `steps`.
     _loaded: Generator[list[LoadedMicroBatch], None, None]
 
-    def __init__(self, mesh: JobMesh, trainer: Any, loader: Any, global_batch: int) -> None:
+    def __init__(self, mesh: JobMesh, *, trainer: Any, loader: Any, global_batch: int) -> None:
         super().__init__(mesh)
         args = trainer.args
         self._trainer = trainer
-        self.dataset = loader.dataset
+        self._dataset = loader.dataset
         self._loader = loader
         self.data_changes = DataChangeCheck(loader)
-        # Whether a plain Trainer would start its workers once, and we have yet to note with what.
-        self._must_freeze = loader.persistent_workers
-        self.global_batch = global_batch
+        self._global_batch = global_batch
         self._micro_batch = int(args.train_batch_size)
         self._seed = args.seed if args.data_seed is None else args.data_seed
         self.accumulation = global_batch // self._micro_batch
         self._sampler = self._resumable(loader.sampler)
-        self._dataset_length = len(self.dataset)
+        self._dataset_length = len(self._dataset)
         self._length = len(self._sampler)
         if args.dataloader_drop_last:
             self._length -= self._length % self._micro_batch
         if not self._length:
             raise TrainingError("the train_dataset has too few samples for one batch.")
-        self._micro_batches = -(-self._length // self._micro_batch)
-        self.steps_in_epoch = -(-self._length // global_batch)
+        self._micro_batches = math.ceil(self._length / self._micro_batch)
+        self.steps_in_epoch = math.ceil(self._length / global_batch)
         # The micro-batches that each rank runs in a whole step.
-        self.rounds = -(-self.accumulation // mesh.data_size)
+        self.rounds = math.ceil(self.accumulation / mesh.data_size)
+        # The order of the latest epoch, by its number.
         self._shuffled: dict[int, list[int]] = {}
-        # This rank's part of the last step, and how many micro-batches all ranks have in it.
-        self.current: tuple[list[LoadedMicroBatch], int] = [], 0
+        # This rank's part of the current step, and how many micro-batches all ranks have in it.
+        self.current: list[LoadedMicroBatch] = []
+        self.micro_batches_in_step = 0
         # While the loop lasts.
         self.loop: LoopContext | None = None
 
     @property
     def fields(self) -> dict[str, Any]:
-        sizes = {"global_batch": self.global_batch, "micro_batch": self._micro_batch}
+        sizes = {"global_batch": self._global_batch, "micro_batch": self._micro_batch}
         return {"length": self._length, **sizes, "seed": self._seed}
 
-    def count_micro_batches(self, number: int) -> int:
+    def _count_micro_batches(self, number: int) -> int:
         before = number % self.steps_in_epoch * self.accumulation
         return min(self.accumulation, self._micro_batches - before)
 
     def epoch_after(self, steps: int) -> float:
-        """For `TrainerState.epoch`."""
+        """Returns `TrainerState.epoch` after that many steps."""
         whole, rest = divmod(steps, self.steps_in_epoch)
         return whole + rest * self.accumulation / self._micro_batches
 
@@ -80,72 +80,73 @@ class ElasticBatches(DataSource):
                 self._loaded = self._load_epoch(epoch, numbers.values())
                 with contextlib.closing(self._loaded):
                     for index, number in numbers.items():
-                        self.current = [], self.count_micro_batches(number)
-                        share = LocalBatch(self.current[0], partial(self._samples, number))
+                        self.current = []
+                        self.micro_batches_in_step = self._count_micro_batches(number)
+                        share = LocalBatch(self.current, partial(self._samples, number))
                         yield Step(index, self._mesh, loop, share)
 
     def load_step(self) -> list[LoadedMicroBatch]:
-        """Comes after the callbacks that precede a step, which may have changed the dataset."""
-        batches, _ = self.current
-        batches += next(self._loaded)
+        """Loads the current step. Call it after the callbacks, which may change the dataset."""
+        self.current.extend(next(self._loaded))
         self.data_changes.accept()
-        return batches
+        return self.current
 
     def _load_epoch(
         self, epoch: int, numbers: Iterable[int]
     ) -> Generator[list[LoadedMicroBatch], None, None]:
         """Forks the loader's workers anew, so that they have this epoch's dataset and collator."""
-        if self._must_freeze:
-            self._must_freeze = False
+        if self._loader.persistent_workers and not self.data_changes.is_frozen:
+            # A plain Trainer's workers keep the data of the first epoch.
             self._set_epoch(0)
             self.data_changes.freeze()
         if epoch > 0 or not self._loader.persistent_workers:
             self._set_epoch(epoch)
         self.check_data()
-        yield from load_checked(self._mesh, self._loader, map(self._dealt, numbers))
+        yield from load_checked(self._mesh, self._loader, map(self._deal, numbers))
 
     def _set_epoch(self, epoch: int) -> None:
         # Accelerate does so in one process, and on several only for some samplers.
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(epoch)
+        if hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(epoch)
 
     def check_data(self) -> None:
         """Refuses what callbacks or `set_epoch` have done to the data, if it cannot be resumed."""
-        if len(self.dataset) != self._dataset_length:
+        if len(self._dataset) != self._dataset_length:
             raise TrainingError(
                 f"the train_dataset had {self._dataset_length} samples and now has "
-                f"{len(self.dataset)}, but a step's number says its samples. Keep its length, or "
+                f"{len(self._dataset)}, but a step's number says its samples. Keep its length, or "
                 "call train() once for each length."
             )
         self.data_changes.check()
 
-    def _dealt(self, number: int) -> list[MicroBatch]:
+    def _deal(self, number: int) -> list[MicroBatch]:
+        """Returns this rank's micro-batches of a step. Padding gives each rank as many."""
         samples = self._samples(number)
-        size = self._micro_batch
-        rank = self._mesh.data_rank
         ranks = self._mesh.data_size
-        total = self.count_micro_batches(number)
-        rounds = -(-total // ranks)
-        return [
-            MicroBatch(
-                samples[turn % total * size :][:size],
-                derive_seed(self._trainer.args.seed, "micro-batch", number, turn % total),
-                is_padding=turn >= total,
-            )
-            for turn in range(rank, rounds * ranks, ranks)
-        ]
+        total = self._count_micro_batches(number)
+        dealt = []
+        for turn in range(self._mesh.data_rank, math.ceil(total / ranks) * ranks, ranks):
+            position = turn % total
+            start = position * self._micro_batch
+            seed = derive_seed(self._trainer.args.seed, "micro-batch", number, position)
+            own = samples[start : start + self._micro_batch]
+            dealt.append(MicroBatch(own, seed, is_padding=turn >= total))
+        return dealt
 
     def _samples(self, number: int) -> list[int]:
+        """Returns the indices of a step's global batch."""
         epoch, step = divmod(number, self.steps_in_epoch)
         if epoch not in self._shuffled:
             if hasattr(self._sampler, "set_epoch"):
                 self._sampler.set_epoch(epoch)
             seed = derive_seed(self._seed, "epoch", epoch)
-            with host_seeded(seed), seeds.seeded(seed, torch.device("cpu")):
+            with one_process.seeded(seed, torch.device("cpu")):
                 self._shuffled = {epoch: [*map(int, self._sampler)][: self._length]}
-        return self._shuffled[epoch][step * self.global_batch : (step + 1) * self.global_batch]
+        start = step * self._global_batch
+        return self._shuffled[epoch][start : start + self._global_batch]
 
     def _resumable(self, sampler: Any) -> Any:
+        """Returns a sampler whose order depends only on the seed and the epoch, or refuses."""
         if isinstance(sampler, DistributedSampler):
             raise TrainingError(
                 f"the train sampler, a {type(sampler).__name__}, gives each rank a part of the "
@@ -161,8 +162,12 @@ class ElasticBatches(DataSource):
         if type(sampler) is not RandomSampler:
             return sampler
         # As Accelerate does.
-        kept = {"replacement": sampler.replacement, "num_samples": sampler.num_samples}
-        return SeedableRandomSampler(self.dataset, data_seed=self._seed, **kept)
+        return SeedableRandomSampler(
+            self._dataset,
+            replacement=sampler.replacement,
+            num_samples=sampler.num_samples,
+            data_seed=self._seed,
+        )
 
 
 class LoaderView:

@@ -1,4 +1,4 @@
-"""What a subclass of `Trainer` counts and logs for each micro-batch, brought together on all ranks.
+"""Replays on every rank what each micro-batch has counted and logged in the trainer.
 
 TRL's trainers, like many scripts, keep their metrics in attributes: `self.tokens += count`, or
 `self.metrics["accuracy"].append(value)`. A rank runs only some of the micro-batches. So we record
@@ -13,6 +13,7 @@ import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
@@ -22,7 +23,7 @@ from transformers import Trainer
 from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face import tracing
 from elastic.frameworks.hugging_face.patching import patched
-from elastic.frameworks.hugging_face.tracing import Path, Start, Tape, Traced
+from elastic.frameworks.hugging_face.tracing import VARIABLES, Path, Start, Tape, Traced
 from elastic.frameworks.hugging_face.validation import refuse
 from elastic.frameworks.hugging_face.variables import (
     ScriptVariables,
@@ -35,12 +36,15 @@ _MAX_DEPTH = 4
 _MAX_KEYS = 1024
 # In a path, the last item of a list.
 _LAST = ...
-# The start of a path that leads to one of the script's variables, and not to an attribute.
-_VARIABLES = "<variables>"
+
+# A value's path, and the dict that holds it under the last key.
+_Leaf = tuple[Path, MutableMapping[Any, Any]]
 
 
 @dataclass(frozen=True)
 class Change:
+    """One thing that a micro-batch has done to the value at `path`, or one call of `log`."""
+
     # "set" is a value that replaces one which could not be traced, such as None, or is new.
     # "fill" gives other items to the same list.
     kind: Literal["add", "append", "assign", "fill", "set", "log"]
@@ -62,6 +66,8 @@ class Changes:
 
 @dataclass(frozen=True)
 class _SentTensor:
+    """A tensor's values on the CPU, on their way to the other ranks."""
+
     values: torch.Tensor
     is_on_device: bool
 
@@ -85,29 +91,33 @@ class _Before:
             # It may have dropped its first items.
             new = itertools.takewhile(lambda item: item is not self.last_item, reversed(items))
             return list(new)[::-1]
-        if len(items) >= self.length and items[self.length - 1] is self.last_item:
-            return [items[at] for at in range(self.length, len(items))]
+        if self._has_last_item(items):
+            return [items[index] for index in range(self.length, len(items))]
         return None
 
     def has_replaced_items(self, items: object) -> bool:
-        """Whether some earlier items are others now, as after `counts[label] += 1`."""
+        """Returns whether an earlier item has been replaced, as by `counts[label] += 1`."""
         if not (isinstance(items, list) and items is self.value and self.length):
             return False
-        is_last_kept = len(items) >= self.length and items[self.length - 1] is self.last_item
-        if not is_last_kept or self.copy is items:
+        if not self._has_last_item(items) or self.copy is items:
             return False
         return any(old is not new for old, new in zip(self.copy[:-1], items, strict=False))
 
+    def _has_last_item(self, items: list[Any] | deque[Any]) -> bool:
+        return len(items) >= self.length and items[self.length - 1] is self.last_item
+
     def trace_last_item(self, tape: Tape, path: Path) -> None:
-        """Shows whether the list is read, as by `sum`, and where its new items begin."""
-        self.last_item = self.value[-1] = tape.trace(self.last_item, Start((*path, _LAST)))
+        """Traces the last item, to see if the list is read, and where its new items begin."""
+        self.last_item = tape.trace(self.last_item, Start((*path, _LAST)))
+        self.value[-1] = self.last_item
 
     def untrace_last_item(self) -> None:
+        """Puts the plain item back, wherever it is by now."""
         if not isinstance(self.last_item, Traced):
             return
-        for at in reversed(range(len(self.value))):
-            if self.value[at] is self.last_item:
-                self.value[at] = self.last_item.plain
+        for index in reversed(range(len(self.value))):
+            if self.value[index] is self.last_item:
+                self.value[index] = self.last_item.plain
                 return
 
 
@@ -121,7 +131,7 @@ class Counters:
         self.has_merged = False
         # Attributes that several ranks have set with no value to begin from, and those that have
         # been worked out from their own earlier value. One that is both has lost a rank's part.
-        self._set_apart: set[Path] = set()
+        self._set_by_several_ranks: set[Path] = set()
         self._recurrent: set[Path] = set()
         # Of the latter, those that are sums, as in `sums[key] = sums.get(key, 0) + value`.
         self._sums: set[Path] = set()
@@ -132,12 +142,12 @@ class Counters:
         self.find_variables()
 
     def find_variables(self) -> None:
-        """Is called again when a training starts, by when the script may have defined more."""
+        """Looks for the script's variables. By the start of a training there may be more."""
         self._variables = ScriptVariables(self._trainer)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[Changes]:
-        """Yields what has the block's changes once it ends."""
+        """Records the block's changes in the object that it yields."""
         changes = Changes()
         if self._world_size == 1:
             yield changes
@@ -152,17 +162,8 @@ class Counters:
             else:
                 log(*args, **kwargs)
 
-        before = {}
         leaves, containers = self._walk()
-        for path, holder in leaves:
-            before[path] = earlier = _Before(holder[path[-1]])
-            holder[path[-1]] = tape.trace(earlier.value, Start(path))
-            # Nothing shows a use of an array in a dict.
-            if isinstance(earlier.value, np.ndarray) and _is_mapping(containers[path[:-1]]):
-                tape.reads.add(path)
-            if earlier.length:
-                before[*path, _LAST] = _Before(earlier.last_item)
-                earlier.trace_last_item(tape, path)
+        before = _trace_leaves(leaves, containers, tape)
         try:
             with patched(self._trainer, log=log_later), _tracing_accesses(containers, tape):
                 yield changes
@@ -171,21 +172,18 @@ class Counters:
             tape.close()
             for earlier in before.values():
                 earlier.untrace_last_item()
-            for path, holder in self._walk()[0]:
-                if isinstance(value := holder[path[-1]], Traced):
-                    holder[path[-1]] = value.plain
+            for path, entries in self._walk()[0]:
+                value = entries[path[-1]]
+                if isinstance(value, Traced):
+                    entries[path[-1]] = value.plain
 
     def merge(self, micro_batches: list[Changes]) -> None:
-        """Takes back this rank's own changes, and makes those of all, which were dealt in turn."""
+        """Undoes this rank's own changes, and makes those of all micro-batches, in order."""
         for path, original in self._originals.items():
             self._restore(path, original)
         self._originals = {}
-        for change in itertools.chain.from_iterable(changes.made for changes in micro_batches):
-            if change.path in tracing.paths_in(change.value):
-                self._recurrent.add(change.path)
-                self._check_reads_are_seen(change.path)
-                if tracing.is_sum(change.value, change.path):
-                    self._sums.add(change.path)
+        for changes in micro_batches:
+            self._find_recurrences(changes)
         changed_by = defaultdict[Path, set[int]](set)
         set_by = defaultdict[Path, set[int]](set)
         for number, changes in enumerate(micro_batches):
@@ -202,15 +200,25 @@ class Counters:
                 self._apply(change, value)
                 if change.kind == "set" and change.path not in self._sums:
                     set_by[change.path].add(rank)
-        self._set_apart.update(path for path, ranks in set_by.items() if len(ranks) > 1)
-        if lost := self._set_apart & self._recurrent:
+        self._set_by_several_ranks.update(path for path, ranks in set_by.items() if len(ranks) > 1)
+        lost = self._set_by_several_ranks & self._recurrent
+        if lost:
             raise _refuse_untraced_start(min(lost, key=repr))
 
+    def _find_recurrences(self, changes: Changes) -> None:
+        """Notes the attributes that have been computed from their own earlier value."""
+        for change in changes.made:
+            if change.path in tracing.paths_in(change.value):
+                self._recurrent.add(change.path)
+                self._check_reads_are_seen(change.path)
+                if tracing.is_sum(change.value, change.path):
+                    self._sums.add(change.path)
+
     def _check_reads_are_seen(self, path: Path) -> None:
-        """Python tells nobody of `0.01 * calls`, if `calls` is a variable or in a dict."""
-        if path[0] != _VARIABLES or not _is_mapping(container := self._container_of(path)):
+        """Refuses a count in a variable or its dict, where `0.01 * calls` cannot be seen."""
+        if path[0] != VARIABLES or not _hides_reads(self._container_at(path)):
             return
-        if not isinstance(entries_of(container).get(path[-1]), torch.Tensor | list | deque):
+        if not isinstance(self._entries_at(path).get(path[-1]), torch.Tensor | list | deque):
             raise refuse(
                 f"{_name_of(path)}, which micro-batches count in outside the trainer's attributes, "
                 "since they run on several workers at the same time",
@@ -220,50 +228,53 @@ class Counters:
 
     # Recording
 
-    def _walk(self) -> tuple[list[tuple[Path, MutableMapping[Any, Any]]], dict[Path, object]]:
+    def _walk(self) -> tuple[list[_Leaf], dict[Path, object]]:
         """Lists the numbers, small arrays and lists with their dicts, and what they are inside."""
         leaves = []
         containers: dict[Path, object] = {}
         seen = set()
 
         def visit(container: object, path: Path) -> None:
-            holder = entries_of(container)
-            if id(holder) in seen or (path and len(holder) > _MAX_KEYS):
+            entries = entries_of(container)
+            if id(entries) in seen or (path and len(entries) > _MAX_KEYS):
                 return
-            seen.add(id(holder))
+            seen.add(id(entries))
             containers[path] = container
-            for key, value in holder.items():
+            for key, value in entries.items():
                 if not isinstance(key, str | int | tuple) or str(key).startswith("_elastic"):
                     continue
                 if isinstance(value, list | deque):
                     if id(value) not in seen:
                         seen.add(id(value))
-                        leaves.append(((*path, key), holder))
+                        leaves.append(((*path, key), entries))
                 elif (
                     tracing.is_number(value)
                     or tracing.is_array(value)
                     or isinstance(value, itertools.count)
                 ):
-                    leaves.append(((*path, key), holder))
+                    leaves.append(((*path, key), entries))
                 elif len(path) + 1 < _MAX_DEPTH and (
                     isinstance(value, dict) or is_scripts_object(value)
                 ):
                     visit(value, (*path, key))
 
         visit(self._trainer, ())
-        visit(self._variables, (_VARIABLES,))
+        visit(self._variables, (VARIABLES,))
         return leaves, containers
 
     def _record(
         self, changes: Changes, *, before: dict[Path, _Before], logged: list[Change], tape: Tape
     ) -> None:
+        """Fills `changes` with the differences from `before`, and the calls of `log`."""
         made = []
-        for path, holder in self._walk()[0]:
-            if change := _change_of(path, holder, before.get(path), tape):
+        for path, entries in self._walk()[0]:
+            change = _change_of(path, entries, before=before.get(path), tape=tape)
+            if change:
                 made.append(change)
                 self._originals.setdefault(path, before.get(path))
         tape.close()
 
+        # Makes the formulas fit to be sent, and notes the values that they began with.
         def pack(leaf: Any) -> Any:
             if isinstance(leaf, tracing.Operation):
                 return pack_operation(leaf)
@@ -277,12 +288,12 @@ class Counters:
 
         @functools.cache
         def pack_operation(operation: tracing.Operation) -> tracing.Operation:
-            args, kwargs = tracing.mapped((operation.args, operation.kwargs), pack)
+            args, kwargs = tracing.map_leaves((operation.args, operation.kwargs), pack)
             return tracing.Operation(operation.namespace, operation.name, args, kwargs)
 
         for change in (*made, *logged):
             changes.made.append(
-                Change(change.kind, change.path, tracing.mapped(change.value, pack))
+                Change(change.kind, change.path, tracing.map_leaves(change.value, pack))
             )
         lists = {path[:-1] for path in (*tape.reads, *changes.starts) if path[-1:] == (_LAST,)}
         changes.reads = tape.reads | lists
@@ -290,12 +301,12 @@ class Counters:
     # Merging
 
     def _restore(self, path: Path, original: _Before | None) -> None:
-        holder = self._holder_of(path)
+        entries = self._entries_at(path)
         key = path[-1]
         if original is None:
-            holder.pop(key, None)
+            entries.pop(key, None)
             return
-        holder[key] = original.value
+        entries[key] = original.value
         if isinstance(original.value, list):
             del original.value[original.length :]
             if original.copy is not original.value:
@@ -312,14 +323,14 @@ class Counters:
         if path in changed_by or own is None:
             # A `log` in between may have removed the key.
             with contextlib.suppress(KeyError):
-                return self._holder_of(path)[path[-1]]
+                return self._entries_at(path)[path[-1]]
         return self._unpacked(own)
 
     def _only_moves(self, change: Change, value: Any) -> bool:
-        """Whether it is like `self.weights = self.weights.to(device)`, which keeps the values."""
+        """Returns whether it keeps the values, as `self.x = self.x.to(device)` does."""
         if change.kind != "assign" or not isinstance(value, torch.Tensor):
             return False
-        current = self._holder_of(change.path).get(change.path[-1])
+        current = self._entries_at(change.path).get(change.path[-1])
         return isinstance(current, torch.Tensor) and torch.equal(current.to(value), value)
 
     def _apply(self, change: Change, value: Any) -> None:
@@ -328,19 +339,19 @@ class Counters:
             self._trainer.log(*args, **kwargs)
             return
         self.has_merged = True
-        holder = self._holder_of(change.path)
+        entries = self._entries_at(change.path)
         key = change.path[-1]
         if change.kind == "append":
-            holder.setdefault(key, []).extend(value)
+            entries.setdefault(key, []).extend(value)
         elif change.kind == "add" or (change.kind == "set" and change.path in self._sums):
-            holder[key] = holder.get(key, 0) + value
+            entries[key] = entries.get(key, 0) + value
         elif change.kind == "fill":
-            holder[key].clear()
-            holder[key].extend(value)
-        elif isinstance(holder.get(key), deque):
-            holder[key] = deque(value, holder[key].maxlen)
+            entries[key].clear()
+            entries[key].extend(value)
+        elif isinstance(entries.get(key), deque):
+            entries[key] = deque(value, entries[key].maxlen)
         else:
-            holder[key] = value
+            entries[key] = value
 
     def _unpacked(self, value: Any) -> Any:
         if isinstance(value, _SentTensor):
@@ -348,32 +359,53 @@ class Counters:
             return value.values.to(device)
         return value
 
-    def _holder_of(self, path: Path) -> MutableMapping[Any, Any]:
-        return entries_of(self._container_of(path))
+    def _entries_at(self, path: Path) -> MutableMapping[Any, Any]:
+        return entries_of(self._container_at(path))
 
-    def _container_of(self, path: Path) -> object:
-        """Makes the dicts on the way, which a rank that has run no micro-batch may lack."""
-        is_variable = path[0] == _VARIABLES
+    def _container_at(self, path: Path) -> object:
+        """Returns what holds the value. It makes the dicts on the way, which a rank may lack."""
+        is_variable = path[0] == VARIABLES
         container: object = self._variables if is_variable else self._trainer
         for key in path[1:-1] if is_variable else path[:-1]:
-            holder = entries_of(container)
+            entries = entries_of(container)
             try:
-                container = holder[key]
+                container = entries[key]
             except KeyError:
-                container = holder[key] = {}
+                container = {}
+                entries[key] = container
         return container
 
 
-def _is_mapping(container: object) -> bool:
-    return entries_of(container) is container
+def _trace_leaves(
+    leaves: list[_Leaf], containers: dict[Path, object], tape: Tape
+) -> dict[Path, _Before]:
+    """Puts a traced stand-in in place of each leaf, and returns the leaves as they were."""
+    before = {}
+    for path, entries in leaves:
+        earlier = _Before(entries[path[-1]])
+        before[path] = earlier
+        entries[path[-1]] = tape.trace(earlier.value, Start(path))
+        # Nothing shows a use of an array in a dict.
+        if isinstance(earlier.value, np.ndarray) and _hides_reads(containers[path[:-1]]):
+            tape.reads.add(path)
+        if earlier.length:
+            before[*path, _LAST] = _Before(earlier.last_item)
+            earlier.trace_last_item(tape, path)
+    return before
+
+
+def _hides_reads(container: object) -> bool:
+    """Returns whether we cannot watch its reads, as we can an object of the script's class."""
+    return isinstance(container, dict | ScriptVariables | SimpleNamespace)
 
 
 def _change_of(
-    path: Path, holder: MutableMapping[Any, Any], before: _Before | None, tape: Tape
+    path: Path, entries: MutableMapping[Any, Any], *, before: _Before | None, tape: Tape
 ) -> Change | None:
-    value = holder[path[-1]]
+    """Returns what the micro-batch has done to one leaf, or None."""
+    value = entries[path[-1]]
     if isinstance(value, list | deque):
-        return _change_of_items(path, value, before, tape)
+        return _change_of_items(path, value, before=before, tape=tape)
     if isinstance(value, itertools.count):
         if before and before.count_text not in (None, repr(value)):
             raise refuse(
@@ -389,7 +421,7 @@ def _change_of(
         return Change("assign", path, formula)
     value = tracing.untraced(value)
     if before is None:
-        return Change("add" if isinstance(holder, Counter) else "set", path, formula)
+        return Change("add" if isinstance(entries, Counter) else "set", path, formula)
     if value is not before.value:
         # Python's floats take an int as it is, so `0.9 * 0` leaves no trace.
         is_untraced = isinstance(before.value, int) and isinstance(value, float)
@@ -402,26 +434,26 @@ def _change_of(
 
 
 def _change_of_items(
-    path: Path, items: list[Any] | deque[Any], before: _Before | None, tape: Tape
+    path: Path, items: list[Any] | deque[Any], *, before: _Before | None, tape: Tape
 ) -> Change | None:
-    kind: Literal["append", "assign", "fill"] = "append"
+    kind: Literal["append", "assign", "fill"]
+    new = None if before is None else before.appended_to(items)
     if before is None:
-        new = list(items)
         # As in `metrics["tokens"] = [self.tokens]`.
-        if len(new) == 1 and _is_copy_of_attribute(new[0]):
-            kind = "assign"
+        is_assigned = len(items) == 1 and _is_copy_of_attribute(items[0])
+        kind = "assign" if is_assigned else "append"
     elif before.has_replaced_items(items):
         tape.reads.add(path)
         kind = "fill"
-        new = list(items)
-    elif (appended := before.appended_to(items)) is None:
+        new = None
+    elif new is None:
         kind = "fill" if items is before.value else "assign"
-        new = list(items)
-    elif appended:
-        new = appended
+    elif new:
+        kind = "append"
     else:
         return None
-    return Change(kind, path, tape.use(new)) if tracing.is_plain(new) else None
+    recorded = new or list(items)
+    return Change(kind, path, tape.use(recorded)) if tracing.is_plain(recorded) else None
 
 
 def _is_copy_of_attribute(value: object) -> bool:
@@ -431,14 +463,15 @@ def _is_copy_of_attribute(value: object) -> bool:
 @contextlib.contextmanager
 def _tracing_accesses(containers: dict[Path, object], tape: Tape) -> Iterator[None]:
     """Has the tape see reads of attributes, new keys of defaultdicts, and `max` and `min`."""
-    objects = {id(it): path for path, it in containers.items() if not _is_mapping(it)}
-    kinds = {type(it) for it in containers.values() if not _is_mapping(it)}
+    objects = {path: owner for path, owner in containers.items() if not _hides_reads(owner)}
+    paths = {id(owner): path for path, owner in objects.items()}
+    kinds = set(map(type, objects.values()))
     builtins = {name: tracing.traced_builtin(name) for name in ("max", "min")}
 
     def get_attribute(instance: object, name: str) -> Any:
         value = object.__getattribute__(instance, name)
-        if isinstance(value, np.ndarray) and id(instance) in objects:
-            tape.reads.add((*objects[id(instance)], name))
+        if isinstance(value, np.ndarray) and id(instance) in paths:
+            tape.reads.add((*paths[id(instance)], name))
         return tape.fetch(value) if isinstance(value, Traced) and value.tape is tape else value
 
     with contextlib.ExitStack() as stack:
@@ -458,23 +491,25 @@ def _tracing_accesses(containers: dict[Path, object], tape: Tape) -> Iterator[No
 
 
 @contextlib.contextmanager
-def _tracing_defaults(holder: defaultdict[Any, Any], path: Path, tape: Tape) -> Iterator[None]:
-    factory: Any = holder.default_factory
+def _tracing_defaults(entries: defaultdict[Any, Any], path: Path, tape: Tape) -> Iterator[None]:
+    """Traces the values that a defaultdict makes for new keys."""
+    factory: Any = entries.default_factory
     # A factory is not told its key, which is the next to be added.
     starts: dict[int, Start] = {}
 
     def traced_default() -> Any:
-        start = starts[len(holder)] = Start(path)
+        start = Start(path)
+        starts[len(entries)] = start
         return tape.trace(factory(), start)
 
-    holder.default_factory = traced_default
+    entries.default_factory = traced_default
     try:
         yield
     finally:
-        holder.default_factory = factory
-        for place, key in enumerate(holder):
-            if place in starts:
-                starts[place].path = (*path, key)
+        entries.default_factory = factory
+        for index, key in enumerate(entries):
+            if index in starts:
+                starts[index].path = (*path, key)
 
 
 def _adopt_class_defaults(trainer: Trainer) -> None:
@@ -487,7 +522,7 @@ def _adopt_class_defaults(trainer: Trainer) -> None:
 
 
 def _name_of(path: Path) -> str:
-    name, *keys = path[1:] if path[0] == _VARIABLES else (f"self.{path[0]}", *path[1:])
+    name, *keys = path[1:] if path[0] == VARIABLES else (f"self.{path[0]}", *path[1:])
     return str(name) + "".join(f"[{key!r}]" for key in keys)
 
 

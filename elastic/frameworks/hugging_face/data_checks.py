@@ -58,6 +58,10 @@ class DataChangeCheck:
             if _is_mutable_sequence(value) and len(value) in lengths
         }
 
+    @property
+    def is_frozen(self) -> bool:
+        return self._forked is not None
+
     def freeze(self) -> None:
         """Refuses any change from now on, since persistent workers would keep what there is."""
         self._forked = {name: _comparable(value) for name, value in self._parts.values().items()}

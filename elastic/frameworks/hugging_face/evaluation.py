@@ -1,4 +1,4 @@
-"""Trainer's evaluation of one process, with the batches dealt to any number of ranks.
+"""Runs Trainer's evaluation of one process, with the batches dealt to any number of ranks.
 
 Every rank runs Trainer's own loop over all the batches. It computes only its share of them, and is
 sent the others' predictions. So no batch is filled up with other samples, and each loss has the
@@ -7,6 +7,7 @@ weight that it has in one process.
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -29,9 +30,8 @@ from elastic.frameworks.hugging_face import one_process
 from elastic.frameworks.hugging_face.counters import Changes, Counters
 from elastic.frameworks.hugging_face.data_checks import load_checked
 from elastic.frameworks.hugging_face.patching import patched, patched_class
+from elastic.frameworks.hugging_face.thawed import from_all_ranks, from_rank_0
 from elastic.frameworks.hugging_face.validation import refuse
-from elastic.frameworks.torch.training import seeds
-from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.data.sampler import MicroBatch, derive_seed
 from elastic.runtime.job import Job
 
@@ -39,7 +39,7 @@ _CPU = torch.device("cpu")
 
 
 def remember_whole_loaders(accelerator: Accelerator) -> None:
-    """From now on, each loader that Accelerate shards keeps the one that it was made from."""
+    """Has each loader that Accelerate shards from now on keep the one that it was made from."""
     prepare = accelerator.prepare_data_loader
 
     def prepare_and_remember(loader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -51,11 +51,11 @@ def remember_whole_loaders(accelerator: Accelerator) -> None:
     accelerator.prepare_data_loader = prepare_and_remember
 
 
-class OwnLoops:
-    """An evaluation loop that a subclass has written itself, of which we cannot deal out the work.
+class CustomEvaluation:
+    """Has each rank run all of an evaluation loop that a subclass has written itself.
 
-    Each rank runs all of it, as one process would. From its first batch to the end of that
-    evaluation, a gather returns its input.
+    We cannot deal out its work. From its first batch to the end of that evaluation, a gather
+    returns its input, as in one process.
     """
 
     def __init__(self, trainer: Any, job: Job) -> None:
@@ -66,6 +66,7 @@ class OwnLoops:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Has Accelerate's sharded loaders give all the batches while the block runs."""
         with contextlib.ExitStack() as stack:
             self._evaluations.append(stack)
             stack.callback(self._evaluations.pop)
@@ -85,8 +86,7 @@ class OwnLoops:
         trainer = self._trainer
         stack = self._evaluations[-1]
         seed = derive_seed(trainer.args.seed, "evaluation", trainer.state.global_step)
-        stack.enter_context(host_seeded(seed))
-        stack.enter_context(seeds.seeded(seed, self._job.device))
+        stack.enter_context(one_process.seeded(seed, self._job.device))
         if self._job.world_size > 1:
             stack.enter_context(one_process.gathering_nothing(trainer))
             stack.enter_context(one_process.refusing_torch_collectives("an evaluation loop"))
@@ -107,6 +107,8 @@ def _preferring_whole_loader(
 
 @dataclass
 class _Batch:
+    """A batch, with its position in the whole evaluation."""
+
     number: int
     inputs: Any
     is_last: bool
@@ -127,7 +129,7 @@ class _Prediction:
 class SharedEvaluation(DataLoaderStateMixin):  # type: ignore[misc]
     """The loader that Trainer's loop gets. Accelerate asks it whether a batch is the last."""
 
-    def __init__(self, trainer: Any, job: Job, counters: Counters, loader: Any) -> None:
+    def __init__(self, *, trainer: Any, job: Job, counters: Counters, loader: Any) -> None:
         self._trainer = trainer
         self._job = job
         self._counters = counters
@@ -139,7 +141,7 @@ class SharedEvaluation(DataLoaderStateMixin):  # type: ignore[misc]
             isinstance(self.dataset, IterableDataset) or self._loader.batch_sampler is None
         )
         # One draw from the script's generator, as a DataLoader makes.
-        self._seed = self._from_first_rank(int(torch.empty((), dtype=torch.int64).random_()))
+        self._seed = from_rank_0(job, int(torch.empty((), dtype=torch.int64).random_()))
         # Set by `running`.
         self._predict: Callable[[Any], Any]
         self._current: _Prediction
@@ -182,9 +184,10 @@ class SharedEvaluation(DataLoaderStateMixin):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         device = self._trainer.args.device
-        own_batches = self._own_of_dataset() if self._is_indexed else self._own_of_stream()
+        own_batches = self._deal_dataset() if self._is_indexed else self._deal_stream()
         for batch in own_batches:
-            predictions = self._from_all_ranks(self._run(batch) if batch else None)
+            own = self._run(batch) if batch else None
+            predictions = [found for found in from_all_ranks(self._job, own) if found]
             self._counters.merge([prediction.changes for prediction in predictions])
             for prediction in predictions:
                 self._mark_position(prediction.inputs, is_last=prediction.is_last)
@@ -196,7 +199,7 @@ class SharedEvaluation(DataLoaderStateMixin):  # type: ignore[misc]
 
     # Dealing. Both yield this rank's batch of each round, or None if there is none for it.
 
-    def _own_of_dataset(self) -> Iterator[_Batch | None]:
+    def _deal_dataset(self) -> Iterator[_Batch | None]:
         loader = self._loader
         with self._seeded("order"):
             samples = [list(indices) for indices in loader.batch_sampler]
@@ -208,30 +211,28 @@ class SharedEvaluation(DataLoaderStateMixin):  # type: ignore[misc]
         with contextlib.closing(loaded):
             for number, [(inputs, _)] in zip(numbers, loaded, strict=True):
                 yield _Batch(number, inputs, is_last=number == len(samples) - 1)
-        rounds = -(-len(samples) // self._job.world_size)
+        rounds = math.ceil(len(samples) / self._job.world_size)
         if len(numbers) < rounds:
             yield None
 
-    def _own_of_stream(self) -> Iterator[_Batch | None]:
-        """Rank 0 alone reads it, as under Accelerate, so it need not be the same on each rank."""
+    def _deal_stream(self) -> Iterator[_Batch | None]:
+        """Reads on rank 0 alone, as Accelerate does, so the ranks' streams may differ."""
         job = self._job
         stream = self._read_stream() if job.rank == 0 else iter(())
-        while batches := self._from_first_rank(list(itertools.islice(stream, job.world_size))):
+        while True:
+            batches = from_rank_0(job, list(itertools.islice(stream, job.world_size)))
+            if not batches:
+                return
             yield batches[job.rank] if job.rank < len(batches) else None
 
     def _read_stream(self) -> Iterator[_Batch]:
-        batches = iter(self._loader)
-        upcoming = list(itertools.islice(batches, 1))
-        for number in itertools.count():
-            if not upcoming:
-                return
-            inputs = upcoming[0]
-            upcoming = list(itertools.islice(batches, 1))
-            yield _Batch(number, inputs, is_last=not upcoming)
-
-    # Running
+        end = object()
+        pairs = itertools.pairwise(itertools.chain(self._loader, [end]))
+        for number, (inputs, following) in enumerate(pairs):
+            yield _Batch(number, inputs, is_last=following is end)
 
     def _run(self, batch: _Batch) -> _Prediction:
+        """Predicts one of this rank's batches."""
         trainer = self._trainer
         self._mark_position(batch.inputs, is_last=batch.is_last)
         size = _size_of(batch.inputs)
@@ -260,29 +261,13 @@ class SharedEvaluation(DataLoaderStateMixin):  # type: ignore[misc]
             if batch_size and hasattr(self.dataset, "__len__") and not self._loader.drop_last:
                 self.remainder = len(self.dataset) % batch_size  # type: ignore[arg-type]
 
-    @contextlib.contextmanager
-    def _seeded(self, purpose: int | str) -> Iterator[None]:
-        """So that sampling, as in `generate`, does not depend on which rank has the batch."""
-        seed = derive_seed(self._seed, purpose)
-        with host_seeded(seed), seeds.seeded(seed, self._job.device):
-            yield
-
-    # Sending
-
-    def _from_first_rank(self, value: Any) -> Any:
-        shared = [value]
-        if self._job.world_size > 1:
-            dist.broadcast_object_list(shared, 0)
-        return shared[0]
-
-    def _from_all_ranks(self, own: _Prediction | None) -> list[_Prediction]:
-        gathered = [own] * self._job.world_size
-        if self._job.world_size > 1:
-            dist.all_gather_object(gathered, own)
-        return [prediction for prediction in gathered if prediction is not None]
+    def _seeded(self, purpose: int | str) -> contextlib.AbstractContextManager[None]:
+        """Keeps sampling, as in `generate`, from depending on which rank has the batch."""
+        return one_process.seeded(derive_seed(self._seed, purpose), self._job.device)
 
 
 def _whole_loader_of(loader: Any, job: Job) -> Any:
+    """Returns the loader as it was before Accelerate sharded it."""
     whole = vars(loader).get("elastic_whole_loader", loader) if _is_sharded(loader) else loader
     if job.world_size == 1:
         return whole

@@ -1,6 +1,6 @@
-"""Running a script's code as in one process, while other ranks are at other micro-batches.
+"""Runs a script's code as in one process, while other ranks are at other micro-batches.
 
-In one process a gather returns its input. Across ranks it would mix in fillers and batches of other
+In one process a gather returns its input. Across ranks it would mix in padding and batches of other
 lengths, and its result would depend on the job's size.
 """
 
@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import NoReturn
 
+import torch
 import torch.distributed as dist
 from accelerate.state import PartialState
 from accelerate.utils import DistributedType
@@ -15,12 +16,21 @@ from transformers import Trainer
 
 from elastic.frameworks.hugging_face.patching import patched, patched_class
 from elastic.frameworks.hugging_face.validation import refuse
+from elastic.frameworks.torch.training import seeds
+from elastic.runtime.data.batches import host_seeded
 
 _COLLECTIVES = (
     *("all_gather", "all_gather_into_tensor", "all_gather_object", "all_gather_single"),
     *("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_tensor", "gather", "gather_object"),
 )
 _TORCH_COLLECTIVES = {name: getattr(dist, name) for name in _COLLECTIVES if hasattr(dist, name)}
+
+
+@contextlib.contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeds all generators for the block, so that its draws do not depend on the rank."""
+    with host_seeded(seed), seeds.seeded(seed, device):
+        yield
 
 
 @contextlib.contextmanager
@@ -33,7 +43,7 @@ def gathering_nothing(trainer: Trainer) -> Iterator[None]:
 
 @contextlib.contextmanager
 def running_micro_batch(trainer: Trainer) -> Iterator[None]:
-    """Also has this rank be the first, which is where a gather has put its rows."""
+    """Shows the block one process, as rank 0, which is where a gather has put its rows."""
     if dist.get_world_size() == 1:
         yield
         return
@@ -51,7 +61,7 @@ def running_micro_batch(trainer: Trainer) -> Iterator[None]:
 
 
 def refusing_torch_collectives(where: str) -> contextlib.AbstractContextManager[None]:
-    """Refuses them, since a script may have noted the job's size and scale their result by it."""
+    """Refuses torch's collectives, whose result a script may scale by the job's real size."""
 
     def refusal_of(name: str) -> object:
         def call(*_: object, **__: object) -> NoReturn:
@@ -67,5 +77,5 @@ def refusing_torch_collectives(where: str) -> contextlib.AbstractContextManager[
 
 
 def allowing_torch_collectives() -> contextlib.AbstractContextManager[None]:
-    """For the backward pass, in which a hook of DDP's may reduce the gradients."""
+    """Allows them again, as in backward, where a hook of DDP's may reduce the gradients."""
     return patched(dist, **_TORCH_COLLECTIVES)

@@ -1,4 +1,4 @@
-"""Setting an object's attributes for the length of a `with` block."""
+"""Sets the attributes of an object or a class for the length of a `with` block."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,7 +1,7 @@
-"""What a state's PEFT models have beside their weights, for `elastic-ckpt convert --to peft`."""
+"""Describes a state's PEFT models beside their weights, for `elastic-ckpt convert --to peft`."""
 
-import contextlib
 import json
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,14 +12,19 @@ from elastic.checkpoint.state.values import Key
 from elastic.frameworks.hugging_face import _compat
 from elastic.frameworks.torch.state.modules import KeyCleaner
 
-_DEEPEST = 8
+logger = logging.getLogger(__name__)
+
+_MAX_DEPTH = 8
 
 
 def described(state: object) -> list[dict[str, Any]]:
-    return [it for key, module in _modules((), state) for it in _describe(key, module)]
+    """Returns the place, the configs and the resized embeddings of each PEFT model in a state."""
+    return [model for key, module in _modules((), state) for model in _describe(key, module)]
 
 
 def as_json(value: object) -> str:
+    """Returns JSON, with sets and arrays as lists, and any other object as its text."""
+
     def plain(odd: Any) -> object:
         if isinstance(odd, set):
             return sorted(odd)
@@ -31,18 +36,18 @@ def as_json(value: object) -> str:
 def _modules(key: Key, value: object) -> Iterator[tuple[Key, torch.nn.Module]]:
     if isinstance(value, torch.nn.Module):
         yield key, value
-    elif isinstance(value, dict | list | tuple) and len(key) < _DEEPEST:
-        for step, child in value.items() if isinstance(value, dict) else enumerate(value):
+    elif len(key) < _MAX_DEPTH:
+        for step, child in values.children(value):
             yield from _modules((*key, step), child)
 
 
 def _describe(key: Key, root: torch.nn.Module) -> Iterator[dict[str, Any]]:
     # A tuner and the base model in it share their configs. The base model comes last.
-    bases = {
-        id(configs): (path, module, configs)
-        for path, module in root.named_modules()
-        if (configs := _compat.peft_configs_of(module))
-    }
+    bases = {}
+    for path, module in root.named_modules():
+        configs = _compat.peft_configs_of(module)
+        if configs:
+            bases[id(configs)] = path, module, configs
     for path, base, configs in bases.values():
         yield {
             "key": values.name_of(key),
@@ -53,12 +58,13 @@ def _describe(key: Key, root: torch.nn.Module) -> Iterator[dict[str, Any]]:
 
 
 def _as_saved(config: Any, base: Any) -> Any:
+    """Returns the config's fields as `save_pretrained` writes them."""
     fields = json.loads(as_json(config.to_dict())) | {"inference_mode": True}
     if not fields.get("base_model_name_or_path"):
         fields["base_model_name_or_path"] = getattr(base, "name_or_path", None) or None
     if fields.get("task_type") is None:
-        # So that `AutoPeftModel` finds the class.
-        kind = next(it for it in type(base).__mro__ if not it.__module__.startswith("torch.d"))
+        # So that `AutoPeftModel` finds the class. FSDP puts one of torch.distributed's before it.
+        kind = next(cls for cls in type(base).__mro__ if not cls.__module__.startswith("torch.d"))
         fields["auto_mapping"] = {
             "base_model_class": kind.__name__,
             "parent_library": kind.__module__,
@@ -67,14 +73,17 @@ def _as_saved(config: Any, base: Any) -> Any:
 
 
 def _changed_embeddings(base: Any) -> list[str]:
-    """A resized vocabulary has rows that the published model lacks, so they go with the adapter."""
-    # Not every model is transformers', or has been loaded from somewhere.
-    with contextlib.suppress(Exception):
+    """Returns the layers of a resized vocabulary, which must go with the adapter."""
+    try:
         own = base.config
         source = base.name_or_path
         published = source and type(own).from_pretrained(source, local_files_only=True)
-        if published and published.vocab_size != own.vocab_size:
-            layers = base.get_input_embeddings(), base.get_output_embeddings()
-            found = (path for path, module in base.named_modules() if module in layers)
-            return [KeyCleaner(base).clean(f"{path}.") for path in found]
-    return []
+        if not published or published.vocab_size == own.vocab_size:
+            return []
+        layers = base.get_input_embeddings(), base.get_output_embeddings()
+    # Not every model is transformers', and what a config raises differs with its release.
+    except Exception:
+        logger.debug("cannot compare the vocabulary with the published model's", exc_info=True)
+        return []
+    paths = (path for path, module in base.named_modules() if module in layers)
+    return [KeyCleaner(base).clean(f"{path}.") for path in paths]

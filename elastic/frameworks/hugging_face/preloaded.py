@@ -1,4 +1,4 @@
-"""What `elastic.attach` imports on first use, for the fork server to import ahead of workers."""
+"""Imports what `elastic.attach` needs on first use, in the fork server and ahead of workers."""
 
 import importlib.util
 
@@ -6,6 +6,6 @@ import elastic.frameworks.hugging_face.attach
 from elastic.frameworks.hugging_face import _compat
 
 # Otherwise the rest may not import, and the worker's `attach` says why.
-if importlib.util.find_spec("accelerate") and not _compat.problem(with_peft=False):
+if importlib.util.find_spec("accelerate") and not _compat.problem_with_attaching(with_peft=False):
     import elastic.frameworks.hugging_face.accelerate_loop
     import elastic.frameworks.hugging_face.trainer  # noqa: F401

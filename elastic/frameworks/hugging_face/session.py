@@ -1,4 +1,4 @@
-"""One call of `Trainer.train`, as a loop of `job.steps` that Trainer's own loop pulls along.
+"""Runs one call of `Trainer.train` as a loop of `job.steps`, which Trainer's own loop advances.
 
 Trainer's loop is never told where the job has got to, since each release keeps that elsewhere. It
 starts at the top of an epoch, and we steer it through what all releases have:
@@ -6,8 +6,8 @@ starts at the top of an epoch, and we steer it through what all releases have:
 - The state is restored at `on_train_begin`, when the model and the optimizer are ready.
 - Each `get_batch_samples` gives the job's next step, whatever the loop has counted.
 - `should_epoch_stop` and `should_training_stop` end an epoch and the training where the job does.
-- The loop finds a step's end by counting, so each step has the same number of slots. Those that a
-  short step does not need come first, and run nothing.
+- The loop finds a step's end by counting calls of `training_step`, which we call slots. So each
+  step has the same number. Those that a short step does not need come first, and are idle.
 
 A step of `job.steps` lasts from one fetch of batches to the next, so a snapshot is of a Trainer
 that has logged, evaluated and saved all that it had to for that step.
@@ -25,8 +25,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
-from transformers import EarlyStoppingCallback, TrainerControl, TrainerState
+from transformers import EarlyStoppingCallback, TrainerControl, TrainerState, TrainingArguments
 
 from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face import _compat, one_process
@@ -34,22 +33,30 @@ from elastic.frameworks.hugging_face.batches import ElasticBatches
 from elastic.frameworks.hugging_face.buffers import ModelBuffers
 from elastic.frameworks.hugging_face.checkpoint_dirs import (
     STATE_FILE,
+    ResumeFrom,
     TrainerCheckpointDirs,
     let_torch_load_onto_numbered_cpus,
 )
 from elastic.frameworks.hugging_face.counters import Changes, Counters
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.hugging_face.snapshot import TrainerSnapshot, state_of
-from elastic.frameworks.hugging_face.thawed import frozen_in_ddp, sum_thawed_gradients
+from elastic.frameworks.hugging_face.thawed import (
+    from_all_ranks,
+    frozen_in_ddp,
+    has_ddp,
+    sum_thawed_gradients,
+)
 from elastic.frameworks.hugging_face.validation import check_optimizer, refuse
-from elastic.frameworks.torch.training import seeds
-from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job import Job
 from elastic.runtime.review.batch_norms import RunningStatistics
 
+logger = logging.getLogger(__name__)
+
 
 class TrainSession:
+    """Steers Trainer's loop for the length of one `train`."""
+
     # Set by `plan`.
     _batches: ElasticBatches
     _epochs: int
@@ -86,11 +93,11 @@ class TrainSession:
     # Starting
 
     @contextlib.contextmanager
-    def running(self, resume_from_checkpoint: Any) -> Iterator[None]:
+    def running(self, resume_from_checkpoint: ResumeFrom) -> Iterator[None]:
         """Takes over the callbacks' events, and afterwards gives the trainer back as it was."""
         # What Trainer does to the model from here on prepares this loop.
         self._job._loops.stop_watching()
-        self._dirs.sweep()
+        self._dirs.remove_stages()
         self._choose_checkpoint(resume_from_checkpoint)
         args = self._trainer.args
         handler = self._trainer.callback_handler
@@ -106,25 +113,22 @@ class TrainSession:
                 if self._steps is not None:
                     self._steps.close()
 
-    def start_loop(self, resume_from_checkpoint: Any) -> str | None:
-        """Just before Trainer's own `train`. Returns the checkpoint to give it."""
+    def start_loop(self, resume_from_checkpoint: ResumeFrom) -> str | None:
+        """Returns the checkpoint to give to Trainer's own `train`, which is about to run."""
         self.is_planned = False
         # Only a subclass's `train` can have changed it, and then perhaps on some ranks only.
-        if self._on_any_rank(resume_from_checkpoint != self.checkpoint):
+        if any(from_all_ranks(self._job, resume_from_checkpoint != self.checkpoint)):
             self._choose_checkpoint(resume_from_checkpoint)
         return self.checkpoint
 
-    def _on_any_rank(self, condition: bool) -> bool:
-        count = torch.tensor(int(condition), device=self._job.device)
-        if self._job.world_size > 1:
-            dist.all_reduce(count)
-        return bool(count)
-
-    def _choose_checkpoint(self, asked: Any) -> None:
+    def _choose_checkpoint(self, asked: ResumeFrom) -> None:
+        """Sets `checkpoint` if every rank can read the one asked for, or else notes why not."""
         self.checkpoint = None
-        if (checkpoint := self._dirs.agree_on(asked)) is None:
+        checkpoint = self._dirs.agree_on(asked)
+        if checkpoint is None:
             return
-        holders = self._dirs.holders(checkpoint)
+        holders = self._dirs.ranks_with(checkpoint)
+        logger.debug("Trainer's checkpoint %s is on ranks %s", checkpoint, holders)
         if len(holders) == self._job.world_size:
             self.checkpoint = checkpoint
             let_torch_load_onto_numbered_cpus()
@@ -151,6 +155,7 @@ class TrainSession:
         return epochs + int(saved.global_step) // batches.steps_in_epoch
 
     def _restore(self) -> None:
+        """Starts `job.steps`, which loads whatever state the job has."""
         trainer = self._trainer
         state = self._trainer.state
         trainer.args.ignore_data_skip = False
@@ -170,12 +175,13 @@ class TrainSession:
         self._has_steps = next(self._steps, None) is not None
         self.snapshot.start_clock()
         was_restored = self.snapshot.was_restored
+        logger.debug("train() begins at step %d, restored: %s", state.global_step, was_restored)
         if self._unreadable and self._has_steps and not was_restored:
             raise TrainingError(f"cannot resume: {self._unreadable}")
         if was_restored:
             trainer.args.eval_on_start = False
         if self._has_steps:
-            self.snapshot.last_weights.put_back()
+            self.snapshot.last_weights.restore()
 
     # Events
 
@@ -183,7 +189,7 @@ class TrainSession:
         self,
         call_callbacks: Callable[..., TrainerControl],
         event: str,
-        args: Any,
+        args: TrainingArguments,
         state: TrainerState,
         control: TrainerControl,
         **kwargs: Any,
@@ -207,7 +213,7 @@ class TrainSession:
 
         with contextlib.ExitStack() as stack:
             if not self._has_stepped and self.snapshot.has_effects_of(event):
-                stack.enter_context(self.snapshot.held_still(event))
+                stack.enter_context(self.snapshot.undoing_changes(event))
                 if event == "on_epoch_begin":
                     # So that callbacks work out what they did the first time.
                     epoch, steps = divmod(state.global_step, self._batches.steps_in_epoch)
@@ -232,12 +238,12 @@ class TrainSession:
         self._is_between_epochs = True
 
     def _skip_epoch(self, event: str, control: TrainerControl) -> None:
-        """With no step left the loop still enters an epoch, of which nobody is to hear."""
+        """Hides from callbacks the epoch that the loop enters even with no step left."""
         control.should_training_stop = True
         if event == "on_epoch_begin":
             # It would warn that the dataset has no samples.
-            logger = logging.getLogger("transformers.trainer")
-            self._muted_warnings.enter_context(patched(logger, disabled=True))
+            trainers_logger = logging.getLogger("transformers.trainer")
+            self._muted_warnings.enter_context(patched(trainers_logger, disabled=True))
         else:
             self._muted_warnings.close()
             self._is_between_epochs = True
@@ -257,25 +263,25 @@ class TrainSession:
             return []
         if self._has_stepped:
             self._batches.check_data()
-            self.snapshot.note()
+            self.snapshot.record_step()
             next(self._steps)
         self._has_stepped = True
         return self._batches.load_step()
 
     def fill_slots(self, batches: list[Any]) -> list[Any]:
         """Queues the step's batches, and returns what the loop is to see in each slot."""
-        loaded, _ = self._batches.current
+        loaded = self._batches.current
         self._slots = deque([None] * (self._batches.rounds - len(loaded)))
         self._slots.extend(
-            LoadedMicroBatch(batch, of) for batch, (_, of) in zip(batches, loaded, strict=True)
+            LoadedMicroBatch(batch, spec) for batch, (_, spec) in zip(batches, loaded, strict=True)
         )
         # The loop counts the tokens in what it sees, on all ranks at once.
         empty = _without_samples(batches[0])
         return [slot.batch if slot and not slot.spec.is_padding else empty for slot in self._slots]
 
     @property
-    def slot_counts(self) -> bool:
-        """Whether the latest slot has samples of the step: it is neither idle nor a filler."""
+    def slot_has_samples(self) -> bool:
+        """Whether the latest slot has samples of the step: it is neither idle nor padding."""
         return self._slot is not None and not self._slot.spec.is_padding
 
     @contextlib.contextmanager
@@ -297,9 +303,9 @@ class TrainSession:
             accelerator.gradient_accumulation_steps = divisor
 
     def run_slot(
-        self, model: Any, inputs: Any, training_step: Callable[[Any], torch.Tensor]
+        self, model: torch.nn.Module, inputs: Any, training_step: Callable[[Any], torch.Tensor]
     ) -> torch.Tensor:
-        """Returns the loss, weighted so that Trainer's mean over the ranks is their sum."""
+        """Runs the next slot. Its loss is scaled so that Trainer's mean over ranks is a sum."""
         ranks = self._job.world_size
         if not self._slots:
             raise refuse("a loop that does not call get_batch_samples", "Use Trainer's own loop")
@@ -308,14 +314,14 @@ class TrainSession:
                 "a model that Trainer has not wrapped in DDP, since each rank would train alone",
                 "Give Trainer the bare model",
             )
-        self._slot = slot = self._slots.popleft()
+        slot = self._slots.popleft()
+        self._slot = slot
         if slot is None:
             return torch.zeros((), device=self._trainer.args.device)
-        _, micro_batches = self._batches.current
+        micro_batches = self._batches.micro_batches_in_step
         with (
-            host_seeded(slot.spec.seed),
-            seeds.seeded(slot.spec.seed, self._job.device),
-            self._weighted_backward(is_padding=slot.spec.is_padding),
+            one_process.seeded(slot.spec.seed, self._job.device),
+            self._intercepting_backward(is_padding=slot.spec.is_padding),
             self.as_one_process(),
             patched(self._trainer, current_gradient_accumulation_steps=micro_batches),
             one_process.running_micro_batch(self._trainer),
@@ -323,7 +329,7 @@ class TrainSession:
             self._statistics.recording(len(self._changes), is_padding=slot.spec.is_padding),
             self._counters.recording() as changes,
         ):
-            # The loop has been shown no samples for a filler, so that it counts none.
+            # The loop has been shown no samples for padding, so that it counts none.
             loss = training_step(slot.batch if slot.spec.is_padding else inputs)
         if ranks > 1:
             self._changes.append(Changes() if slot.spec.is_padding else changes)
@@ -346,18 +352,19 @@ class TrainSession:
         self._counters.merge(in_order)
 
     @contextlib.contextmanager
-    def _weighted_backward(self, *, is_padding: bool) -> Iterator[None]:
+    def _intercepting_backward(self, *, is_padding: bool) -> Iterator[None]:
+        """Gives padding no gradient, and refuses a step that bypasses `accelerator.backward`."""
         accelerator = self._trainer.accelerator
         backward = accelerator.backward
         was_called = False
 
-        def weighted(loss: torch.Tensor, **kwargs: Any) -> None:
+        def backward_unless_padding(loss: torch.Tensor, **kwargs: Any) -> None:
             nonlocal was_called
             was_called = True
             with one_process.allowing_torch_collectives():
                 backward(loss * 0 if is_padding else loss, **kwargs)
 
-        with patched(accelerator, backward=weighted):
+        with patched(accelerator, backward=backward_unless_padding):
             yield
         if not was_called:
             raise refuse(
@@ -366,7 +373,7 @@ class TrainSession:
             )
 
     def log_save_evaluate(self, running_loss: torch.Tensor, proceed: Callable[[], None]) -> None:
-        """Follows each step and each epoch. The last epoch's is the last thing in the loop."""
+        """Has Trainer log, save and evaluate after a step or an epoch, and ends after the last."""
         self.snapshot.follow_loss(running_loss)
         if self._has_steps:
             proceed()
@@ -374,8 +381,9 @@ class TrainSession:
             self._finish()
 
     def check_finite(self) -> None:
-        if self._has_stepped and (loop := self._batches.loop):
-            loop.check_finite(self._trainer.state.global_step)
+        """Raises if the state holds NaN or inf."""
+        if self._has_stepped and self._batches.loop:
+            self._batches.loop.check_finite(self._trainer.state.global_step)
 
     # Ending
 
@@ -383,55 +391,51 @@ class TrainSession:
         """Ends the loop on the weights that `train` leaves, so that a restart finds those."""
         trainer = self._trainer
         state = self._trainer.state
-        if best := state.best_model_checkpoint:
-            holders = self._dirs.holders(best)
-            if trainer.args.load_best_model_at_end and not self.snapshot.last_weights.is_set_aside:
+        best = state.best_model_checkpoint
+        if best:
+            holders = self._dirs.ranks_with(best)
+            if trainer.args.load_best_model_at_end and not self.snapshot.last_weights.is_taken:
                 self._load_best(best, holders)
-        if self._has_stepped and (loop := self._batches.loop):
-            self.snapshot.note(is_epoch_over=self._is_epoch_complete)
+        loop = self._batches.loop
+        if self._has_stepped and loop:
+            self.snapshot.record_step(is_epoch_over=self._is_epoch_complete)
             if state.global_step < state.max_steps:
                 # Any other callback may be stopping for now, as at a time limit.
-                loop.stop(any(map(_has_run_out_of_patience, trainer.callback_handler.callbacks)))
+                is_final = any(map(_has_run_out_of_patience, trainer.callback_handler.callbacks))
+                logger.debug("a callback stops at step %d, final: %s", state.global_step, is_final)
+                loop.stop(is_final)
             next(self._steps, None)
         self._steps.close()
         if best and self._job.rank not in holders:
             state.best_model_checkpoint = None
 
     def _load_best(self, best: str, holders: list[int]) -> None:
-        """With no shared disk it is on the node that was rank 0 at the time, if that is left."""
+        """Loads the best weights. With no shared disk, a rank that has them sends them."""
         trainer = self._trainer
         job = self._job
         if not holders:
-            say(
-                job,
-                f"no node has {best} any more, so the model stays as it was after the last step",
-            )
+            text = f"no node has {best} any more, so the model stays as it was after the last step"
+            if job.rank == 0:
+                print(f"[elastic] {text}", file=sys.stderr)
             return
         if self._has_stepped:
-            self.snapshot.last_weights.set_aside()
+            self.snapshot.last_weights.take()
         if len(holders) == job.world_size:
             _compat.load_best_model(trainer)
             return
         if job.rank == holders[0]:
             _compat.load_best_model(trainer)
-        self._dirs.share_weights(trainer.model, holders[0])
+        for tensor in trainer.model.state_dict().values():
+            if isinstance(tensor, torch.Tensor):
+                dist.broadcast(tensor, holders[0])
 
 
-def _has_run_out_of_patience(callback: Any) -> bool:
+def _has_run_out_of_patience(callback: object) -> bool:
     if not isinstance(callback, EarlyStoppingCallback):
         return False
     return bool(callback.early_stopping_patience_counter >= callback.early_stopping_patience)
 
 
-def has_ddp(model: torch.nn.Module) -> bool:
-    return any(isinstance(module, DistributedDataParallel) for module in model.modules())
-
-
-def say(job: Job, text: str) -> None:
-    if job.rank == 0:
-        print(f"[elastic] {text}", file=sys.stderr)
-
-
-def _without_samples(batch: Any) -> dict[str, torch.Tensor]:
+def _without_samples(batch: object) -> dict[str, torch.Tensor]:
     fields = batch.items() if isinstance(batch, Mapping) else ()
     return {name: value[:0] for name, value in fields if torch.is_tensor(value) and value.ndim}

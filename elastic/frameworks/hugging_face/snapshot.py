@@ -1,4 +1,4 @@
-"""What a `Trainer` has that must outlive its process, as a state for `job.steps`."""
+"""Holds what a `Trainer` has that must outlive its process, as a state for `job.steps`."""
 
 import contextlib
 import copy
@@ -13,12 +13,13 @@ from accelerate.optimizer import AcceleratedOptimizer
 from transformers.trainer_callback import ExportableState
 
 from elastic.frameworks.hugging_face import _compat
-from elastic.frameworks.hugging_face.attributes import KeptAttributes, named_callbacks
+from elastic.frameworks.hugging_face.attributes import SavedAttributes, named_callbacks
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.hugging_face.peft_configs import as_json
+from elastic.frameworks.hugging_face.thawed import from_rank_0
 from elastic.runtime.job import Job
 
-_OF_STATE = (
+_STATE_FIELDS = (
     *("epoch", "num_input_tokens_seen", "total_flos"),
     *("best_metric", "best_global_step", "best_model_checkpoint"),
 )
@@ -26,6 +27,7 @@ _FINAL_RATES = ("train_samples_per_second", "train_steps_per_second")
 
 
 def state_of(trainer: Any, snapshot: "TrainerSnapshot") -> dict[str, Any]:
+    """Returns the state that `job.steps` is to save and restore."""
     # The one inside Accelerate's, so that it is stored by the names of its parameters.
     optimizer = trainer.optimizer
     while isinstance(optimizer, AcceleratedOptimizer):
@@ -41,21 +43,23 @@ def state_of(trainer: Any, snapshot: "TrainerSnapshot") -> dict[str, Any]:
     return state
 
 
-class LastWeights:
-    """The last step's, once the model has its best ones. A longer run goes on from these."""
+class WeightsCopy:
+    """A copy on the CPU of the model's trainable weights and buffers."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
         self.tensors: dict[str, torch.Tensor] = {}
 
     @property
-    def is_set_aside(self) -> bool:
+    def is_taken(self) -> bool:
         return bool(self.tensors)
 
-    def set_aside(self) -> None:
+    def take(self) -> None:
+        """Copies them from the model."""
         self.tensors = {name: live.to("cpu", copy=True) for name, live in self._live().items()}
 
-    def put_back(self) -> None:
+    def restore(self) -> None:
+        """Copies them back into the model, and drops them."""
         for name, live in self._live().items():
             if name in self.tensors:
                 live.copy_(self.tensors[name])
@@ -78,10 +82,11 @@ class TrainerSnapshot:
     def __init__(self, trainer: Any, job: Job) -> None:
         self._trainer = trainer
         self._job = job
-        self._noted: dict[str, Any] = {"global_step": 0, "progress": "", "log_history": ""}
-        self._entries = 0
-        self._attributes = KeptAttributes(trainer, job.rank)
-        self.last_weights = LastWeights(trainer.model)
+        self._recorded: dict[str, Any] = {"global_step": 0, "progress": "", "log_history": ""}
+        self._recorded_entries = 0
+        self._attributes = SavedAttributes(trainer, job.rank)
+        # Taken when the model gets its best weights. A longer run goes on from these.
+        self.last_weights = WeightsCopy(trainer.model)
         self.was_restored = False
         # Whether the restored training had ended with an epoch, so that the next is yet to begin.
         self._was_epoch_over = False
@@ -94,8 +99,8 @@ class TrainerSnapshot:
         self._running_loss: torch.Tensor | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        state = self._noted | self._attributes.state_dict()
-        if self.last_weights.is_set_aside:
+        state = self._recorded | self._attributes.state_dict()
+        if self.last_weights.is_taken:
             state["last_weights"] = dict(self.last_weights.tensors)
         return state
 
@@ -116,17 +121,17 @@ class TrainerSnapshot:
         self._attributes.load_state_dict(saved)
         self.last_weights.tensors = saved.get("last_weights", {})
         # A finished loop's state may be kept again with no step in between.
-        self._noted = {key: saved[key] for key in self._noted}
+        self._recorded = {key: saved[key] for key in self._recorded}
         self.was_restored = True
 
     def has_effects_of(self, event: str) -> bool:
-        """Whether the restored state has been through that event, which precedes the first step."""
+        """Returns whether the restored state has already been through that opening event."""
         if event == "on_epoch_begin":
             return self.was_restored and not self._was_epoch_over
         return self.was_restored and event == "on_train_begin"
 
     @contextlib.contextmanager
-    def held_still(self, event: str) -> Iterator[None]:
+    def undoing_changes(self, event: str) -> Iterator[None]:
         """Undoes what callbacks do to the model, optimizer and scheduler in a repeated event."""
         trainer = self._trainer
         handlers = (getattr(callback, event) for callback in trainer.callback_handler.callbacks)
@@ -134,35 +139,36 @@ class TrainerSnapshot:
         if all(module.startswith("transformers.") for module in modules):
             yield
             return
-        weights = LastWeights(trainer.model)
-        weights.set_aside()
-        trains = {parameter: parameter.requires_grad for parameter in trainer.model.parameters()}
+        weights = WeightsCopy(trainer.model)
+        weights.take()
+        trainable = {parameter: parameter.requires_grad for parameter in trainer.model.parameters()}
         settings = [dict(group) for group in trainer.optimizer.param_groups]
         schedule = copy.deepcopy(trainer.lr_scheduler.state_dict())
         with patched(trainer.optimizer, add_param_group=lambda _: None):
             yield
-        for parameter, requires_grad in trains.items():
+        for parameter, requires_grad in trainable.items():
             parameter.requires_grad_(requires_grad)
-        weights.put_back()
+        weights.restore()
         trainer.lr_scheduler.load_state_dict(schedule)
         for group, own in zip(trainer.optimizer.param_groups, settings, strict=False):
             group.update(own)
 
     def restore_attributes(self) -> None:
-        """Waits for the first step, since the callbacks' earlier events may reset their counts."""
-        self._attributes.begin()
+        """Restores them. Call it at the first step: earlier events may reset callbacks' counts."""
+        self._attributes.restore()
 
     def start_clock(self) -> None:
+        """Starts to count this process's training time."""
         self._began = time.monotonic()
 
     def follow_loss(self, running_loss: torch.Tensor) -> None:
-        """Takes Trainer's sum before each chance to log, and adds what a restart had cut off."""
+        """Takes Trainer's sum before each chance to log, and adds what a restart had lost."""
         running_loss += self._earlier_loss
         self._earlier_loss = 0.0
         self._running_loss = running_loss
 
     def correct_speeds(self, logs: dict[str, float], start_time: float | None) -> None:
-        """Trainer's rates would be of the whole job's work in this process's time."""
+        """Corrects Trainer's rates, which divide the whole job's work by this process's time."""
         args = self._trainer.args
         state = self._trainer.state
         if start_time is not None and args.include_num_input_tokens_seen != "no":
@@ -177,45 +183,56 @@ class TrainerSnapshot:
             for name in logs.keys() & _FINAL_RATES:
                 logs[name] = round(logs[name] * own_seconds / seconds, 3)
 
-    def note(self, *, is_epoch_over: bool = False) -> None:
-        """After each step, on every rank."""
+    def record_step(self, *, is_epoch_over: bool = False) -> None:
+        """Brings the state up to date after a step. Call it on every rank."""
         trainer = self._trainer
         state = self._trainer.state
+        loss = self._sum_over_ranks()
+        callbacks = self._stateful_callbacks().items()
+        progress = {
+            "state": {name: getattr(state, name) for name in _STATE_FIELDS},
+            "sums": _compat.loss_counters(trainer),
+            "loss": loss,
+            "is_epoch_over": is_epoch_over,
+            "seconds": self._earlier_seconds + time.monotonic() - self._began,
+            "callbacks": {
+                name: callback.state().get("attributes", {}) for name, callback in callbacks
+            },
+        }
+        edits = self._attributes.find_edits()
+        # Times differ between ranks, and a checkpoint refuses values that do.
+        is_whole, lines = self._new_log_lines(state.log_history)
+        own_record = (as_json(progress), is_whole, lines, edits)
+        text, is_whole, lines, edits = from_rank_0(self._job, own_record)
+        self._attributes.apply_edits(edits)
+        history = lines if is_whole else self._recorded["log_history"] + lines
+        self._recorded = {
+            "global_step": state.global_step,
+            "progress": text,
+            "log_history": history,
+        }
+
+    def _sum_over_ranks(self) -> float:
+        """Adds up the loss and the operations since the last log, and returns the mean loss."""
+        trainer = self._trainer
         assert self._running_loss is not None
         # Trainer adds these up only when it logs, by when a rank may be gone.
         own = [self._running_loss.item(), trainer.current_flos]
         sums = torch.tensor(own, dtype=torch.float64)
         if self._job.world_size > 1:
-            dist.all_reduce(sums := sums.to(trainer.args.device))
+            sums = sums.to(trainer.args.device)
+            dist.all_reduce(sums)
         loss, flos = sums.tolist()
         loss /= self._job.world_size
         self._running_loss.fill_(loss)
-        state.total_flos = state.total_flos + flos
+        trainer.state.total_flos += flos
         trainer.current_flos = 0
+        return float(loss)
 
-        callbacks = self._stateful_callbacks().items()
-        progress = {
-            "state": {name: getattr(state, name) for name in _OF_STATE},
-            "sums": _compat.loss_counters(trainer),
-            "loss": loss,
-            "is_epoch_over": is_epoch_over,
-            "seconds": self._earlier_seconds + time.monotonic() - self._began,
-            "callbacks": {name: it.state().get("attributes", {}) for name, it in callbacks},
-        }
-        edits = self._attributes.find_edits()
-        # Times differ between ranks, and a checkpoint refuses values that do.
-        shared = [(as_json(progress), *self._news(state.log_history), edits)]
-        if self._job.world_size > 1:
-            dist.broadcast_object_list(shared, 0)
-        text, is_whole, lines, edits = shared[0]
-        self._attributes.take_edits(edits)
-        history = lines if is_whole else self._noted["log_history"] + lines
-        self._noted = {"global_step": state.global_step, "progress": text, "log_history": history}
-
-    def _news(self, history: list[dict[str, Any]]) -> tuple[bool, str]:
-        """Whether they are the whole log, and the lines that are not yet noted."""
-        first = self._entries if self._entries <= len(history) else 0
-        self._entries = len(history)
+    def _new_log_lines(self, history: list[dict[str, Any]]) -> tuple[bool, str]:
+        """Returns whether they are the whole log, and the lines that are not yet recorded."""
+        first = self._recorded_entries if self._recorded_entries <= len(history) else 0
+        self._recorded_entries = len(history)
         return first == 0, "".join(f"{as_json(entry)}\n" for entry in history[first:])
 
     def _stateful_callbacks(self) -> dict[str, Any]:

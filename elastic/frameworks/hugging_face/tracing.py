@@ -1,4 +1,4 @@
-"""Recording how a micro-batch works out new values from the trainer's attributes.
+"""Traces how a micro-batch computes new values from the trainer's attributes.
 
 A rank starts a micro-batch without the results of the other ranks' earlier ones. So the numbers and
 small tensors that it reads are traced, and `0.9 * self.mean + 0.1 * loss` leaves a formula, which
@@ -18,6 +18,9 @@ import torch
 
 # An attribute's name, and the keys that lead from it to a value.
 Path = tuple[Hashable, ...]
+
+# Starts a path that leads to one of the script's variables, and not to an attribute.
+VARIABLES = "<variables>"
 
 # What is larger is taken for data or a cache, which stays each rank's own.
 _MAX_ELEMENTS = 1 << 16
@@ -46,6 +49,8 @@ class Start:
 
 @dataclass(frozen=True, eq=False)
 class Operation:
+    """One call in a formula."""
+
     # A key of `_NAMESPACES` and a name in it, since not every function can be pickled.
     namespace: str
     name: str
@@ -59,6 +64,7 @@ class Operation:
         return is_method or self.name == "__setitem__" or self.name.startswith("__i")
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Returns its result for these arguments. One that works in place gets a copy."""
         function = getattr(_NAMESPACES[self.namespace], self.name)
         if not self.is_in_place:
             return function(*args, **kwargs)
@@ -111,15 +117,18 @@ class Tape:
                 return leaf.formula
             return copy_of(untraced(leaf))
 
-        return mapped(value, use_leaf)
+        return map_leaves(value, use_leaf)
 
-    def read(self, value: Any) -> None:
+    def read(self, value: object) -> None:
+        """Records that the traced parts of the value were used outside any formula."""
         self._read += [self.use(leaf) for leaf in leaves_of(value) if isinstance(leaf, Traced)]
 
     def expect_use(self, formula: Formula) -> None:
+        """Counts the formula as read, unless something uses it before `close`."""
         self._unused.add(formula)
 
     def result_of(self, value: Any, formula: Formula) -> Any:
+        """Traces a value that has just been computed by that formula."""
         self.expect_use(formula)
         return self.trace(value, formula)
 
@@ -132,12 +141,16 @@ class Tape:
 
 
 class Traced:
+    """Marks a number or a tensor that stands in for `plain`, and records its uses on `tape`."""
+
     plain: Any
     formula: Formula
     tape: Tape
 
 
 class _TracedTensor(torch.Tensor, Traced):
+    """A tensor that sends each torch function through `_call_torch`."""
+
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -149,6 +162,7 @@ class _TracedTensor(torch.Tensor, Traced):
 
 
 def _call_torch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls a torch function on traced values, and records a formula or else a read."""
     name = getattr(function, "__name__", "")
     if name in _TENSOR_METADATA:
         result = function(*untraced(args), **untraced(kwargs))
@@ -170,10 +184,8 @@ def _calculate(namespace: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
     plain_args = untraced(args)
     plain_kwargs = untraced(kwargs)
     tape = _open_tape_of((args, kwargs))
-    if tape is None:
-        return function(*plain_args, **plain_kwargs)
-    if not all(map(_is_operand, leaves_of((plain_args, plain_kwargs)))):
-        tape.read((args, kwargs))
+    if tape is None or not all(map(_is_operand, leaves_of((plain_args, plain_kwargs)))):
+        _read((args, kwargs))
         return function(*plain_args, **plain_kwargs)
     operation = Operation(namespace, name, tape.use(args), tape.use(kwargs))
     result = function(*plain_args, **plain_kwargs)
@@ -192,18 +204,21 @@ def _is_operand(value: object) -> bool:
     return is_plain(value) or isinstance(value, torch.dtype)
 
 
-def _read(value: Any) -> None:
-    if tape := _open_tape_of(value):
+def _read(value: object) -> None:
+    tape = _open_tape_of(value)
+    if tape:
         tape.read(value)
 
 
-def _open_tape_of(value: Any) -> Tape | None:
+def _open_tape_of(value: object) -> Tape | None:
     tapes = (leaf.tape for leaf in leaves_of(value) if isinstance(leaf, Traced))
     return next((tape for tape in tapes if tape.is_open), None)
 
 
 @functools.cache
 def _traced_type(kind: type) -> type:
+    """Returns a subclass of a number's type whose operators record formulas and reads."""
+
     def calculating(name: str) -> Callable[..., Any]:
         return lambda *operands: _calculate("operator", name, *operands)
 
@@ -251,21 +266,21 @@ def evaluate(value: Any, start_of: Callable[[Path], Any], convert: Callable[[Any
     def evaluate_formula(formula: Formula) -> Any:
         if isinstance(formula, Start):
             return copy_of(start_of(formula.path))
-        return formula.call(*mapped((formula.args, formula.kwargs), evaluate_leaf))
+        return formula.call(*map_leaves((formula.args, formula.kwargs), evaluate_leaf))
 
     def evaluate_leaf(leaf: Any) -> Any:
         return evaluate_formula(leaf) if isinstance(leaf, Formula) else convert(leaf)
 
-    return mapped(value, evaluate_leaf)
+    return map_leaves(value, evaluate_leaf)
 
 
 def is_fetch(formula: Formula) -> bool:
-    """Whether it is an attribute's value as it was read, with nothing done to it since."""
+    """Returns whether it is an attribute's value as it was read, with nothing done since."""
     return isinstance(formula, Operation) and formula.name == "pos"
 
 
-def is_sum(value: Any, path: Path) -> bool:
-    """Whether it is that attribute plus a term that does not depend on it."""
+def is_sum(value: object, path: Path) -> bool:
+    """Returns whether it is that attribute plus a term that does not depend on it."""
     if not isinstance(value, Operation):
         return isinstance(value, Start)
     dependent = [term for term in value.args if path in paths_in(term)]
@@ -273,7 +288,7 @@ def is_sum(value: Any, path: Path) -> bool:
     return is_addition and len(dependent) == 1 and is_sum(dependent[0], path)
 
 
-def paths_in(value: Any) -> set[Path]:
+def paths_in(value: object) -> set[Path]:
     """Returns the attributes on which the value's formulas depend."""
     paths = set()
     visited = set()
@@ -289,15 +304,17 @@ def paths_in(value: Any) -> set[Path]:
 
 
 def untraced(value: Any) -> Any:
-    return mapped(value, lambda leaf: leaf.plain if isinstance(leaf, Traced) else leaf)
+    """Returns the value with a plain one in place of each traced part."""
+    return map_leaves(value, lambda leaf: leaf.plain if isinstance(leaf, Traced) else leaf)
 
 
 def is_number(value: object) -> bool:
+    """Returns whether it is a number of Python's or NumPy's, and no flag."""
     return isinstance(value, int | float | np.number) and not isinstance(value, bool)
 
 
 def is_array(value: object) -> bool:
-    """Whether it is a small tensor or array, and needs no gradient."""
+    """Returns whether it is a small tensor or array, and needs no gradient."""
     if isinstance(value, _TracedTensor):
         return is_array(value.plain)
     if type(value) is torch.Tensor:
@@ -307,7 +324,7 @@ def is_array(value: object) -> bool:
 
 
 def is_plain(value: object) -> bool:
-    """Whether it holds only numbers, text and small arrays."""
+    """Returns whether it holds only numbers, text and small arrays."""
     return all(
         isinstance(leaf, int | float | str | np.generic | None) or is_array(leaf)
         for leaf in leaves_of(value)
@@ -321,18 +338,19 @@ def copy_of(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
-def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
     """Returns the lists, tuples and dicts with `function` applied to their leaves."""
     if type(value) in (list, tuple):
-        return type(value)(mapped(item, function) for item in value)
+        return type(value)(map_leaves(item, function) for item in value)
     if isinstance(value, slice):
-        return slice(*mapped((value.start, value.stop, value.step), function))
+        return slice(*map_leaves((value.start, value.stop, value.step), function))
     if isinstance(value, dict):
-        return {key: mapped(item, function) for key, item in value.items()}
+        return {key: map_leaves(item, function) for key, item in value.items()}
     return function(value)
 
 
-def leaves_of(value: Any) -> list[Any]:
+def leaves_of(value: object) -> list[Any]:
+    """Returns what is inside the lists, tuples and dicts."""
     leaves: list[Any] = []
-    mapped(value, leaves.append)
+    map_leaves(value, leaves.append)
     return leaves

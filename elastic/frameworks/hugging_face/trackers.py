@@ -1,4 +1,4 @@
-"""One run in each tracker of `report_to` for a training, however often its processes restart.
+"""Gives a training one run in each tracker of `report_to`, however often its processes restart.
 
 Each tracker is reached through the arguments and variables that it documents, and is left alone if
 the script has chosen its run.
@@ -14,7 +14,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from transformers import TrainerControl, TrainerState
+from transformers import TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_callback import CallbackHandler
 
 from elastic.frameworks.hugging_face.patching import patched, patched_class
 from elastic.runtime.job import Job
@@ -29,7 +30,7 @@ _DATED_FOLDER = re.compile(r"runs[/\\]\w+\d\d_\d\d-\d\d-\d\d_[^/\\]*$")
 class TrackerRuns:
     """Stands in for a trainer's `CallbackHandler.call_event`, on rank 0."""
 
-    def __init__(self, handler: Any, job: Job) -> None:
+    def __init__(self, handler: CallbackHandler, job: Job) -> None:
         self._handler = handler
         self._call_event: Callable[..., TrainerControl] = handler.call_event
         self._job = job
@@ -42,7 +43,12 @@ class TrackerRuns:
         self._is_mlflow_run_chosen = "MLFLOW_RUN_ID" in os.environ
 
     def __call__(
-        self, event: str, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self,
+        event: str,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **kwargs: TrainingArguments,
     ) -> TrainerControl:
         if event == "on_train_begin":
             # Each train() counts its steps from 0, so it has a run of its own.
@@ -52,19 +58,7 @@ class TrackerRuns:
             self._is_training = True
         with contextlib.ExitStack() as stack:
             if event in ("on_train_begin", "on_log"):
-                if callback := self._find("TensorBoardCallback"):
-                    self._open_tensorboard(callback, args, state, is_start=event != "on_log")
-                if self._find("WandbCallback"):
-                    stack.enter_context(self._naming_wandb_run())
-                if self._find("MLflowCallback"):
-                    stack.enter_context(self._opening_mlflow_run(args))
-                if self._find("ClearMLCallback"):
-                    stack.enter_context(self._continuing_clearml_task())
-                if self._find("TrackioCallback"):
-                    stack.enter_context(patched(args, run_name=args.run_name or self._run_name()))
-                for name, value in self._variables_to_resume(state).items():
-                    if name not in os.environ:
-                        stack.enter_context(_setting_variable(name, value))
+                self._choose_runs(stack, args, state, is_start=event == "on_train_begin")
             control = self._call_event(event, args, state, control, **kwargs)
         if event == "on_train_end":
             self._is_training = False
@@ -73,8 +67,32 @@ class TrackerRuns:
             importlib.import_module("mlflow").end_run()
         return control
 
+    def _choose_runs(
+        self,
+        stack: contextlib.ExitStack,
+        args: TrainingArguments,
+        state: TrainerState,
+        *,
+        is_start: bool,
+    ) -> None:
+        """Steers each tracker to our run, until the stack closes."""
+        tensorboard = self._find("TensorBoardCallback")
+        if tensorboard:
+            self._open_tensorboard(tensorboard, args, state, is_start=is_start)
+        if self._find("WandbCallback"):
+            stack.enter_context(self._naming_wandb_run())
+        if self._find("MLflowCallback"):
+            stack.enter_context(self._opening_mlflow_run(args))
+        if self._find("ClearMLCallback"):
+            stack.enter_context(self._continuing_clearml_task())
+        if self._find("TrackioCallback"):
+            stack.enter_context(patched(args, run_name=args.run_name or self._run_name()))
+        for name, value in self._variables_to_resume(state).items():
+            if name not in os.environ:
+                stack.enter_context(_setting_variable(name, value))
+
     def _find(self, name: str) -> Any:
-        """By its class's name, since importing transformers' integrations can be slow."""
+        """Returns the callback by its class's name. Importing the integrations can be slow."""
         for callback in self._handler.callbacks:
             if any(kind.__name__ == name for kind in type(callback).__mro__):
                 return callback
@@ -88,20 +106,21 @@ class TrackerRuns:
         return self._name
 
     def _variables_to_resume(self, state: TrainerState) -> dict[str, str]:
+        """Returns the environment for the trackers that take their run from there."""
         variables = {}
         # Older releases of SwanLab resume only online, and take no other form of id.
         is_online = os.environ.get("SWANLAB_MODE", "cloud") in ("cloud", "online")
         may_resume = is_online and os.environ.get("SWANLAB_RESUME") != "never"
         if self._find("SwanLabCallback") and may_resume:
-            variables["SWANLAB_RUN_ID"] = self._hashed_name(21)
+            variables["SWANLAB_RUN_ID"] = self._hashed_name(length=21)
             variables["SWANLAB_RESUME"] = "allow"
         if self._find("CometCallback"):
             is_new = "create" in (os.environ.get("COMET_MODE"), os.environ.get("COMET_START_MODE"))
             # Another key would end the experiment that is running.
             if not is_new and importlib.import_module("comet_ml").get_running_experiment() is None:
-                variables["COMET_EXPERIMENT_KEY"] = self._hashed_name(32)
+                variables["COMET_EXPERIMENT_KEY"] = self._hashed_name(length=32)
         if self._find("NeptuneCallback"):
-            variables["NEPTUNE_CUSTOM_RUN_ID"] = self._hashed_name(32)
+            variables["NEPTUNE_CUSTOM_RUN_ID"] = self._hashed_name(length=32)
         # It has one folder, which it empties unless it resumes.
         if self._find("DVCLiveCallback") and (state.global_step > 0 or self._job.generation > 1):
             variables["DVCLIVE_RESUME"] = "true"
@@ -111,8 +130,9 @@ class TrackerRuns:
         return hashlib.sha256(self._run_name().encode()).hexdigest()[:length]
 
     def _open_tensorboard(
-        self, callback: Any, args: Any, state: TrainerState, *, is_start: bool
+        self, callback: Any, args: TrainingArguments, state: TrainerState, *, is_start: bool
     ) -> None:
+        """Gives the callback a writer in the run's folder, unless it has one."""
         if is_start and self._writer is not None and callback.tb_writer is self._writer:
             # An evaluation has opened it, before the step was known.
             callback.tb_writer.close()
@@ -130,7 +150,7 @@ class TrackerRuns:
         )
 
     def _naming_wandb_run(self) -> contextlib.AbstractContextManager[None]:
-        """By arguments, since W&B reads its variables only until the script has logged in."""
+        """Names it by arguments: W&B reads its variables only until the script has logged in."""
         wandb = importlib.import_module("wandb")
         if wandb.run is not None or os.environ.keys() & {"WANDB_RESUME_FROM", "WANDB_FORK_FROM"}:
             return contextlib.nullcontext()
@@ -159,14 +179,15 @@ class TrackerRuns:
         return patched_class(task_type, init=init_or_continue)
 
     @contextlib.contextmanager
-    def _opening_mlflow_run(self, args: Any) -> Iterator[None]:
-        """MLflow makes up a run's id itself, so ours is a tag."""
+    def _opening_mlflow_run(self, args: TrainingArguments) -> Iterator[None]:
+        """Starts or continues the run with our tag. MLflow makes up a run's id itself."""
         mlflow = importlib.import_module("mlflow")
         is_chosen = self._is_mlflow_run_chosen or "MLFLOW_RUN_ID" in os.environ
         if is_chosen or "MLFLOW_NESTED_RUN" in os.environ or mlflow.active_run():
             yield
             return
-        if experiment := os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+        experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        if experiment:
             mlflow.set_experiment(experiment)
         name = self._run_name()
         found = mlflow.search_runs(

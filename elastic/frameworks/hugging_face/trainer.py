@@ -1,4 +1,4 @@
-"""What `elastic.attach` mixes into a `Trainer`, whose own loop goes on doing the training.
+"""Mixes our methods into a `Trainer`, whose own loop goes on doing the training.
 
 These are the methods that the loop calls on every release. `TrainSession` says how they steer it.
 """
@@ -20,17 +20,19 @@ from elastic.frameworks.hugging_face.batches import ElasticBatches, LoaderView
 from elastic.frameworks.hugging_face.checkpoint_dirs import STATE_FILE, TrainerCheckpointDirs
 from elastic.frameworks.hugging_face.counters import Counters
 from elastic.frameworks.hugging_face.evaluation import (
-    OwnLoops,
+    CustomEvaluation,
     SharedEvaluation,
     remember_whole_loaders,
 )
 from elastic.frameworks.hugging_face.patching import patched
-from elastic.frameworks.hugging_face.session import TrainSession, has_ddp
+from elastic.frameworks.hugging_face.session import TrainSession
+from elastic.frameworks.hugging_face.thawed import has_ddp
 from elastic.frameworks.hugging_face.trackers import TrackerRuns
 from elastic.runtime.job import Job, init
 
 
 def mix_into(trainer: Any, global_batch: int | None) -> None:
+    """Checks the trainer, joins the job, and changes the trainer's class in place."""
     if isinstance(trainer, ElasticTrainerMixin):
         raise TrainingError("this Trainer is attached already. Call elastic.attach once.")
     validation.check_class(type(trainer))
@@ -43,7 +45,7 @@ def mix_into(trainer: Any, global_batch: int | None) -> None:
     trainer._elastic_global_batch = global_batch
     trainer._elastic_counters = Counters(trainer, job.world_size)
     trainer._elastic_log_context = contextlib.ExitStack()
-    trainer._elastic_own_loops = OwnLoops(trainer, job)
+    trainer._elastic_custom_evaluation = CustomEvaluation(trainer, job)
     remember_whole_loaders(trainer.accelerator)
     if job.rank == 0:
         trainer.callback_handler.call_event = TrackerRuns(trainer.callback_handler, job)
@@ -51,21 +53,23 @@ def mix_into(trainer: Any, global_batch: int | None) -> None:
 
 @functools.cache
 def _subclass(kind: type) -> type:
-    """Our methods come before the script's own, and `_InnermostMethods` just before Trainer's."""
+    """Puts our mixin before the script's class, and `_InnermostMethods` just before Trainer."""
     inner = (_InnermostMethods,) if kind is Trainer else (kind, _InnermostMethods)
     return type(kind.__name__, (ElasticTrainerMixin, *inner), {"__module__": kind.__module__})
 
 
 class _InnermostMethods(Trainer):
+    """What runs after a subclass's overrides, when they call `super()`."""
+
     _elastic_job: Job
     _elastic_counters: Counters
     _elastic_log_context: contextlib.ExitStack
     _elastic_session: TrainSession | None
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """A subclass's `train` may have chosen another checkpoint, or be running the loop again."""
-        if session := self._elastic_session:
-            resume_from_checkpoint = session.start_loop(resume_from_checkpoint)
+        """Starts the loop. A subclass may have chosen another checkpoint, or be looping again."""
+        if self._elastic_session:
+            resume_from_checkpoint = self._elastic_session.start_loop(resume_from_checkpoint)
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def evaluation_loop(
@@ -95,17 +99,19 @@ class _InnermostMethods(Trainer):
             )
 
     def log(self, *args: Any, **kwargs: Any) -> None:
-        """Callbacks see the job as it is."""
+        """Stops showing one process, so that callbacks see the job as it is."""
         self._elastic_log_context.close()
         super().log(*args, **kwargs)
 
 
 class ElasticTrainerMixin(_compat.PrivateHooks):
+    """What runs before a subclass's overrides. Its names must not clash with the script's."""
+
     _elastic_job: Job
     _elastic_global_batch: int
     _elastic_counters: Counters
     _elastic_log_context: contextlib.ExitStack
-    _elastic_own_loops: OwnLoops
+    _elastic_custom_evaluation: CustomEvaluation
     # While `train` runs. Outside it, the loop's methods are Trainer's own.
     _elastic_session: TrainSession | None = None
 
@@ -114,6 +120,7 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
     def train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
+        """Runs Trainer's loop under a `TrainSession`."""
         if trial is not None:
             raise validation.refuse("hyperparameter_search", "Run each trial as a job of its own")
         validation.check_settings(self)
@@ -122,6 +129,7 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
             return super().train(session.checkpoint, None, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
+        """Gives the loop a loader with the job's length, and any later caller Trainer's own."""
         if not self._elastic_session or self._elastic_session.is_planned:
             return super().get_train_dataloader()
         accumulation = self._elastic_global_batch // self.args.train_batch_size
@@ -131,7 +139,12 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
             patched(self.accelerator, prepare=lambda loader: loader),
         ):
             whole = super().get_train_dataloader()
-        batches = ElasticBatches(self._elastic_job.mesh, self, whole, self._elastic_global_batch)
+        batches = ElasticBatches(
+            self._elastic_job.mesh,
+            trainer=self,
+            loader=whole,
+            global_batch=self._elastic_global_batch,
+        )
         self.args.gradient_accumulation_steps = batches.rounds
         return LoaderView(super().get_train_dataloader(), batches)
 
@@ -139,16 +152,17 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
         return self._elastic_global_batch
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any) -> Any:
-        """The last hook before Trainer wraps the model and loads its own checkpoint."""
+        """Plans the epochs, just before Trainer wraps the model and loads its own checkpoint."""
         values = super().set_initial_training_values(args, dataloader, *more)
-        if not (session := self._elastic_session):
+        session = self._elastic_session
+        if not session:
             return values
         self._elastic_undo_evaluation()
         epochs, *rest = values
         return session.plan(dataloader.elastic_batches, epochs), *rest
 
     def _elastic_undo_evaluation(self: Any) -> None:
-        """Accelerate gives no DDP to a model that has been evaluated, so each rank trains alone."""
+        """Unprepares an evaluated model, which Accelerate would not wrap in DDP."""
         if _compat.is_prepared(self.model) and not has_ddp(self.model_wrapped):
             self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
             _compat.mark_unprepared(self.model)
@@ -159,12 +173,15 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Any]:
-        if not (session := self._elastic_session):
+        """Returns the job's next step, and the number of items in its global batch."""
+        session = self._elastic_session
+        if not session:
             return super().get_batch_samples(epoch_iterator, num_batches, device)  # type: ignore[no-any-return]
-        if not (loaded := session.next_step()):
+        loaded = session.next_step()
+        if not loaded:
             return [], None
-        real = [batch for batch, of in loaded if not of.is_padding]
-        # A rank with only fillers must still learn whether there is something to count.
+        real = [batch for batch, spec in loaded if not spec.is_padding]
+        # A rank with only padding must still learn whether there is something to count.
         counted = real or [loaded[0].batch]
         with session.as_one_process():
             batches, items = super().get_batch_samples(iter(counted), len(counted), device)
@@ -173,35 +190,42 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
                 "a get_batch_samples that adds or drops batches", "Do that in the dataset"
             )
         if items is not None and self._elastic_job.world_size > 1:
-            items = torch.as_tensor(items, device=device) * bool(real)
+            # A copy, since the sum is made in place.
+            items = torch.as_tensor(items, device=device).clone()
+            if not real:
+                items.zero_()
             dist.all_reduce(items)
-        return session.fill_slots(
-            [*batches, *(batch for batch, _ in loaded[len(counted) :])]
-        ), items
+        padding = [batch for batch, _ in loaded[len(counted) :]]
+        return session.fill_slots([*batches, *padding]), items
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        """The loss is what one process would have, so any `compute_loss` works on any size."""
+        """Runs a micro-batch as one process would, so any `compute_loss` works on any size."""
         step = super().training_step
-        if not (session := self._elastic_session):
+        session = self._elastic_session
+        if not session:
             return step(model, inputs, num_items_in_batch)
         return session.run_slot(model, inputs, lambda batch: step(model, batch, num_items_in_batch))
 
     def floating_point_ops(self, inputs: Any) -> Any:
+        """Counts none for padding or an idle slot."""
         session = self._elastic_session
-        return 0 if session and not session.slot_counts else super().floating_point_ops(inputs)
+        return 0 if session and not session.slot_has_samples else super().floating_point_ops(inputs)
 
     def _elastic_log_save_evaluate(self, loss: torch.Tensor, proceed: Callable[[], None]) -> None:
-        if session := self._elastic_session:
-            session.log_save_evaluate(loss, proceed)
+        if self._elastic_session:
+            self._elastic_session.log_save_evaluate(loss, proceed)
         else:
             proceed()
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """Logs with the whole job's speeds, and with no gathering of what is merged already."""
         session = self._elastic_session
         if session and session.snapshot.was_restored:
             # Given it, Trainer would work the speeds out again.
-            start_time = args[0] if args else kwargs.pop("start_time", None)
-            args = (None, *args[1:]) if args else ()
+            start_time = kwargs.pop("start_time", None)
+            if args:
+                start_time = args[0]
+                args = (None, *args[1:])
             session.snapshot.correct_speeds(logs, start_time)
         with self._elastic_log_context as context:
             # A subclass's `log` would add up over the ranks what each of them has whole.
@@ -211,15 +235,15 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
             super().log(logs, *args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with self._elastic_job.phase("evaluation"), self._elastic_own_loops.evaluating():
+        with self._elastic_job.phase("evaluation"), self._elastic_custom_evaluation.evaluating():
             return super().evaluate(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        with self._elastic_own_loops.evaluating():
+        with self._elastic_custom_evaluation.evaluating():
             return super().predict(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with self._elastic_own_loops.evaluating():
+        with self._elastic_custom_evaluation.evaluating():
             return super().evaluation_loop(*args, **kwargs)
 
     # Trainer's own checkpoints
@@ -230,9 +254,9 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
         state = self.state
         dirs = TrainerCheckpointDirs(args.output_dir, self._elastic_job)
         name = f"checkpoint-{state.global_step}"
-        place = os.path.join(args.output_dir, name)
+        target = os.path.join(args.output_dir, name)
         is_best = state.best_global_step == state.global_step
-        best = place if is_best else state.best_model_checkpoint
+        best = target if is_best else state.best_model_checkpoint
         with self._elastic_job.phase("saving"):
             # Or it would push the good ones out, and be resumed from.
             if self._elastic_session:
@@ -251,4 +275,4 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
             # Or another rank's `on_save` would not find it.
             self.accelerator.wait_for_everyone()
             if args.push_to_hub:
-                _compat.push_checkpoint(self, place)
+                _compat.push_checkpoint(self, target)

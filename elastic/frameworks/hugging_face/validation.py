@@ -1,4 +1,4 @@
-"""What an attached `Trainer` cannot do, each with what to do instead."""
+"""Refuses what an attached `Trainer` cannot do, and says what to do instead."""
 
 import re
 from collections.abc import Iterator
@@ -20,10 +20,12 @@ _UNATTACHED = "or leave elastic.attach out, and resume from Trainer's own checkp
 
 
 def refuse(what: str, fix: str) -> TrainingError:
+    """Returns the error for something unsupported."""
     return TrainingError(f"elastic.attach does not support {what}. {fix}.")
 
 
 def check_class(kind: type) -> None:
+    """Refuses a subclass whose methods would bypass ours."""
     for name in _NOT_TO_OVERRIDE:
         if getattr(kind, name, None) is not getattr(transformers.Trainer, name, None):
             raise refuse(
@@ -33,11 +35,13 @@ def check_class(kind: type) -> None:
 
 
 def check_settings(trainer: Any) -> None:
-    if found := next(_unsupported(trainer), None):
-        raise refuse(*found)
+    """Refuses an unsupported argument, model or dataset."""
+    for what, fix in _unsupported(trainer):
+        raise refuse(what, fix)
 
 
 def check_global_batch(trainer: Any, global_batch: int | None) -> int:
+    """Returns `global_batch`, or refuses one that is missing or no multiple of a batch."""
     args = trainer.args
     micro_batch = args.train_batch_size
     rounds = args.gradient_accumulation_steps
@@ -58,6 +62,7 @@ def check_global_batch(trainer: Any, global_batch: int | None) -> int:
 
 
 def check_job(trainer: Any, job: Job) -> None:
+    """Refuses a mesh beyond `dp`, and a Trainer that has not found the other workers."""
     if job.mesh.dp != job.world_size or job.mesh.ep > 1:
         raise refuse(f"the mesh {job.mesh}", "Leave --mesh out, or use job.steps for that mesh")
     if trainer.args.world_size != job.world_size:
@@ -69,6 +74,7 @@ def check_job(trainer: Any, job: Job) -> None:
 
 
 def check_optimizer(trainer: Any) -> None:
+    """Refuses an optimizer with parameters outside the model."""
     own = set(trainer.model.parameters())
     for group in trainer.optimizer.param_groups:
         for parameter in group["params"]:
@@ -81,7 +87,7 @@ def check_optimizer(trainer: Any) -> None:
 
 
 def _unsupported(trainer: Any) -> Iterator[tuple[str, str]]:
-    """An option that only some releases have is read with `getattr`."""
+    """Yields each problem with its fix. Options of only some releases are read with `getattr`."""
     args = trainer.args
     model = trainer.model
     sharding = "For sharded state use job.steps with elastic.ShardedOptimizer"

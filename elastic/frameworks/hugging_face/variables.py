@@ -1,7 +1,7 @@
-"""The script's variables outside the trainer's attributes, which its code may change in training.
+"""Finds the script's variables outside the trainer's attributes, which may change in training.
 
 They are globals, variables of closures, and plain attributes of classes and of torch's modules.
-They are found by following the names in the code of the trainer and of what it holds.
+They are found by following the names in the bytecode of the trainer and of what it holds.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, MutableMapping
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -28,18 +28,21 @@ class ScriptVariables(MutableMapping[str, Any]):
     """Reads and assigns the live variables, by names that are the same in every process."""
 
     def __init__(
-        self, trainer: Any, callbacks: Iterable[object] = (), *, with_constants: bool = False
+        self, trainer: object, callbacks: Iterable[object] = (), *, with_constants: bool = False
     ) -> None:
         # Whether to include those that the code only reads.
         self._with_constants = with_constants
-        self._places: dict[str, tuple[object, str]] = {}
-        self._placed: set[tuple[int, str]] = set()
+        # The object and the attribute that hold each variable.
+        self._locations: dict[str, tuple[object, str]] = {}
+        self._located: set[tuple[int, str]] = set()
         self._visited: set[int] = set()
         # Objects whose attributes count only if the code assigns one of that name.
-        self._holders: list[tuple[str, object]] = []
+        self._owners: list[tuple[str, object]] = []
         self._data_sources: set[int] = set()
+        # The names of attributes that the visited code assigns, and that it reads or calls.
         self._assigned: set[str] = set()
-        self._named: set[str] = set()
+        self._loaded: set[str] = set()
+        # Of the script's modules, dataset and collator.
         self._methods: list[FunctionType] = []
         self._is_in_callback = False
 
@@ -50,8 +53,9 @@ class ScriptVariables(MutableMapping[str, Any]):
                 self._visit(f"self.{name}", value)
         # A callback may set their attributes, as for a curriculum.
         for name in ("train_dataset", "data_collator"):
-            if hasattr(source := vars(trainer).get(name), "__dict__"):
-                self._holders.append((f"self.{name}", source))
+            source = vars(trainer).get(name)
+            if hasattr(source, "__dict__"):
+                self._owners.append((f"self.{name}", source))
                 self._data_sources.add(id(source))
                 self._add_methods(type(source))
         if is_scripts_object(vars(trainer).get("compute_loss_func")):
@@ -64,33 +68,34 @@ class ScriptVariables(MutableMapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         try:
-            return getattr(*self._places[name])
+            return getattr(*self._locations[name])
         except (AttributeError, ValueError):
             raise KeyError(name) from None
 
     def __setitem__(self, name: str, value: Any) -> None:
         # A checkpoint may have a variable that the script has lost since.
-        if name in self._places:
-            setattr(*self._places[name], value)
+        if name in self._locations:
+            setattr(*self._locations[name], value)
 
     def __delitem__(self, name: str) -> None:
-        delattr(*self._places[name])
+        delattr(*self._locations[name])
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name in self._places if name in self)
+        return (name for name in self._locations if name in self)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    def _add(self, name: str, holder: object, attribute: str) -> None:
-        if (id(holder), attribute) in self._placed:
+    def _add(self, name: str, owner: object, attribute: str) -> None:
+        if (id(owner), attribute) in self._located:
             return
-        self._placed.add((id(holder), attribute))
-        while name in self._places:
+        self._located.add((id(owner), attribute))
+        while name in self._locations:
             name += "+"
-        self._places[name] = holder, attribute
+        self._locations[name] = owner, attribute
 
     def _visit(self, name: str, value: object) -> None:
+        """Follows a value to the script's code that it runs."""
         if id(value) in self._visited:
             return
         self._visited.add(id(value))
@@ -104,14 +109,14 @@ class ScriptVariables(MutableMapping[str, Any]):
             self._visit_model(name, value)
         elif isinstance(value, type):
             for kind in _scripts_classes(value):
-                self._holders.append((kind.__qualname__, kind))
+                self._owners.append((kind.__qualname__, kind))
                 for member in vars(kind).values():
                     self._visit(kind.__qualname__, member)
         elif is_scripts_object(value):
             self._visit(name, type(value))
 
     def _visit_model(self, name: str, model: torch.nn.Module) -> None:
-        self._holders += model.named_modules(prefix=name)
+        self._owners += model.named_modules(prefix=name)
         for kind in dict.fromkeys(map(type, model.modules())):
             self._add_methods(kind)
 
@@ -120,6 +125,7 @@ class ScriptVariables(MutableMapping[str, Any]):
         self._methods += [member for member in members if type(member) is FunctionType]
 
     def _visit_function(self, function: FunctionType) -> None:
+        """Adds the globals and closure variables that a function of the script's names."""
         # Behind a decorator, such as `torch.no_grad`.
         self._visit(function.__name__, vars(function).get("__wrapped__"))
         module = sys.modules.get(function.__globals__.get("__name__", ""))
@@ -127,25 +133,34 @@ class ScriptVariables(MutableMapping[str, Any]):
             return
         instructions = list(_instructions_of(function.__code__))
         attributes = _names_in(instructions, "LOAD_ATTR", "LOAD_METHOD")
-        self._named.update(attributes)
+        self._loaded.update(attributes)
         if function.__name__ != "__init__":
             self._assigned.update(_names_in(instructions, "STORE_ATTR"))
-        self._holders.append((function.__qualname__, function))
+        self._owners.append((function.__qualname__, function))
         assigned = _names_in(instructions, "STORE_GLOBAL", "STORE_DEREF")
         for name in _names_in(instructions, "LOAD_GLOBAL", "STORE_GLOBAL"):
-            self._visit_variable(_global_name(module, name), module, name, name in assigned)
-            if _is_scripts_module(other := vars(module).get(name)):
-                for inner in filter(vars(other).__contains__, [*attributes, *self._assigned]):
-                    is_assigned = inner in self._assigned
-                    self._visit_variable(_global_name(other, inner), other, inner, is_assigned)
+            self._visit_global(module, name, is_assigned=name in assigned)
+            # As in `settings.weight`, where `settings` is another file of the script.
+            imported = vars(module).get(name)
+            if _is_scripts_module(imported):
+                for inner in [*attributes, *self._assigned]:
+                    if inner in vars(imported):
+                        self._visit_global(imported, inner, is_assigned=inner in self._assigned)
         cells: tuple[CellType, ...] = function.__closure__ or ()
         for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
-            self._visit_variable(f"{function.__qualname__}.{name}", cell, _CELL, name in assigned)
+            full_name = f"{function.__qualname__}.{name}"
+            self._visit_variable(full_name, cell, _CELL, is_assigned=name in assigned)
 
-    def _visit_variable(self, name: str, holder: object, attribute: str, is_assigned: bool) -> None:
+    def _visit_global(self, module: ModuleType, name: str, *, is_assigned: bool) -> None:
+        self._visit_variable(_global_name(module, name), module, name, is_assigned=is_assigned)
+
+    def _visit_variable(
+        self, name: str, owner: object, attribute: str, *, is_assigned: bool
+    ) -> None:
         value = None
+        # It may have no value yet.
         with contextlib.suppress(AttributeError, ValueError):
-            value = getattr(holder, attribute)
+            value = getattr(owner, attribute)
         is_mutable = isinstance(value, dict | list | deque | itertools.count) or tracing.is_array(
             value
         )
@@ -153,31 +168,33 @@ class ScriptVariables(MutableMapping[str, Any]):
         is_kept_model = self._is_in_callback and isinstance(value, torch.nn.Module)
         may_change = is_assigned or is_mutable or is_kept_model or is_scripts_object(value)
         if may_change or self._with_constants:
-            self._add(name, holder, attribute)
+            self._add(name, owner, attribute)
         self._visit(name, value)
 
     def _add_attributes(self) -> None:
+        """Adds the attributes that may change, once all the code has been seen."""
         for method in self._methods:
             instructions = list(_instructions_of(method.__code__))
-            if method.__name__ in self._named - {"__init__", "forward"}:
+            if method.__name__ in self._loaded - {"__init__", "forward"}:
                 self._assigned.update(_names_in(instructions, "STORE_ATTR"))
             # What else a forward pass assigns is a cache or a result, and stays each rank's own.
             self._assigned.update(_updated_attributes(instructions))
             module = sys.modules.get(method.__module__)
             for name in _names_in(instructions, "STORE_GLOBAL"):
                 self._add(_global_name(module, name), module, name)
-        for name, holder in self._holders:
-            for attribute, value in vars(holder).items():
-                if isinstance(value, itertools.count):
-                    self._add(f"{name}.{attribute}", holder, attribute)
-            for attribute in sorted(self._assigned.intersection(vars(holder))):
-                value = vars(holder)[attribute]
-                is_numeric = value is None or tracing.is_number(value) or tracing.is_array(value)
-                is_setting = id(holder) in self._data_sources and isinstance(
-                    value, str | bool | list
-                )
-                if is_numeric or is_setting:
-                    self._add(f"{name}.{attribute}", holder, attribute)
+        for name, owner in self._owners:
+            for attribute in sorted(vars(owner)):
+                if self._may_change(owner, attribute):
+                    self._add(f"{name}.{attribute}", owner, attribute)
+
+    def _may_change(self, owner: object, attribute: str) -> bool:
+        value = vars(owner)[attribute]
+        if attribute not in self._assigned:
+            return isinstance(value, itertools.count)
+        if id(owner) in self._data_sources and isinstance(value, str | bool | list):
+            return True
+        is_numeric = tracing.is_number(value) or tracing.is_array(value)
+        return is_numeric or isinstance(value, itertools.count | None)
 
 
 def _instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
@@ -188,18 +205,22 @@ def _instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _names_in(instructions: list[dis.Instruction], *operations: str) -> list[str]:
-    return list(dict.fromkeys(step.argval for step in instructions if step.opname in operations))
+    return list(
+        dict.fromkeys(
+            instruction.argval for instruction in instructions if instruction.opname in operations
+        )
+    )
 
 
 def _updated_attributes(instructions: list[dis.Instruction]) -> Iterator[str]:
-    """Yields those that one statement both reads and assigns, as `self.calls += 1` does."""
+    """Yields the attributes that one statement reads and assigns, as `self.calls += 1` does."""
     loaded = set()
-    for step in instructions:
-        if step.opname == "STORE_ATTR" and step.argval in loaded:
-            yield step.argval
-        if step.opname == "LOAD_ATTR":
-            loaded.add(step.argval)
-        elif step.opname.startswith(("STORE_", "POP_")):
+    for instruction in instructions:
+        if instruction.opname == "STORE_ATTR" and instruction.argval in loaded:
+            yield instruction.argval
+        if instruction.opname == "LOAD_ATTR":
+            loaded.add(instruction.argval)
+        elif instruction.opname.startswith(("STORE_", "POP_")):
             loaded.clear()
 
 
@@ -211,7 +232,7 @@ def _scripts_classes(kind: type) -> list[type]:
     return [base for base in kind.__mro__ if _is_scripts_module(sys.modules.get(base.__module__))]
 
 
-def _is_scripts_module(module: object) -> bool:
+def _is_scripts_module(module: object) -> TypeGuard[ModuleType]:
     if not isinstance(module, ModuleType) or module.__name__.partition(".")[0] == "elastic":
         return False
     file = vars(module).get("__file__")
@@ -219,7 +240,7 @@ def _is_scripts_module(module: object) -> bool:
 
 
 def is_scripts_object(value: object) -> bool:
-    """Whether it is of a class of the script's own, such as a meter, and not of a library's."""
+    """Returns whether it is the script's own kind of object, such as a meter, not a library's."""
     if isinstance(value, torch.nn.Module | type) or hasattr(type(value), "__getitem__"):
         return False
     if type(value) is SimpleNamespace:

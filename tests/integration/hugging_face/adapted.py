@@ -58,7 +58,8 @@ def build(name):
 
 def train(job, name):
     model, holder = build(name)
-    optimizer = torch.optim.Adam([it for it in model.parameters() if it.requires_grad], lr=0.05)
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.Adam(trainable, lr=0.05)
     for _ in job.steps(2, {"tuned": holder, "optimizer": optimizer}):
         model(input_ids=TOKENS, labels=TOKENS).loss.backward()
         optimizer.step()

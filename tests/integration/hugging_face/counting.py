@@ -92,7 +92,9 @@ class Averages(TrainerCallback):
     def on_train_end(self, args, state, control, model, **_):
         model.load_state_dict(self.average.state_dict())
         if RANK == 0:
-            state.log_history[-1]["sums"] = sum(it.abs().sum().item() for it in self.sums.values())
+            state.log_history[-1]["sums"] = sum(
+                total.abs().sum().item() for total in self.sums.values()
+            )
 
 
 class Annealing(TrainerCallback):

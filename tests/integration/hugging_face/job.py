@@ -6,7 +6,7 @@ import signal
 import sys
 
 from transformers import EarlyStoppingCallback, Trainer
-from tuning import GENERATION, RANK, Witness, lora, trainer_of, write_outcome
+from tuning import GENERATION, RANK, StepPrinter, lora, trainer_of, write_outcome
 
 parser = argparse.ArgumentParser()
 parser.add_argument("name")
@@ -31,7 +31,7 @@ trainer = trainer_of(
     os.environ.get("DISK", flags.name),
     attach=True,
     kind=Dying,
-    given={"callbacks": [Witness(flags.held), patience]},
+    given={"callbacks": [StepPrinter(flags.held), patience]},
     max_steps=flags.steps,
     logging_steps=4,
     eval_strategy="epoch",
@@ -46,4 +46,7 @@ warm = set(sys.modules)
 trainer.train(resume_from_checkpoint=True)
 trainer.log({"patience": patience.early_stopping_patience_counter})
 write_outcome(trainer, flags.name)
-print("late imports:", sorted(it for it in sys.modules.keys() - warm if it.startswith("elastic")))
+print(
+    "late imports:",
+    sorted(name for name in sys.modules.keys() - warm if name.startswith("elastic")),
+)

@@ -33,7 +33,7 @@ def assert_same(found, expected):
     assert_same_weights(found, expected)
     for entry, oracle in zip(found["logs"], expected["logs"], strict=True):
         assert entry.keys() == oracle.keys()
-        kept = {name: it for name, it in oracle.items() if not name.endswith(_TIMES)}
+        kept = {name: value for name, value in oracle.items() if not name.endswith(_TIMES)}
         assert {name: entry[name] for name in kept} == pytest.approx(kept, rel=1e-4), (entry, kept)
 
 

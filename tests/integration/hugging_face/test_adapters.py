@@ -15,7 +15,7 @@ from tests.integration.hugging_face.outcomes import run_plain
 from tests.integration.hugging_face.tuning import llama
 from tests.support.cluster import DEADLINE, Cluster
 
-WRITTEN = [*(it for it in adapted.CONFIGS if it != "prompt"), "resized", "wrapped", "two"]
+WRITTEN = [*(name for name in adapted.CONFIGS if name != "prompt"), "resized", "wrapped", "two"]
 CHECKPOINT = "{}-saved/step-000002-gen-1"
 
 
@@ -68,7 +68,7 @@ def test_it_writes_what_peft_would(folder, tmp_path, name):
             del theirs["base_model.model.model.embed_tokens.base_layer.weight"]
         if name == "own_biases" and not any("base_layer.bias" in key for key in theirs):
             # An older PEFT loses these trained biases. The logits above show that ours are right.
-            tensors = {key: it for key, it in tensors.items() if "base_layer.bias" not in key}
+            tensors = {key: value for key, value in tensors.items() if "base_layer.bias" not in key}
         assert config == their_config
         torch.testing.assert_close(tensors, theirs, rtol=0, atol=0)
 
@@ -85,7 +85,7 @@ def test_it_names_its_base_model_and_may_be_cast_and_replaced(folder, tmp_path):
 
     assert isinstance(AutoPeftModel.from_pretrained(tmp_path / "ours"), PeftModel)
     convert(folder, *arguments, "--select", "tuned", "--dtype", "bfloat16", "--force")
-    assert {it.dtype for it in contents(tmp_path / "ours")[1].values()} == {torch.bfloat16}
+    assert {tensor.dtype for tensor in contents(tmp_path / "ours")[1].values()} == {torch.bfloat16}
 
 
 def test_it_says_which_trained_weights_peft_has_no_place_for(folder, tmp_path):

@@ -24,7 +24,10 @@ OF_TRL = ("dpo", "sft")
 @pytest.fixture(scope="module")
 def ran(request, tmp_path_factory):
     selected = {item.name for item in request.session.items}
-    tests = (test_it_trains_and_logs_as_one_process_does, test_so_do_the_trainers_of_trl)
+    tests = (
+        test_it_trains_and_logs_as_one_process_does,
+        test_trls_trainers_train_and_log_as_in_one_process,
+    )
     names = [
         name
         for name in (*NAMES, *OF_TRL)
@@ -49,7 +52,7 @@ def test_it_trains_and_logs_as_one_process_does(ran, name):
 
 @pytest.mark.long_except("dpo")
 @pytest.mark.parametrize("name", OF_TRL)
-def test_so_do_the_trainers_of_trl(ran, name):
+def test_trls_trainers_train_and_log_as_in_one_process(ran, name):
     oracle = outcome(ran, f"oracle-{name}")
 
     assert {"mean_token_accuracy", "num_tokens"} <= oracle["logs"][0].keys()
@@ -73,7 +76,9 @@ def test_its_checkpoints_are_those_of_a_plain_trainer(ran):
     def files(run):
         folder = ran.folder / f"{run}-early_stop"
         # Only the ranks that save have their generators saved.
-        return {str(it.relative_to(folder)).replace("_0.pth", ".pth") for it in folder.rglob("*")}
+        return {
+            str(path.relative_to(folder)).replace("_0.pth", ".pth") for path in folder.rglob("*")
+        }
 
     assert files("three") == files("oracle")
     assert sum(name.endswith("trainer_state.json") for name in files("three")) == 2

@@ -242,6 +242,16 @@ def in_an_iterator():
     return lambda x: next(calls) * x
 
 
+def in_a_namespace():
+    seen = SimpleNamespace(calls=0)
+
+    def loss(x):
+        seen.calls += 1
+        return 0.01 * seen.calls * x
+
+    return loss
+
+
 def with_loss(make_loss):
     def make_subject():
         subject = Subject()
@@ -260,6 +270,7 @@ def with_loss(make_loss):
         InAnObject,
         InAModule,
         in_an_iterator,
+        in_a_namespace,
     ],
 )
 def test_a_count_outside_the_trainer_is_refused_by_name(make_loss):

@@ -74,7 +74,7 @@ def test_it_ends_as_its_undisturbed_run_and_its_checkpoint_is_an_adapter(cluster
     first = cluster.add_node("1:2", *keeping, script=script, env=env)
     first.wait_for("generation 1 did step 2")
     second = cluster.add_node("1:2", *keeping, script=script, env=env)
-    first.wait_for(f"{second.name} joined")
+    first.wait_for_event("join", node=second.name)
     (folder / "go-1").touch()
     cluster.wait_until(lambda: second.stdout.count("did step") == 2, "steps of generation 2")
     first.kill()
@@ -84,7 +84,7 @@ def test_it_ends_as_its_undisturbed_run_and_its_checkpoint_is_an_adapter(cluster
     assert int(after[0]) == int(before[-1]) + 1
     assert len(re.findall(r"resuming at step \d, from memory", second.stderr)) == 2
     theirs, ours = (
-        load_file(folder / it / "adapter_model.safetensors") for it in ("alone", "lora")
+        load_file(folder / run / "adapter_model.safetensors") for run in ("alone", "lora")
     )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
 

@@ -75,7 +75,7 @@ def test_four_nodes_with_no_shared_disk_become_three_two_one_and_two(cluster, un
     first.kill()
     wait_until_held([a, b, c], 2)
     operate(cluster, "drain", "job", c.name, *where)
-    a.wait_for(f"{c.name} is (leaving|draining)")
+    a.wait_for_event("leave", node=c.name)
     let_go(cluster, 2)
     assert c.wait() == STOPPED
     wait_until_held([a, b], 3)
@@ -109,11 +109,13 @@ def test_a_kill_during_a_save_does_no_harm_to_a_job(
     assert f"resuming at step {resumed_at}, from memory" in node.stderr
     assert_undisturbed(cluster, undisturbed)
     folders = list((cluster.folder / "job").iterdir())
-    assert len(folders) == 2 and all((it / "trainer_state.json").exists() for it in folders)
+    assert len(folders) == 2 and all((path / "trainer_state.json").exists() for path in folders)
 
 
 @pytest.mark.long
-def test_nor_to_trainers_own_checkpoints_which_serve_if_nothing_else_is_left(cluster, undisturbed):
+def test_trainers_own_checkpoints_outlive_a_kill_during_a_save_and_are_resumed(
+    cluster, undisturbed
+):
     cluster.run("--max-restarts", 0, JOB, "job", "--dies-saving", 12, env=HERE, code=1)
     left = sorted(path.name for path in (cluster.folder / "job").glob("checkpoint-*"))
 
@@ -128,10 +130,11 @@ def test_nor_to_trainers_own_checkpoints_which_serve_if_nothing_else_is_left(clu
 @pytest.mark.long
 def test_a_requeue_on_another_size_goes_on_and_a_finished_job_trains_no_more(cluster, undisturbed):
     flags = (*SELDOM, "--checkpoint-dir", "saved")
-    first = cluster.launch("--nproc-per-node", 3, *flags, JOB, "job", "--held", 1, env=HERE)
+    script = (JOB, "job", "--held", 1)
+    first = cluster.launch("--nproc-per-node", 3, "--events=events", *flags, *script, env=HERE)
     first.wait_for("is held")
     first.signal(signal.SIGTERM)
-    first.wait_for("is leaving|SIGTERM")
+    first.wait_for_event("leave", node=first.name)
     let_go(cluster, 1)
     assert first.wait() == STOPPED
 
@@ -201,7 +204,7 @@ def test_a_state_with_nan_does_not_push_out_trainers_last_good_checkpoint(cluste
         class Spoiling(TrainerCallback):
             def on_step_end(self, args, state, control, model, **_):
                 if state.global_step == 4:
-                    next(it for it in model.parameters() if it.requires_grad).data.fill_(1e999)
+                    next(p for p in model.parameters() if p.requires_grad).data.fill_(1e999)
 
         saves = {"save_strategy": "steps", "save_steps": 2, "save_total_limit": 1}
         trainer_of(lora(), "job", True, given={"callbacks": [Spoiling()]}, **saves).train()
@@ -212,5 +215,5 @@ def test_a_state_with_nan_does_not_push_out_trainers_last_good_checkpoint(cluste
 
     assert "NaN or inf after 4 steps" in node.stderr and "good one is of step 3" in node.stderr
     assert "Traceback" not in node.stderr
-    assert [it.name for it in (cluster.folder / "job").iterdir()] == ["checkpoint-2"]
+    assert [path.name for path in (cluster.folder / "job").iterdir()] == ["checkpoint-2"]
     assert (cluster.folder / "saved" / "step-000003-gen-1").exists()

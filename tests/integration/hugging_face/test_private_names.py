@@ -72,7 +72,7 @@ def test_a_release_that_is_too_old_gets_one_line(refusal, monkeypatch, package, 
     assert refusal().startswith(f"elastic.attach needs {package} {needed} or later, and {old} is")
 
 
-def test_so_does_one_that_lacks_a_name(refusal, monkeypatch):
+def test_a_release_that_lacks_a_name_gets_one_line(refusal, monkeypatch):
     monkeypatch.delattr(Trainer, "_maybe_log_save_evaluate")
 
     assert refusal().startswith(
@@ -84,7 +84,7 @@ def test_a_newer_one_that_has_them_all_is_tried(monkeypatch):
     for package in ("accelerate", "peft"):
         monkeypatch.setattr(sys.modules[package], "__version__", "99.0")
 
-    assert _compat.problem(with_peft=True) is None
+    assert _compat.problem_with_attaching(with_peft=True) is None
 
 
 def test_an_old_peft_does_not_matter_to_a_model_without_adapters(tmp_path, monkeypatch):

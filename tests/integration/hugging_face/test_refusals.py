@@ -60,7 +60,7 @@ def test_a_setting_is_named(make, settings, named):
     ],
 )
 @pytest.mark.full_stack
-def test_so_is_one_that_only_some_releases_have(make, option, value):
+def test_a_setting_that_only_some_releases_have_is_named(make, option, value):
     if option not in OPTIONS:
         pytest.skip(f"this transformers has no {option}")
     trainer = make()
@@ -70,7 +70,7 @@ def test_so_is_one_that_only_some_releases_have(make, option, value):
 
 
 @pytest.mark.parametrize(("name", "named"), [("deepspeed", "DeepSpeed"), ("fsdp", "FSDP")])
-def test_so_is_trainers_own_sharding(make, name, named):
+def test_trainers_own_sharding_is_named(make, name, named):
     trainer = make()
     # Afterwards, since `TrainingArguments` would want the library or a GPU.
     setattr(trainer.args, name, "config.json")
@@ -79,7 +79,7 @@ def test_so_is_trainers_own_sharding(make, name, named):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_and_a_quantised_model(make):
+def test_a_quantised_model_is_refused(make):
     model = torch.ao.quantization.quantize_dynamic(llama(), {torch.nn.Linear})
 
     assert "does not support quantised models" in refusal(make(model))

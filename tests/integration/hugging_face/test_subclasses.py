@@ -58,7 +58,7 @@ THAWING = """
     name = sys.argv[1]
     model = llama()
     model.model.embed_tokens.requires_grad_(False)
-    optimizer = torch.optim.AdamW([it for it in model.parameters() if it.requires_grad], lr=0.01)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.01)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     given = {"callbacks": [Thawing()], "optimizers": (optimizer, scheduler)}
     trainer = trainer_of(model, name, name != "oracle", given=given)

@@ -78,12 +78,12 @@ def trainer_of(model, output, attach, kind=Trainer, samples=43, given=None, **se
 
 
 def write_outcome(trainer, path):
-    weights = {name: it.tolist() for name, it in trainer.model.named_parameters()}
+    weights = {name: weight.tolist() for name, weight in trainer.model.named_parameters()}
     outcome = {"weights": weights, "logs": trainer.state.log_history}
     Path(f"{path}-{RANK}.json").write_text(json.dumps(outcome))
 
 
-class Witness(TrainerCallback):
+class StepPrinter(TrainerCallback):
     """Prints what each step has trained on. A generation in `held` waits after its third."""
 
     def __init__(self, held=()):
