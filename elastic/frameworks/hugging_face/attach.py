@@ -23,7 +23,7 @@ def attach(trainer: Trainer, *, global_batch: int | None = None) -> Trainer:
     problem = _compat.problem_with_attaching(with_peft=_uses_peft(trainer))
     if problem:
         raise TrainingError(problem)
-    from elastic.frameworks.hugging_face.trainer import mix_into
+    from elastic.frameworks.hugging_face.training.trainer import mix_into
 
     mix_into(trainer, global_batch)
     return trainer

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import elastic
-from elastic.frameworks.hugging_face.counters import Counters
+from elastic.frameworks.hugging_face.script_state.counters import Counters
 
 RANKS = 3
 STEPS = [[0.5, 3.0, 1.0, 2.0, 0.25], [4.0, 1.0, 1.0], [1.0, 1.0, 7.0, 1.0]]

@@ -13,7 +13,7 @@ from tests.integration.hugging_face.tuning import llama, lora, trainer_of
 from tests.support import private_names
 
 pytestmark = pytest.mark.full_stack
-MIXIN = "elastic.frameworks.hugging_face.trainer"
+MIXIN = "elastic.frameworks.hugging_face.training.trainer"
 
 
 @pytest.mark.parametrize("name", _compat.PROBES)

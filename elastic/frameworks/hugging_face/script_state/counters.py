@@ -21,15 +21,21 @@ import torch
 from transformers import Trainer
 
 from elastic.errors import TrainingError
-from elastic.frameworks.hugging_face import tracing
 from elastic.frameworks.hugging_face.patching import patched
-from elastic.frameworks.hugging_face.tracing import VARIABLES, Path, Start, Tape, Traced
-from elastic.frameworks.hugging_face.validation import refuse
-from elastic.frameworks.hugging_face.variables import (
+from elastic.frameworks.hugging_face.script_state import tracing
+from elastic.frameworks.hugging_face.script_state.tracing import (
+    VARIABLES,
+    Path,
+    Start,
+    Tape,
+    Traced,
+)
+from elastic.frameworks.hugging_face.script_state.variables import (
     ScriptVariables,
     entries_of,
     is_scripts_object,
 )
+from elastic.frameworks.hugging_face.validation import refuse
 
 # What is deeper or larger is taken for data or a cache, which stays each rank's own.
 _MAX_DEPTH = 4

@@ -17,7 +17,7 @@ from typing import Any, TypeGuard
 
 import torch
 
-from elastic.frameworks.hugging_face import tracing
+from elastic.frameworks.hugging_face.script_state import tracing
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 # The attribute of a cell that holds its variable.

@@ -13,10 +13,10 @@ from accelerate.optimizer import AcceleratedOptimizer
 from transformers.trainer_callback import ExportableState
 
 from elastic.frameworks.hugging_face import _compat
-from elastic.frameworks.hugging_face.attributes import SavedAttributes, named_callbacks
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.hugging_face.peft_configs import as_json
-from elastic.frameworks.hugging_face.thawed import from_rank_0
+from elastic.frameworks.hugging_face.script_state.attributes import SavedAttributes, named_callbacks
+from elastic.frameworks.hugging_face.training.distributed import from_rank_0
 from elastic.runtime.job import Job
 
 _STATE_FIELDS = (

@@ -26,11 +26,11 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from transformers.trainer_pt_utils import find_batch_size
 
-from elastic.frameworks.hugging_face import one_process
-from elastic.frameworks.hugging_face.counters import Changes, Counters
-from elastic.frameworks.hugging_face.data_checks import load_checked
 from elastic.frameworks.hugging_face.patching import patched, patched_class
-from elastic.frameworks.hugging_face.thawed import from_all_ranks, from_rank_0
+from elastic.frameworks.hugging_face.script_state.counters import Changes, Counters
+from elastic.frameworks.hugging_face.training import one_process
+from elastic.frameworks.hugging_face.training.data_checks import load_checked
+from elastic.frameworks.hugging_face.training.distributed import from_all_ranks, from_rank_0
 from elastic.frameworks.hugging_face.validation import refuse
 from elastic.runtime.data.sampler import MicroBatch, derive_seed
 from elastic.runtime.job import Job

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from elastic.errors import TrainingError
-from elastic.frameworks.hugging_face.thawed import from_all_ranks
+from elastic.frameworks.hugging_face.training.distributed import from_all_ranks
 from elastic.paths import PathError, expand_home
 from elastic.runtime.job import Job
 

@@ -12,9 +12,9 @@ from accelerate.data_loader import SeedableRandomSampler
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from elastic.errors import TrainingError
-from elastic.frameworks.hugging_face import one_process
-from elastic.frameworks.hugging_face.data_checks import DataChangeCheck, load_checked
 from elastic.frameworks.hugging_face.patching import patched
+from elastic.frameworks.hugging_face.training import one_process
+from elastic.frameworks.hugging_face.training.data_checks import DataChangeCheck, load_checked
 from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch, derive_seed
 from elastic.runtime.data.source import DataSource
 from elastic.runtime.job_mesh import JobMesh

@@ -15,19 +15,23 @@ import torch.distributed as dist
 from transformers import Trainer
 
 from elastic.errors import TrainingError
-from elastic.frameworks.hugging_face import _compat, one_process, validation
-from elastic.frameworks.hugging_face.batches import ElasticBatches, LoaderView
-from elastic.frameworks.hugging_face.checkpoint_dirs import STATE_FILE, TrainerCheckpointDirs
-from elastic.frameworks.hugging_face.counters import Counters
-from elastic.frameworks.hugging_face.evaluation import (
+from elastic.frameworks.hugging_face import _compat, validation
+from elastic.frameworks.hugging_face.patching import patched
+from elastic.frameworks.hugging_face.script_state.counters import Counters
+from elastic.frameworks.hugging_face.training import one_process
+from elastic.frameworks.hugging_face.training.batches import ElasticBatches, LoaderView
+from elastic.frameworks.hugging_face.training.checkpoint_dirs import (
+    STATE_FILE,
+    TrainerCheckpointDirs,
+)
+from elastic.frameworks.hugging_face.training.distributed import has_ddp
+from elastic.frameworks.hugging_face.training.evaluation import (
     CustomEvaluation,
     SharedEvaluation,
     remember_whole_loaders,
 )
-from elastic.frameworks.hugging_face.patching import patched
-from elastic.frameworks.hugging_face.session import TrainSession
-from elastic.frameworks.hugging_face.thawed import has_ddp
-from elastic.frameworks.hugging_face.trackers import TrackerRuns
+from elastic.frameworks.hugging_face.training.session import TrainSession
+from elastic.frameworks.hugging_face.training.trackers import TrackerRuns
 from elastic.runtime.job import Job, init
 
 

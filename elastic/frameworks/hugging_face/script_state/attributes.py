@@ -17,14 +17,15 @@ import numpy as np
 import torch
 
 from elastic.checkpoint.state import values
-from elastic.frameworks.hugging_face import _compat, tracing
-from elastic.frameworks.hugging_face.tracing import VARIABLES, Path
-from elastic.frameworks.hugging_face.validation import refuse
-from elastic.frameworks.hugging_face.variables import (
+from elastic.frameworks.hugging_face import _compat
+from elastic.frameworks.hugging_face.script_state import tracing
+from elastic.frameworks.hugging_face.script_state.tracing import VARIABLES, Path
+from elastic.frameworks.hugging_face.script_state.variables import (
     ScriptVariables,
     entries_of,
     is_scripts_object,
 )
+from elastic.frameworks.hugging_face.validation import refuse
 
 _MAX_DEPTH = 5
 # A larger dict is taken for data.

@@ -28,24 +28,25 @@ import torch.distributed as dist
 from transformers import EarlyStoppingCallback, TrainerControl, TrainerState, TrainingArguments
 
 from elastic.errors import TrainingError
-from elastic.frameworks.hugging_face import _compat, one_process
-from elastic.frameworks.hugging_face.batches import ElasticBatches
+from elastic.frameworks.hugging_face import _compat
 from elastic.frameworks.hugging_face.buffers import ModelBuffers
-from elastic.frameworks.hugging_face.checkpoint_dirs import (
+from elastic.frameworks.hugging_face.patching import patched
+from elastic.frameworks.hugging_face.script_state.counters import Changes, Counters
+from elastic.frameworks.hugging_face.training import one_process
+from elastic.frameworks.hugging_face.training.batches import ElasticBatches
+from elastic.frameworks.hugging_face.training.checkpoint_dirs import (
     STATE_FILE,
     ResumeFrom,
     TrainerCheckpointDirs,
     let_torch_load_onto_numbered_cpus,
 )
-from elastic.frameworks.hugging_face.counters import Changes, Counters
-from elastic.frameworks.hugging_face.patching import patched
-from elastic.frameworks.hugging_face.snapshot import TrainerSnapshot, state_of
-from elastic.frameworks.hugging_face.thawed import (
+from elastic.frameworks.hugging_face.training.distributed import (
     from_all_ranks,
     frozen_in_ddp,
     has_ddp,
     sum_thawed_gradients,
 )
+from elastic.frameworks.hugging_face.training.snapshot import TrainerSnapshot, state_of
 from elastic.frameworks.hugging_face.validation import check_optimizer, refuse
 from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job import Job

@@ -12,8 +12,11 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from transformers import PreTrainedTokenizerBase, Trainer
 
+from elastic.frameworks.hugging_face.script_state.variables import (
+    ScriptVariables,
+    is_scripts_object,
+)
 from elastic.frameworks.hugging_face.validation import refuse
-from elastic.frameworks.hugging_face.variables import ScriptVariables, is_scripts_object
 from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch
 from elastic.runtime.job_mesh import JobMesh
 

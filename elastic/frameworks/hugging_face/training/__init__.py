@@ -1,0 +1,1 @@
+"""Runs the training, evaluation and saving of an attached `Trainer`. Start at `trainer.py`."""
