@@ -58,7 +58,8 @@ class StepBatches:
         statistics = RunningStatistics.of_step(self._mesh)
         statistics.begin()
         criterion = None
-        if self._mesh.data_size > 1 and self._global_count > 1 and is_thorough(self._earlier_steps):
+        is_divided = self._mesh.data_size > 1 and self._global_count > 1
+        if is_divided and is_thorough(self._earlier_steps):
             criterion = CriterionWatch(is_first_step=self._earlier_steps == 0)
         try:
             for index, micro_batch in enumerate(self._micro_batches):
@@ -74,6 +75,13 @@ class StepBatches:
             # Without a backward pass, this may be the only rank that looks at its batches.
             if self._backward_passes > passes_before:
                 statistics.merge(rounds=len(self._micro_batches))
+            elif is_divided and statistics.have_changed():
+                raise TrainingError(
+                    "a loop over step.batches updates batch norm's running statistics and has no "
+                    "backward pass, so they would depend on the job's size. Put the model in eval "
+                    "mode for that loop. To recompute the statistics, run every rank over the "
+                    "same batches of a loader of your own."
+                )
         finally:
             self._index = None
             self._was_only_read |= self._backward_passes == passes_before

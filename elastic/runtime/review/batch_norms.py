@@ -109,6 +109,15 @@ class RunningStatistics:
                     stack.callback(norm.module.register_forward_hook(count).remove)
             yield
 
+    def have_changed(self) -> bool:
+        """Returns whether the passes since `begin` have updated any statistics on this rank."""
+        if not self._marks:
+            return False
+        self._mark(None)
+        first = self._operations.to_numpy(self._marks[0].values)
+        last = self._operations.to_numpy(self._marks[-1].values)
+        return not np.array_equal(first, last, equal_nan=True)
+
     def merge(self, rounds: int) -> None:
         """Ends passes over `rounds` micro-batches on each rank. Every rank calls it."""
         if self._norms:

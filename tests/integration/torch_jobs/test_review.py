@@ -346,6 +346,12 @@ def test_ddp_does_not_overwrite_running_statistics(on, own_batches):
     assert_is_one_process(on, "dp=2", reviewed.with_batch_norms_under_ddp, own_batches=own_batches)
 
 
+def test_statistics_that_no_backward_pass_would_merge_are_refused(on):
+    assert on("dp=2", reviewed.with_forward_only_batches, is_training=False) == [0, 0]
+    results = on("dp=2", reviewed.with_forward_only_batches, is_training=True)
+    assert_refused(results, "running statistics", "eval mode")
+
+
 def test_a_repeated_pass_leaves_nothing_in_the_scripts_list(on):
     assert_is_one_process(on, "dp=2", reviewed.with_collected_features)
 
