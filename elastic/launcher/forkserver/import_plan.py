@@ -1,36 +1,27 @@
-"""Which libraries to import ahead of a script, and what it will have done before each.
+"""Decides which libraries to import ahead of a script, from what `analysis` says that it does.
 
-Changes to `os.environ`, `sys.path` and warning filters are noted, to be replayed. The plan ends at
-the first statement that is not known to be harmless. What follows matters only to the modules that
-torch, transformers and elastic import on first use.
+The plan has the script's imports up to the first statement that might affect a later one. Then come
+the modules that those libraries import on first use, unless the script may have set any variable.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from elastic.launcher.forkserver.analysis.effects import (
-    Blind,
-    LoggingSetUp,
-    PathChange,
-    Unknown,
-    VariableChange,
-    WarningFilter,
-)
-from elastic.launcher.forkserver.sources import stamp
+from elastic.launcher.forkserver.sources import FileStamp, stamp
 
 # Slow to import, and importing one changes nothing for code that does not use it.
 _WELL_KNOWN = frozenset({"numpy", "paddle", "scipy", "torch", "torchvision", "transformers"})
-# Among the packages of a script that may call `torch.compile`.
-_COMPILES = "torch.compile"
-# What these import on first use, at a second or two each.
-_IMPORTED_LATER = {
+# Counts as a package of a script that may call it.
+_COMPILE = "torch.compile"
+# Modules of a second or two each, and the packages that together import them on first use.
+_IMPORTED_ON_USE = {
     "torch._dynamo": {"torch"},
     "transformers.modeling_utils": {"torch", "transformers"},
     "elastic.runtime.preloaded": {"elastic"},
     "elastic.frameworks.torch.preloaded": {"elastic", "torch"},
     "elastic.frameworks.torch.parallel.parallelize": {"elastic", "torch"},
     "elastic.frameworks.hugging_face.peft_configs": {"elastic", "peft"},
-    "elastic.frameworks.torch.compile.preloaded": {"torch", _COMPILES},
+    "elastic.frameworks.torch.compile.preloaded": {"torch", _COMPILE},
     "elastic.frameworks.paddle.preloaded": {"elastic", "paddle"},
     "elastic.frameworks.paddle.parallel.parallelize": {"elastic", "paddle"},
 }
@@ -38,14 +29,24 @@ _IMPORTED_LATER = {
 _MUST_BE_FIRST = frozenset({"eventlet", "gevent", "unsloth"})
 
 
-@dataclass(frozen=True)
-class PlannedImport:
+class WarningFilter(NamedTuple):
+    """The arguments of `warnings.filterwarnings`, with the category by name."""
+
+    action: str
+    message: str = ""
+    category: str = "builtins.Warning"
+    module: str = ""
+
+
+class PlannedImport(NamedTuple):
+    """`from module import names`, and what the script has done by the time it gets there."""
+
     module: str
     names: tuple[str, ...]
-    # What the script has done by the time it gets there.
     variables: dict[str, str]
     # Those of `variables` that give way to a value set by an earlier import.
     defaults: tuple[str, ...]
+    # Those that it may have set, or has set to a value that only running it would tell.
     unknown_variables: tuple[str, ...]
     path_front: tuple[str, ...]
     path_back: tuple[str, ...]
@@ -53,12 +54,13 @@ class PlannedImport:
     has_set_up_logging: bool
 
 
-@dataclass(frozen=True)
-class ImportPlan:
+class ImportPlan(NamedTuple):
+    """The imports in order, and the user's files that they were read from."""
+
     imports: tuple[PlannedImport, ...]
     # Why a slow library is missing from the plan, if one is.
-    caveat: str = field(default="", compare=False)
-    sources: Mapping[str, tuple[int, int] | None] = field(default_factory=dict, compare=False)
+    caveat: str
+    sources: Mapping[str, FileStamp]
 
     def sources_changed(self) -> bool:
         return any(stamp(path) != earlier for path, earlier in self.sources.items())
@@ -68,115 +70,98 @@ class ImportPlanner:
     """Is told what the script does, in order. `certain` is false for what it may skip."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
+        # Of the statement that is being read, such as "train.py:3".
+        self.location = "the script"
+        # The statement at which the plan has stopped, and what it does.
+        self.stopped_at = ""
         self.path_front: list[str] = []
         self.path_back: list[str] = []
         self.path_is_known = True
-        self.may_compile = False
         self.warning_filters: list[WarningFilter] = []
-        # The statement at which the plan ended.
-        self.end: str | None = None
-        self._blind: str | None = None
-        self._has_set_up_logging = False
+        self.has_set_up_logging = False
+        self.may_compile = False
+        self._all_stopped_at = ""
         self._environ = environ
         self._variables: dict[str, str] = {}
         self._defaults: set[str] = set()
         self._unknown: set[str] = set()
         self._imports: dict[tuple[str, tuple[str, ...]], PlannedImport] = {}
+        self._on_use = {(module, tuple[str, ...]()): by for module, by in _IMPORTED_ON_USE.items()}
         self._missed: list[str] = []
-        self._later: dict[tuple[str, tuple[str, ...]], set[str]] = {}
 
-    def apply(
-        self,
-        effect: VariableChange | PathChange | WarningFilter | LoggingSetUp | Unknown,
-        where: str,
-        certain: bool,
-    ) -> None:
-        certain = certain and self.end is None
-        match effect:
-            case VariableChange():
-                self._change_variable(effect, certain)
-            case PathChange(None, in_front=False):
-                self.path_is_known = False
-            case PathChange(str(folder), in_front=False):
-                self.path_back.append(folder)
-            case PathChange(str(folder)):
-                # Even if it may not happen: a module found there is then left to the worker.
-                self.path_front.insert(0, folder)
-            case PathChange():
-                self.apply(Blind("changes sys.path"), where, certain)
-            case WarningFilter() if certain:
-                self.warning_filters.append(effect)
-            case WarningFilter():
-                self.apply(Unknown("may filter warnings"), where, certain)
-            case LoggingSetUp():
-                self._has_set_up_logging = True
-            case Unknown(what):
-                self.end = self.end or f"{where} {what}"
-                if isinstance(effect, Blind):
-                    self._blind = self._blind or f"{where} {what}"
+    def stop(self, action: str) -> None:
+        """Leaves the script's later imports to the workers, since this may do anything."""
+        self.stopped_at = self.stopped_at or f"{self.location} {action}"
+
+    def stop_all(self, action: str) -> None:
+        """Leaves them the imports on first use too, since this is meant to affect imports."""
+        self.stop(action)
+        self._all_stopped_at = self._all_stopped_at or f"{self.location} {action}"
+
+    def set_variable(self, name: str, value: str | None, *, is_default: bool) -> None:
+        """Notes a change to `os.environ`. `value` is None if it is unknown, or may not be set."""
+        if is_default and (name in self._environ or name in self._variables):
+            return
+        if value is None or self.stopped_at or (is_default and name in self._unknown):
+            self._unknown.add(name)
+            return
+        self._variables[name] = value
+        self._unknown.discard(name)
+        self._defaults = self._defaults | {name} if is_default else self._defaults - {name}
 
     def import_library(
-        self, module: str, names: tuple[str, ...], where: str, certain: bool, fallback: bool
+        self, module: str, names: tuple[str, ...], *, certain: bool, is_fallback: bool
     ) -> None:
-        """A `fallback` stands in for an import that is expected to succeed."""
-        top = module.partition(".")[0]
-        if top in _MUST_BE_FIRST:
-            self.apply(Blind(f"imports {top}, which patches it"), where, certain)
-        elif self.end is not None:
-            self._missed.append(top)
-        elif certain or top in _WELL_KNOWN:
-            self._plan(module, names)
-        elif not fallback and top not in self._packages():
-            self.apply(Unknown(f"may import {top}"), where, certain)
+        """Notes an import. A fallback stands in for one that is expected to succeed."""
+        package = module.partition(".")[0]
+        if package in _MUST_BE_FIRST:
+            self.stop_all(f"imports {package}, which patches it")
+        elif self.stopped_at:
+            self._missed.append(package)
+        elif certain or package in _WELL_KNOWN:
+            self._add(module, names)
+        elif not is_fallback and package not in self._packages():
+            self.stop(f"may import {package}")
 
-    def import_later(self, module: str, names: tuple[str, ...], needs: set[str]) -> None:
-        """It is imported on first use, by a package that `needs` has."""
-        self._later[module, names] = needs
+    def import_on_use(self, module: str, names: tuple[str, ...] = (), *, by: set[str]) -> None:
+        """Adds an import to the end of the plan, provided that the plan has those packages."""
+        self._on_use[module, names] = by
 
-    def finish(self, sources: Mapping[str, tuple[int, int] | None]) -> ImportPlan:
-        packages = self._packages() | ({_COMPILES} if self.may_compile else set())
-        slow = [top for top in self._missed if top in _WELL_KNOWN - packages]
-        # Both bring NumPy along.
-        slow = [top for top in slow if top != "numpy" or not {"torch", "paddle"} & packages]
-        caveat = f"{slow[0]} is imported after {self.end}" if slow else ""
-        for module, needs in _IMPORTED_LATER.items():
-            if needs <= packages and self._blind is None:
-                self._plan(module, ())
-            elif needs <= packages and (module, ()) not in self._imports:
-                caveat = caveat or f"{module} is imported after {self._blind}"
+    def finish(self, sources: Mapping[str, FileStamp]) -> ImportPlan:
+        """Adds the imports on first use, and returns the plan."""
+        packages = self._packages()
+        if self.may_compile:
+            packages.add(_COMPILE)
         for lightning in {"lightning", "pytorch_lightning"} & packages:
             # For its default logger.
-            self.import_later("torch.utils.tensorboard", (), {lightning})
-        for (module, names), needs in self._later.items():
-            if needs <= packages and self._blind is None:
-                self._plan(module, names)
-        return ImportPlan(tuple(self._imports.values()), caveat, sources)
-
-    def _change_variable(self, change: VariableChange, certain: bool) -> None:
-        name = change.name
-        weak = change.only_if_unset
-        if weak and (name in self._environ or name in self._variables):
-            return
-        if certain and change.value is not None and not (weak and name in self._unknown):
-            self._variables[name] = change.value
-            self._unknown.discard(name)
-            self._defaults = self._defaults | {name} if weak else self._defaults - {name}
-        else:
-            self._unknown.add(name)
+            self.import_on_use("torch.utils.tensorboard", by={lightning})
+        missing = _WELL_KNOWN - packages
+        if {"torch", "paddle"} & packages:
+            # Both bring it along.
+            missing -= {"numpy"}
+        caveats = [f"{m} is imported after {self.stopped_at}" for m in self._missed if m in missing]
+        for (module, names), by in self._on_use.items():
+            if not by <= packages or (module, names) in self._imports:
+                continue
+            if not self._all_stopped_at:
+                self._add(module, names)
+            elif module in _IMPORTED_ON_USE:
+                caveats.append(f"{module} is imported after {self._all_stopped_at}")
+        return ImportPlan(tuple(self._imports.values()), caveats[0] if caveats else "", sources)
 
     def _packages(self) -> set[str]:
         return {module.partition(".")[0] for module, _ in self._imports}
 
-    def _plan(self, module: str, names: tuple[str, ...]) -> None:
+    def _add(self, module: str, names: tuple[str, ...]) -> None:
         planned = PlannedImport(
-            module,
-            names,
-            dict(self._variables),
-            tuple(sorted(self._defaults)),
-            tuple(sorted(self._unknown)),
-            tuple(self.path_front),
-            tuple(self.path_back),
-            tuple(self.warning_filters),
-            self._has_set_up_logging,
+            module=module,
+            names=names,
+            variables=dict(self._variables),
+            defaults=tuple(sorted(self._defaults)),
+            unknown_variables=tuple(sorted(self._unknown)),
+            path_front=tuple(self.path_front),
+            path_back=tuple(self.path_back),
+            warning_filters=tuple(self.warning_filters),
+            has_set_up_logging=self.has_set_up_logging,
         )
         self._imports.setdefault((module, names), planned)

@@ -1,4 +1,4 @@
-"""Importing a library ahead of the workers, but only if they could not tell.
+"""Imports a library ahead of the workers, but only if they could not tell.
 
 Each import is tried in a fork. If it reads a variable that differs between workers, or leaves
 something behind that cannot be shared, that fork is thrown away. Otherwise the fork carries on
@@ -8,41 +8,35 @@ as the server, and its parent exits.
 import contextlib
 import gc
 import importlib.machinery
+import logging
 import os
+import socket
 import sys
 import traceback
 import warnings
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from elastic.concurrency.exits import ProcessExit
 from elastic.descriptors import memfd_create
 from elastic.launcher.forkserver import rng
+from elastic.launcher.forkserver.import_plan import PlannedImport, WarningFilter
 from elastic.launcher.forkserver.sources import is_library
-from elastic.launcher.process import descendants
+from elastic.launcher.process import descendants, spawn_server
 
-# MERGED
-# Libraries that note their rank at import, which a warm worker can put right afterwards.
-
-
-# By module, the variable that its `rank_zero_only.rank` comes from.
-_SOURCES = {
+# Modules that set `rank_zero_only.rank` at import, and from which variable. A worker corrects it.
+_RANK_ZERO_MODULES = {
     "lightning.fabric.utilities.rank_zero": "RANK",
     "lightning_fabric.utilities.rank_zero": "RANK",
     "torchmetrics.utilities.prints": "LOCAL_RANK",
 }
-# Lightning falls back on LOCAL_RANK where, as in the fork server, RANK is unset.
-READS = frozenset((module, name) for module in _SOURCES for name in ("RANK", "LOCAL_RANK"))
-
-
-def restate() -> None:
-    for module, variable in _SOURCES.items():
-        decorator = getattr(sys.modules.get(module), "rank_zero_only", None)
-        if decorator is not None and variable in os.environ:
-            decorator.rank = int(os.environ[variable])
-
-
+# By module and variable, the reads that are done again in the worker.
+_REDONE_READS = {
+    ("paddle.hapi.logger", "PADDLE_TRAINER_ID"),
+    # Lightning falls back on LOCAL_RANK where, as in the fork server, RANK is unset.
+    *((module, name) for module in _RANK_ZERO_MODULES for name in ("RANK", "LOCAL_RANK")),
+}
 # Native code can read any variable unseen. These are known to be read later, or only by Python.
 _READ_AFTER_IMPORT = (
     *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_DEVICE_", "CUDA_LAUNCH_BLOCKING"),
@@ -51,76 +45,107 @@ _READ_AFTER_IMPORT = (
 )
 _READ_BY_DRIVERS = ("CUDA_", "HIP_")
 # jemalloc, which pyarrow brings, copes with a fork.
-_HARMLESS_THREADS = ("jemalloc_bg_thd",)
-# By module and variable. That part of the import is done again in the worker.
-_REDONE = frozenset({("paddle.hapi.logger", "PADDLE_TRAINER_ID"), *READS})
-_HARMLESS_FILES = ("/dev/null", "/dev/random", "/dev/urandom")
-_ADOPTED = "\0"
-# No variable has this name.
-_MORE_THAN_VARIABLES = "="
+_ALLOWED_THREADS = ("jemalloc_bg_thd",)
+_ALLOWED_FILES = ("/dev/null", "/dev/random", "/dev/urandom")
+
+
+def restate_ranks() -> None:
+    """Gives a new worker's rank to the libraries that noted one at import."""
+    for module, variable in _RANK_ZERO_MODULES.items():
+        decorator = getattr(sys.modules.get(module), "rank_zero_only", None)
+        if decorator is not None and variable in os.environ:
+            decorator.rank = int(os.environ[variable])
 
 
 class Preloader:
+    """Does the planned imports, or gives a skip reason for each that is left to the workers.
+
+    The reason is empty for an import that just fails, which is for the worker to report.
+    """
+
     def __init__(self, per_worker: Collection[str]) -> None:
         self._per_worker = frozenset(per_worker)
+        self._skipped_packages: set[str] = set()
         # An import that is left to the worker may set variables for the ones after it.
         self._set_by_skipped: set[str] = set()
-        self._skipped: set[str] = set()
         # Or change more than that, and so end the plan.
-        self._ended = False
+        self._has_ended = False
         self._is_standby = False
         # What imports print is kept, for each worker to print as its own.
         self._output = {fd: memfd_create("elastic-import-output") for fd in (1, 2)}
 
-    def attempt(self, planned: dict[str, Any]) -> str | None:
-        """Returns why the import is left to the workers, or None in the fork that has it."""
-        module = sys.modules.get(planned["module"])
-        if module and all(name in vars(module) for name in planned["names"]):
-            return None
-        top = planned["module"].partition(".")[0]
-        if self._ended or top in self._skipped:
-            return ""
+    def preload(self, imports: list[PlannedImport]) -> tuple[dict[str, str], list[PlannedImport]]:
+        """Returns the skip reasons by module, and the imports that are left to standbys."""
+        skip_reasons: dict[str, str] = {}
+        for index, planned in enumerate(imports):
+            module = sys.modules.get(planned.module)
+            is_done = module and all(name in vars(module) for name in planned.names)
+            package = planned.module.partition(".")[0]
+            if is_done or self._has_ended or package in self._skipped_packages:
+                continue
+            reason = self._import_in_fork(planned)
+            if reason is None:
+                continue
+            if package not in sys.modules:
+                self._skipped_packages.add(package)
+            if _needs_standby(planned.module, reason):
+                return skip_reasons, imports[index:]
+            if reason:
+                skip_reasons[planned.module] = reason
+        return skip_reasons, []
+
+    def _import_in_fork(self, planned: PlannedImport) -> str | None:
+        """Returns a skip reason in this process, or else None in the fork that has replaced it."""
         sizes = {fd: os.lseek(fd, 0, os.SEEK_CUR) for fd in self._output.values()}
-        verdict_read, verdict_write = os.pipe()
-        if (trial := descendants.fork()) == 0:
-            os.close(verdict_read)
-            before = dict(os.environ)
-            surroundings = _surroundings()
-            try:
-                objection = self._try(planned)
-            except Exception as error:
-                objection = f"cannot be tried ({error!r})"
-            if objection is None:
-                os.write(verdict_write, _ADOPTED.encode())
-                os.close(verdict_write)
-                return None
-            changed = [_MORE_THAN_VARIABLES] * (_surroundings() != surroundings)
-            changed += _changed_variables(before)
-            os.write(verdict_write, os.fsencode("\n".join([objection, *changed]))[:4096])
+        ours, theirs = spawn_server.channel_pair()
+        trial = descendants.fork()
+        if trial == 0:
+            ours.close()
+            with theirs:
+                self._run_trial(planned, theirs)
+            return None
+
+        theirs.close()
+        with ours:
+            verdict, _ = spawn_server.receive(ours) or ({}, [])
+        if verdict and verdict["reason"] is None:
+            os._exit(0)
+        code = os.waitstatus_to_exitcode(os.waitpid(trial, 0)[1])
+        errors = self._output[2]
+        printed = os.pread(errors, os.fstat(errors).st_size, sizes[errors])
+        for fd, size in sizes.items():
+            os.ftruncate(fd, os.lseek(fd, size, os.SEEK_SET))
+        if not verdict:
+            ending = ProcessExit(code, printed.decode(errors="replace"))
+            return f"ends the process that tries it, which {ending.summary()}" if code else ""
+        reason: str = verdict["reason"]
+        self._set_by_skipped.update(verdict["variables"])
+        if verdict["changes_more"]:
+            self._has_ended = True
+            return f"{reason or 'fails'}, and changes the folder or streams of later imports"
+        return reason
+
+    def _run_trial(self, planned: PlannedImport, parent: socket.socket) -> None:
+        """Tries the import and tells the parent. Returns only if this fork may carry on."""
+        environ = dict(os.environ)
+        folder_and_streams = _folder_and_streams()
+        try:
+            reason = self.import_here(planned)
+        except Exception as error:
+            # The library may have broken anything that we use.
+            reason = f"cannot be tried ({error!r})"
+        verdict = {
+            "reason": reason,
+            "variables": list(_changed_variables(environ)),
+            "changes_more": _folder_and_streams() != folder_and_streams,
+        }
+        spawn_server.send(parent, verdict)
+        if reason is not None:
             descendants.kill_descendants(os.getpid())
             os._exit(0)
 
-        os.close(verdict_write)
-        verdict = os.fsdecode(os.read(verdict_read, 4096))
-        if verdict == _ADOPTED:
-            os._exit(0)
-        os.close(verdict_read)
-        code = os.waitstatus_to_exitcode(os.waitpid(trial, 0)[1])
-        if not verdict and code != 0:
-            verdict = f"ends the process that tries it, which {self._summary(code, sizes)}"
-        for fd, size in sizes.items():
-            os.ftruncate(fd, os.lseek(fd, size, os.SEEK_SET))
-        objection, *changed = verdict.split("\n")
-        if _MORE_THAN_VARIABLES in changed:
-            self._ended = True
-            return f"{objection or 'fails'}, and changes the folder or streams of later imports"
-        self._set_by_skipped.update(changed)
-        if top not in sys.modules:
-            self._skipped.add(top)
-        return objection
-
     def become_standby(self, known: Collection[str], errors: int) -> None:
-        """From now on this process has those variables, and is never forked.
+        """Notes that this process now has those variables, and will never be forked.
 
         What imports print on stderr goes to the file `errors`, which outlives a crash.
         """
@@ -133,45 +158,36 @@ class Preloader:
             os.write(own, os.pread(shared, os.fstat(shared).st_size, 0))
             os.close(shared)
 
-    def import_here(self, planned: dict[str, Any]) -> str | None:
-        """In a standby, which must exit if there is an objection."""
-        return self._try(planned)
-
-    def hand_over_output(self) -> None:
-        """In a worker: print what the imports printed."""
+    def replay_output(self) -> None:
+        """Prints, in a new worker, what the imports printed."""
         for target, kept in self._output.items():
             with open(target, "wb", closefd=False) as stream:
                 stream.write(os.pread(kept, os.fstat(kept).st_size, 0))
             os.close(kept)
 
-    def _summary(self, code: int, sizes_before: dict[int, int]) -> str:
-        errors = self._output[2]
-        printed = os.pread(errors, os.fstat(errors).st_size, sizes_before[errors])
-        return ProcessExit(code, printed.decode(errors="replace")).summary()
-
-    def _try(self, planned: dict[str, Any]) -> str | None:
-        """An empty objection is an import that fails, which is for the worker to report."""
-        unknown = {*planned["unknown_variables"], *self._set_by_skipped}
+    def import_here(self, planned: PlannedImport) -> str | None:
+        """Imports in this process, which must exit if a skip reason is returned."""
+        unknown = {*planned.unknown_variables, *self._set_by_skipped}
         modules = set(sys.modules)
         files = _open_files()
-        handlers = _root_log_handlers()
-        path = [*planned["path_front"], *sys.path, *planned["path_back"]]
+        handlers = len(logging.root.handlers)
+        path = [*planned.path_front, *sys.path, *planned.path_back]
         try:
             with (
                 self._capturing_output(),
-                _as_the_script_left_it(planned) as overwritten,
-                _watching(self._per_worker | unknown) as seen,
+                _replaying_script(planned) as overwritten,
+                _watching_variables(self._per_worker | unknown) as read,
                 rng.watching() as used,
-                _filtering_warnings(planned["warning_filters"]),
+                _filtering_warnings(planned.warning_filters),
             ):
-                imported = __import__(planned["module"], fromlist=planned["names"])
-                for name in set(planned["names"]) - {"*"}:
+                imported = __import__(planned.module, fromlist=planned.names)
+                for name in set(planned.names) - {"*"}:
                     getattr(imported, name)
         except BaseException:
             return ""
 
-        if seen:
-            return f"reads {min(seen)}"
+        if read:
+            return f"reads {min(read)}"
         if overwritten:
             return f"sets {min(overwritten)}, as the script does"
         if used:
@@ -188,13 +204,15 @@ class Preloader:
             risky += [name for name in unknown if name.startswith(_READ_BY_DRIVERS)]
         if risky and any(map(_is_third_party_extension, origins)):
             return f"may read {min(risky)}, which the script sets"
-        # Paddle always does, unless the script has done so first.
-        is_paddles = "paddle" in sys.modules.keys() - modules and not planned["has_set_up_logging"]
-        if _root_log_handlers() > handlers + is_paddles:
+        if "paddle" in sys.modules.keys() - modules and not planned.has_set_up_logging:
+            # Paddle always adds one, unless the script has done so first.
+            handlers += 1
+        # A handler there would turn an earlier logging.basicConfig() in the script into a no-op.
+        if len(logging.root.handlers) > handlers:
             return "configures logging"
         if _has_children():
             return "starts a process"
-        return None if self._is_standby else _unshareable(files)
+        return None if self._is_standby else _unforkable_resource(files)
 
     @contextlib.contextmanager
     def _capturing_output(self) -> Iterator[None]:
@@ -210,40 +228,41 @@ class Preloader:
 
 
 @contextlib.contextmanager
-def _as_the_script_left_it(planned: dict[str, Any]) -> Iterator[set[str]]:
-    """Undone afterwards, because the worker runs those lines of the script itself.
+def _replaying_script(planned: PlannedImport) -> Iterator[set[str]]:
+    """Applies the script's variables and paths, and undoes them, since a worker runs it itself.
 
-    It would then override the import, so the set gets the script's variables that were changed.
+    Yields a set, which afterwards has the script's variables that the import has overwritten.
     """
     variables = {
         name: value
-        for name, value in planned["variables"].items()
-        if not (name in planned["defaults"] and name in os.environ)
+        for name, value in planned.variables.items()
+        if not (name in planned.defaults and name in os.environ)
     }
     earlier = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
-    sys.path[:] = [*planned["path_front"], *sys.path, *planned["path_back"]]
+    sys.path[:] = [*planned.path_front, *sys.path, *planned.path_back]
     before = dict(os.environ)
     overwritten: set[str] = set()
     yield overwritten
-    overwritten |= _changed_variables(before) & {*variables, *planned["unknown_variables"]}
-    for folder in [*planned["path_front"], *planned["path_back"]]:
+    overwritten |= _changed_variables(before) & {*variables, *planned.unknown_variables}
+    for folder in [*planned.path_front, *planned.path_back]:
         sys.path.remove(folder)
     for name in earlier.keys() - overwritten:
-        if (value := earlier[name]) is None:
+        value = earlier[name]
+        if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
 
 
 @contextlib.contextmanager
-def _filtering_warnings(filters: list[dict[str, Any]]) -> Iterator[None]:
-    """Not `catch_warnings`, which would also drop the filters that the library adds."""
+def _filtering_warnings(filters: Sequence[WarningFilter]) -> Iterator[None]:
+    """Applies filters for a while. `catch_warnings` would also drop those that a library adds."""
     earlier = list(warnings.filters)
-    for fields in filters:
-        module, _, name = fields["category"].rpartition(".")
-        category = getattr(importlib.import_module(module), name)
-        warnings.filterwarnings(**fields | {"category": category})
+    for action, message, category, module in filters:
+        owner, _, name = category.rpartition(".")
+        kind = getattr(importlib.import_module(owner), name)
+        warnings.filterwarnings(action, message, kind, module)  # type: ignore[arg-type]
     added = [entry for entry in warnings.filters if entry not in earlier]
     yield
     warnings.filters[:] = [e for e in warnings.filters if e not in added]  # type: ignore[index]
@@ -253,7 +272,13 @@ def _changed_variables(before: dict[str, str]) -> set[str]:
     return {name for name, _ in before.items() ^ dict(os.environ).items()}
 
 
-def _surroundings() -> tuple[object, ...]:
+def _needs_standby(module: str, skip_reason: str) -> bool:
+    holds_driver = skip_reason.startswith(("keeps", "starts a thread"))
+    chooses_device = skip_reason.startswith("reads FLAGS_selected_")
+    return chooses_device or (holds_driver and module.startswith("paddle"))
+
+
+def _folder_and_streams() -> tuple[object, ...]:
     return os.stat(".").st_ino, sys.stdout, sys.stderr
 
 
@@ -262,8 +287,8 @@ class _Listed(str):
 
 
 @contextlib.contextmanager
-def _watching(names: Collection[str]) -> Iterator[set[str]]:
-    """Afterwards the set holds those of `names` that were read, or kept from a listing."""
+def _watching_variables(names: Collection[str]) -> Iterator[set[str]]:
+    """Yields a set, which afterwards has those of `names` that were read, or kept from a list."""
     seen: set[str] = set()
     listed: list[tuple[str, weakref.ref[_Listed]]] = []
     kind: Any = type(os.environ)
@@ -280,7 +305,7 @@ def _watching(names: Collection[str]) -> Iterator[set[str]]:
         if isinstance(name, _Listed):
             return marked(str.__str__(name), "0")
         text = os.fsdecode(name) if isinstance(name, str | bytes) else ""
-        if text in names and (_reading_module(), text) not in _REDONE:
+        if text in names and (_reading_module(), text) not in _REDONE_READS:
             seen.add(text)
         return get_item(environ, name)
 
@@ -304,16 +329,17 @@ def _watching(names: Collection[str]) -> Iterator[set[str]]:
 def _reading_module() -> str:
     stack = traceback.walk_stack(sys._getframe())
     modules = (frame.f_globals.get("__name__", "") for frame, _ in stack)
-    return next((it for it in modules if it not in (__name__, "os", "collections.abc")), "")
+    return next((name for name in modules if name not in (__name__, "os", "collections.abc")), "")
 
 
-def _unshareable(files_before: set[tuple[str, str]]) -> str | None:
+def _unforkable_resource(files_before: set[tuple[str, str]]) -> str | None:
     for _, target in sorted(_open_files() - files_before):
-        if target not in _HARMLESS_FILES:
+        if target not in _ALLOWED_FILES:
             return f"keeps {target} open"
     if _has_threads():
         # Some pools, such as OpenBLAS's, shut down for a fork and start again when needed.
-        if (probe := descendants.fork()) == 0:
+        probe = descendants.fork()
+        if probe == 0:
             os._exit(0)
         os.waitpid(probe, 0)
         if _has_threads():
@@ -330,7 +356,7 @@ def _has_children() -> bool:
 def _has_threads() -> bool:
     for thread in set(os.listdir("/proc/self/task")) - {str(os.getpid())}:
         with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/comm") as name:
-            if name.read().strip() not in _HARMLESS_THREADS:
+            if name.read().strip() not in _ALLOWED_THREADS:
                 return True
     return False
 
@@ -341,12 +367,6 @@ def _open_files() -> set[tuple[str, str]]:
         with contextlib.suppress(OSError):
             files.add((fd, os.readlink(f"/proc/self/fd/{fd}")))
     return files
-
-
-def _root_log_handlers() -> int:
-    # One there would turn an earlier logging.basicConfig() in the script into a no-op.
-    logging = sys.modules.get("logging")
-    return len(logging.root.handlers) if logging else 0
 
 
 def _origin(module: str) -> str:

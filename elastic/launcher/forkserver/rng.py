@@ -1,11 +1,10 @@
-"""The global random number generators, which each worker must have to itself."""
+"""Watches and reseeds the global random number generators, which workers must not share."""
 
 import contextlib
 import importlib.machinery
 import sys
 from collections.abc import Iterator, Sequence
 from types import ModuleType
-from typing import Any
 
 from elastic.framework import FRAMEWORKS, imported_plugins, plugin_of
 
@@ -15,19 +14,20 @@ _DRAWS_AN_ID = "rich.style"
 
 
 def reseed() -> None:
+    """Gives a newly forked worker seeds of its own."""
     # Python reseeds `random` by itself after a fork.
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
     for plugin in imported_plugins():
         plugin.reseed()
 
 
 @contextlib.contextmanager
 def watching() -> Iterator[set[str]]:
-    """Afterwards the set holds the modules whose generator was seeded or drawn from."""
+    """Yields a set, which afterwards has the modules whose generator was seeded or drawn from."""
     used: set[str] = set()
     states = {name: _state(name) for name in _OWNERS if name in sys.modules}
-    finder = _FirstStates(states)
+    finder = _InitialStateHook(states)
     sys.meta_path.insert(0, finder)
     try:
         yield used
@@ -36,7 +36,7 @@ def watching() -> Iterator[set[str]]:
     used.update(name for name, state in states.items() if _state(name) != state)
 
 
-class _FirstStates:
+class _InitialStateHook:
     """Notes a generator's state once its module has loaded, before the importer can seed it."""
 
     def __init__(self, states: dict[str, object]) -> None:
@@ -49,22 +49,22 @@ class _FirstStates:
             return None
         others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is not None and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            loader: Any = spec.loader
+        if spec is None or not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            return spec
+        loader = spec.loader
 
-            def load_and_note(module: ModuleType) -> None:
-                del loader.exec_module
-                loader.exec_module(module)
-                self._states[name] = _state(name)
-
-            def load_and_undo(module: ModuleType) -> None:
-                del loader.exec_module
+        def exec_module(module: ModuleType) -> None:
+            del vars(loader)["exec_module"]
+            if name == _DRAWS_AN_ID:
                 random = importlib.import_module("random")
                 state = random.getstate()
                 loader.exec_module(module)
                 random.setstate(state)
+            else:
+                loader.exec_module(module)
+                self._states[name] = _state(name)
 
-            loader.exec_module = load_and_undo if name == _DRAWS_AN_ID else load_and_note
+        vars(loader)["exec_module"] = exec_module
         return spec
 
 

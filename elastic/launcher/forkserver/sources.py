@@ -1,55 +1,58 @@
-"""Where a module's code is, and whose it is, found without importing it."""
+"""Finds where a module's code is, and whose it is, without importing it."""
 
 import contextlib
 import functools
-import glob
-import importlib.machinery
 import os
 import re
 import sys
 import sysconfig
 from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
+
+# A file's time and size, or None if it is missing.
+FileStamp = tuple[int, int] | None
 
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 # The launcher is running this code, so an edit to it needs a new launcher anyway.
 _OURS = os.path.join(Path(__file__).parents[2], "")
 
 
-def is_library(file: str, import_path: Sequence[str]) -> bool:
+def is_library(file: str, path: Sequence[str]) -> bool:
     """Whether it is installed. Anything else, an editable install too, may be edited any time."""
-    file = os.path.abspath(file)
     if {"site-packages", "dist-packages"} & set(file.split(os.sep)):
         return True
-    installed = (path for folder in import_path for path in _installed_in(os.path.abspath(folder)))
-    return os.path.join(file, "").startswith((_STANDARD_LIBRARY, _OURS, *installed))
+    installed = [prefix for folder in path for prefix in _installed_in(os.path.abspath(folder))]
+    prefixes = (_STANDARD_LIBRARY, _OURS, *installed)
+    return os.path.join(os.path.abspath(file), "").startswith(prefixes)
 
 
 @functools.cache
 def _installed_in(folder: str) -> set[str]:
     """Lists the packages and modules that `pip install --target`, or the like, has put there."""
     names = set()
-    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
-        with contextlib.suppress(OSError), open(record, "rb") as lines:
-            names |= {re.split(rb"[/,]", line, maxsplit=1)[0] for line in lines}
-    return {os.path.join(folder, os.fsdecode(name), "") for name in names if name}
+    # One that we may not read, or that has just gone, installs nothing.
+    with contextlib.suppress(OSError):
+        if os.path.basename(folder) not in ("site-packages", "dist-packages"):
+            for record in Path(folder).glob("*.dist-info/RECORD"):
+                names.update(re.findall(rb"(?m)^[^/,\s]+", record.read_bytes()))
+    return {os.path.join(folder, os.fsdecode(name), "") for name in names}
 
 
 def import_path(first_folder: str) -> list[str]:
-    """The `sys.path` of a new interpreter whose script is in `first_folder`."""
+    """Returns the `sys.path` of a new interpreter whose script is in `first_folder`."""
     # Our own `-P`, as each of --local-nodes has, is not the workers'.
-    rest = sys.path[0 if sys.flags.safe_path else 1 :]
-    return rest if os.environ.get("PYTHONSAFEPATH") else [first_folder, *rest]
+    rest = sys.path if sys.flags.safe_path else sys.path[1:]
+    return list(rest) if os.environ.get("PYTHONSAFEPATH") else [first_folder, *rest]
 
 
-def find_module(name: str, path: Sequence[str]) -> importlib.machinery.ModuleSpec | None:
-    """Look for one level of a dotted name: in `sys.path`, or in its package's folders."""
+def find_module(name: str, path: Sequence[str]) -> ModuleSpec | None:
+    """Finds a top-level module, as an interpreter with that `sys.path` would."""
     if not name.isidentifier():
         return None
     for finder in sys.meta_path:
-        on_path = finder is importlib.machinery.PathFinder
         try:
-            spec = finder.find_spec(name, list(path) if on_path else None)
+            spec = finder.find_spec(name, list(path) if finder is PathFinder else None)
         except (ImportError, AttributeError, ValueError):
             continue
         if spec is not None:
@@ -57,22 +60,21 @@ def find_module(name: str, path: Sequence[str]) -> importlib.machinery.ModuleSpe
     return None
 
 
-def find_levels(
-    module: str, path: Sequence[str]
-) -> list[tuple[str, importlib.machinery.ModuleSpec | None]]:
-    """Each level of a dotted name, with None from the first that is not found."""
+def find_levels(module: str, path: Sequence[str]) -> list[tuple[str, ModuleSpec | None]]:
+    """Finds each level of a dotted name, with None from the first that is missing."""
     name, *parts = module.split(".")
     spec = find_module(name, path)
     levels = [(name, spec)]
     for part in parts:
         folders = list(spec.submodule_search_locations or ()) if spec else []
-        spec = importlib.machinery.PathFinder.find_spec(part, folders) if folders else None
+        spec = PathFinder.find_spec(part, folders) if folders else None
         name = f"{name}.{part}"
         levels.append((name, spec))
     return levels
 
 
-def stamp(path: str) -> tuple[int, int] | None:
+def stamp(path: str) -> FileStamp:
+    """Returns what changes when the file is edited."""
     try:
         status = os.stat(path)
     except OSError:

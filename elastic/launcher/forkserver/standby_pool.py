@@ -1,7 +1,13 @@
-"""The agent's handle on its standbys, of which there is one for each local rank."""
+"""Keeps a standby for each local rank: a future worker that imports what cannot be forked.
+
+Importing a build of Paddle for an accelerator chooses a device and wakes its driver, and neither
+survives a fork. But a local rank's device never changes, so each can have a process waiting.
+This is the agent's side. `server.py` has the standby's.
+"""
 
 import asyncio
 import contextlib
+import logging
 import os
 import signal
 import socket
@@ -11,8 +17,11 @@ from typing import IO
 
 from elastic.concurrency.exits import KEPT_BYTES, OutputTail, ProcessExit
 from elastic.descriptors import memfd_create
+from elastic.launcher.errors import BrokenNodeError
 from elastic.launcher.process import spawn_server
 from elastic.launcher.process.spawn_client import ChildProcess
+
+_log = logging.getLogger(__name__)
 
 # New workers have the machine to themselves for this long.
 _HEAD_START = 2.0
@@ -40,6 +49,8 @@ class _Standby:
 
 
 class StandbyPool:
+    """Starts standbys, turns them into workers, and replaces them."""
+
     def __init__(
         self,
         modules: Sequence[str],
@@ -50,7 +61,7 @@ class StandbyPool:
         timeout: float,
     ) -> None:
         """`variables` has those of each local rank that no generation changes."""
-        self.objections: dict[str, str] = {}
+        self.skip_reasons: dict[str, str] = {}
         self._modules = list(modules)
         self._variables = variables
         self._fork = fork
@@ -67,7 +78,7 @@ class StandbyPool:
         return [standby.child.pid for standby in self._waiting.values()]
 
     async def fill(self) -> None:
-        """Returns once all are ready, or it is clear that they never will be."""
+        """Starts the missing ones, and waits until they are ready or clearly never will be."""
         if self._refilling:
             self._hurry.set()
             await self._refilling
@@ -78,12 +89,16 @@ class StandbyPool:
         await self._start_missing()
 
     def refill_soon(self) -> None:
+        """Starts the missing ones in the background, after the new workers' head start."""
+
         async def refill() -> None:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._hurry.wait(), _HEAD_START)
-            # `fill` tries again, and reports what is wrong.
-            with contextlib.suppress(Exception):
+            try:
                 await self._start_missing()
+            except (BrokenNodeError, OSError) as error:
+                # `fill` tries again, and reports what is wrong.
+                _log.debug("cannot start the standbys yet: %s", error)
 
         if self._modules and not self._refilling:
             self._hurry.clear()
@@ -92,7 +107,9 @@ class StandbyPool:
     def wake(
         self, local_rank: int, request: spawn_server.Message, fds: Sequence[int]
     ) -> ChildProcess | None:
-        if (standby := self._waiting.get(local_rank)) is None:
+        """Makes the local rank's standby a worker. Returns None if it has none."""
+        standby = self._waiting.get(local_rank)
+        if standby is None:
             return None
         try:
             spawn_server.send(standby.channel, request, fds)
@@ -114,12 +131,14 @@ class StandbyPool:
         await asyncio.gather(*(self._start(rank) for rank in ranks if rank not in self._waiting))
 
     async def _start(self, local_rank: int) -> None:
-        """One that meets an import that it must not hold is replaced by one that stops short."""
+        """Starts one. If it must not hold some import, starts another that stops short of that."""
         has_died = False
-        while wanted := len(self._modules):
+        while self._modules:
+            wanted = len(self._modules)
             variables = self._variables[local_rank]
             request = {"kind": "standby", "variables": variables, "imports": wanted}
-            standby = self._waiting[local_rank] = await self._fork_standby(request)
+            standby = await self._fork_standby(request)
+            self._waiting[local_rank] = standby
             answer = await self._answer(standby.channel)
             if answer and answer["done"] == wanted:
                 self._watch(local_rank, standby)
@@ -135,9 +154,9 @@ class StandbyPool:
                 # It may have been swept away with a generation, before its pid was known.
                 has_died = True
                 continue
-            answer = answer or {"done": 0, "objection": "hangs or crashes"}
+            answer = answer or {"done": 0, "skip_reason": "hangs or crashes"}
             if answer["done"] < len(self._modules):
-                self.objections = {self._modules[answer["done"]]: answer["objection"]}
+                self.skip_reasons = {self._modules[answer["done"]]: answer["skip_reason"]}
                 del self._modules[answer["done"] :]
 
     async def _fork_standby(self, request: spawn_server.Message) -> _Standby:
@@ -166,12 +185,14 @@ class StandbyPool:
     async def _answer(self, channel: socket.socket) -> spawn_server.Message | None:
         loop = asyncio.get_running_loop()
         readable = asyncio.Event()
-        loop.add_reader(fd := channel.fileno(), readable.set)
+        fd = channel.fileno()
+        loop.add_reader(fd, readable.set)
         try:
             await asyncio.wait_for(readable.wait(), self._timeout)
         except TimeoutError:
             return None
         finally:
+            # Unless it was closed meanwhile, and its number may be another's.
             if channel.fileno() == fd:
                 loop.remove_reader(fd)
         received = spawn_server.receive(channel)

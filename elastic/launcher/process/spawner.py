@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
 import logging
 import math
@@ -244,7 +243,7 @@ class ProcessSpawner:
         plan = await off_loop(plan_imports, self._config.command, self._environment)
         if died:
             await self._wait_for_fork_server_exit()
-        if died or plan != self._plan:
+        if died or self._plan is None or plan.imports != self._plan.imports:
             _log.debug(
                 "starting a fork server for %d imports; one died: %s", len(plan.imports), died
             )
@@ -283,7 +282,7 @@ class ProcessSpawner:
             "arguments": command.arguments,
             "folder": command.first_import_folder,
             "per_worker": per_worker,
-            "imports": [dataclasses.asdict(planned) for planned in plan.imports],
+            "imports": plan.imports,
         }
         ready = await self._fork_server.call(setup, timeout=_WARM_UP_TIMEOUT)
         _log.debug("the fork server is ready: %s", ready)
@@ -291,7 +290,7 @@ class ProcessSpawner:
         self._fork_server_has_store = ready["serves_store"]
         self._standbys = self._make_standbys(ready["for_standbys"])
         await self._standbys.fill()
-        self._say_skipped_imports(ready["objections"] | self._standbys.objections, plan)
+        self._say_skipped_imports(ready["skip_reasons"] | self._standbys.skip_reasons, plan)
 
     def _say_skipped_imports(self, skip_reasons: dict[str, str], plan: ImportPlan) -> None:
         reasons = [f"{module} {why}" for module, why in skip_reasons.items() if why]

@@ -280,7 +280,7 @@ def test_libraries_are_warm_and_the_users_modules_are_not(cluster, flags):
 
 
 @pytest.mark.parametrize(
-    ("library", "objection"),
+    ("library", "reason"),
     [
         ("value = os.getenv('RANK')", "reads RANK"),
         ("value = os.environb.get(b'LOCAL_RANK', b'').decode()", "reads LOCAL_RANK"),
@@ -293,7 +293,7 @@ def test_libraries_are_warm_and_the_users_modules_are_not(cluster, flags):
     ],
 )  # fmt: skip
 @pytest.mark.long
-def test_an_import_that_cannot_be_shared_is_left_to_each_worker(cluster, library, objection):
+def test_an_import_that_cannot_be_shared_is_left_to_each_worker(cluster, library, reason):
     source = f"import os, threading\nprint('importing')\n{library}\n"
     cluster.write("site-packages/tricky.py", source + "def get(): return globals().get('value')")
     cluster.write("site-packages/plain.py", "import os; [v for v in os.environ.items()]")
@@ -307,7 +307,7 @@ def test_an_import_that_cannot_be_shared_is_left_to_each_worker(cluster, library
     for rank in (0, 1):
         lines = [line[9:] for line in node.stdout.splitlines() if line.startswith(f"[rank{rank}]")]
         assert lines == ["warm: ['plain']", "importing", str(rank if "value" in library else None)]
-    assert f"tricky {objection}" in node.stderr
+    assert f"tricky {reason}" in node.stderr
 
 
 def test_a_variable_for_native_code_reaches_it_even_if_it_differs_by_rank(cluster):

@@ -1,4 +1,4 @@
-"""What a script may do before an import without the import coming out differently."""
+"""Lists what a script may call before an import without the import coming out differently."""
 
 import argparse
 import builtins
@@ -47,6 +47,7 @@ _CALLS = frozenset().union(
     _in("transformers.utils", "check_min_version versions.require_version"),
     _in("transformers", "logging.get_logger utils.logging.get_logger"),
     {"accelerate.logging.get_logger", "packaging.version.Version", "packaging.version.parse"},
+    {"os.environb.get"},
     {"copy.copy", "copy.deepcopy", "socket.gethostname", "types.SimpleNamespace"},
 )
 _WHOLE_MODULES = (
@@ -65,22 +66,14 @@ _DATA_METHODS = _public(
     *("absolute", "exists", "expanduser", "is_dir", "is_file", "mkdir", "resolve"),
     *("read", "read_text", "readlines", "strftime"),
 }
-# Read when an operator runs, and not at import.
-_SETTINGS = ("torch.backends.",)
 
 
-def is_harmless_call(dotted: str) -> bool:
-    return (
-        dotted in _CALLS
-        or dotted.startswith(_WHOLE_MODULES)
-        or bool(_AVAILABILITY_CHECK.fullmatch(dotted))
-    )
+def is_allowed_call(dotted: str) -> bool:
+    """Whether calling the function of that full name is known to affect no import."""
+    is_listed = dotted in _CALLS or dotted.startswith(_WHOLE_MODULES)
+    return is_listed or bool(_AVAILABILITY_CHECK.fullmatch(dotted))
 
 
-def is_harmless_method(name: str, of_data: bool) -> bool:
-    """Data is a literal, or what a harmless call returned."""
+def is_allowed_method(name: str, of_data: bool) -> bool:
+    """Whether calling a method is. Data is a literal, or what an allowed call has returned."""
     return name in (_DATA_METHODS if of_data else _TEXT_METHODS)
-
-
-def is_harmless_setting(dotted: str) -> bool:
-    return dotted.startswith(_SETTINGS)

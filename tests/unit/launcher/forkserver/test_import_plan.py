@@ -8,8 +8,8 @@ import pytest
 
 from elastic.launcher.config.command import WorkerCommand
 from elastic.launcher.forkserver.analysis import reader
-from elastic.launcher.forkserver.analysis.effects import WarningFilter
 from elastic.launcher.forkserver.analysis.reader import plan_imports
+from elastic.launcher.forkserver.import_plan import WarningFilter
 
 PREAMBLE = "import contextlib, importlib, json, logging, os, sys, warnings\n"
 
@@ -267,9 +267,9 @@ def test_a_call_in_a_template_string_is_seen(plan):
 
 @pytest.mark.any_stack
 @needs_python(3, 15)
-@pytest.mark.parametrize("statement", ["lazy import torch as it", "lazy from torch import it"])
+@pytest.mark.parametrize("statement", ["lazy import torch as name", "lazy from torch import name"])
 def test_a_lazy_import_is_planned_where_it_is_first_used(plan, statement):
-    planned = plan(f"{statement}\nos.environ['A'] = '1'\nprint(it)").imports[0]
+    planned = plan(f"{statement}\nos.environ['A'] = '1'\nprint(name)").imports[0]
 
     assert (planned.module, planned.variables) == ("torch", {"A": "1"})
 
