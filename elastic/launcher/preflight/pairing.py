@@ -1,4 +1,4 @@
-"""Who tests whom. No node has more than a few partners, however many nodes there are."""
+"""Decides who tests whom. No node has more than a few partners, however many nodes there are."""
 
 import itertools
 import statistics
@@ -12,28 +12,31 @@ SLOW = 0.5
 Pair = tuple[int, int]
 
 
-def peers_of(place: int, nodes: Sequence[int]) -> list[int]:
-    """All the others. Or of many, its neighbours on the ring, and some spread over the rest."""
+def peers_of_each(nodes: Sequence[int]) -> dict[int, list[int]]:
+    """Gives each node all the others. Or of many, its neighbours and some spread over the rest."""
     size = len(nodes)
     if size <= MOST_PEERS + 1:
-        return [node for node in nodes if node != nodes[place]]
+        return {node: [peer for peer in nodes if peer != node] for node in nodes}
     spread = (size * step // (MOST_PEERS - 1) for step in range(1, MOST_PEERS - 1))
-    return [nodes[(place + offset) % size] for offset in sorted({1, size - 1, *spread})]
+    offsets = sorted({1, size - 1, *spread})
+    return {
+        node: [nodes[(i + offset) % size] for offset in offsets] for i, node in enumerate(nodes)
+    }
 
 
 def without_broken_links(nodes: Sequence[int], broken: Iterable[Pair]) -> list[int]:
-    """Those that are left when, of each broken link, the end that has more of them is out."""
+    """Leaves out one end of each broken link: the one that has more of them."""
     links = {frozenset(pair) for pair in broken}
     counts = Counter(node for link in links for node in link)
     out: set[int] = set()
-    for link in sorted(links, key=lambda it: (-max(counts[node] for node in it), sorted(it))):
+    for link in sorted(links, key=lambda ends: (-max(counts[end] for end in ends), sorted(ends))):
         if not link & out:
             out.add(max(link, key=lambda node: (counts[node], node)))
     return [node for node in nodes if node not in out]
 
 
 def ring_rounds(nodes: Sequence[int]) -> list[list[Pair]]:
-    """Each node with either neighbour, and in one pair at a time."""
+    """Pairs each node with either neighbour, in rounds that have no node twice."""
     links = list(itertools.pairwise(nodes))
     rounds = [links[0::2], links[1::2], []]
     if len(nodes) > 2:
@@ -42,17 +45,18 @@ def ring_rounds(nodes: Sequence[int]) -> list[list[Pair]]:
 
 
 def typical(speeds: Mapping[int, float]) -> float:
-    """`speeds` has each node's best with any partner, which is 0 if all failed."""
+    """Returns the median of the nodes' best speeds, without those that always failed (0)."""
     return statistics.median_high([speed for speed in speeds.values() if speed] or [0.0])
 
 
 def suspects(speeds: Mapping[int, float]) -> list[int]:
+    """Returns the nodes that are slow, or that failed with every partner."""
     least = SLOW * typical(speeds)
     return [node for node, speed in speeds.items() if not speed or speed < least]
 
 
 def second_chances(speeds: Mapping[int, float], tried: Mapping[int, int]) -> list[Pair]:
-    """A node is as slow as its slower partner, so a suspect is tried with one that is fast."""
+    """Pairs each suspect with a fast node, since a pair is as slow as its slower half."""
     doubtful = set(suspects(speeds))
     fast = sorted(speeds.keys() - doubtful, key=lambda node: (tried[node], -speeds[node]))
     return list(zip(fast, sorted(doubtful, key=lambda node: (tried[node], node)), strict=False))

@@ -7,13 +7,14 @@ import pytest
 
 from elastic.launcher.preflight import leader, pairing
 from elastic.launcher.preflight.config import CheckConfig
-from elastic.launcher.preflight.diagnosis import CheckResults, NodeResults, Table, find
+from elastic.launcher.preflight.diagnosis import CheckResults, NodeResults, find_problems
 from elastic.launcher.preflight.probes import NodeInventory
+from elastic.launcher.preflight.table import Table
 from elastic.rendezvous.protocol.messages import JobSpec
 
 
 class Simulated:
-    """A hub whose nodes are healthy, but for what the arguments say by rank."""
+    """A dispatcher whose nodes are healthy, but for what the arguments say by rank."""
 
     def __init__(self, size, slow=(), failing=(), deaf=(), own_folder=(), memory=(), clocks=()):
         self.size = size
@@ -26,7 +27,7 @@ class Simulated:
         self.own_folder = own_folder
         self.memory = dict(memory)
 
-    def ask(self, request, tasks):
+    def run(self, request, tasks):
         self.rounds[request] += bool(tasks)
         self.groups = {}
         for rank, task in tasks.items():
@@ -54,34 +55,34 @@ class Simulated:
 
     def all_reduce(self, rank, name, **_):
         if self.groups[name].intersection(self.failing):
-            return {"trouble": "the sum is wrong"}
+            return {"failure": "the sum is wrong"}
         return {"speed": 1e8 if self.groups[name].intersection(self.slow) else 1e9}
 
     def check(self):
         spec = JobSpec(self.size, self.size)
-        brief = CheckConfig(
+        config = CheckConfig(
             "", "", spec, 8, None, False, "saved", "", None, False, [], 1, "", 30, 120
         )
         results = CheckResults([NodeResults(f"n{rank}") for rank in range(self.size)])
         leader.CheckLeader(self, results).run(list(range(self.size)))
-        findings = find(results, brief)
-        self.table = Table(results, findings, brief)
-        return {(finding.rank, finding.topic) for finding in findings}
+        problems = find_problems(results, config)
+        self.table = Table(results, problems, config)
+        return {(problem.rank, problem.topic) for problem in problems}
 
 
 def test_a_thousand_nodes_take_a_few_rounds_and_only_the_bad_ones_are_named():
     # Node 6 lies between two slow ones, and so is slow with either neighbour.
-    hub = Simulated(
+    cluster = Simulated(
         1024, [5, 7], [100], deaf=[200], own_folder=[0], memory={300: 1e9}, clocks={400: -9}
     )
 
-    assert hub.check() == {
+    assert cluster.check() == {
         *[(0, "folder"), (5, "slow"), (7, "slow"), (100, "all-reduce")],
         *[(200, "network"), (300, "memory"), (400, "clock")],
     }
-    assert hub.rounds["all_reduce"] <= 6
-    assert len(hub.table.for_node(9).splitlines()) < 15
-    assert hub.table.for_all().endswith("failed on n0, n5, n7, n100, n200 and n300.")
+    assert cluster.rounds["all_reduce"] <= 6
+    assert len(cluster.table.for_node(9).splitlines()) < 15
+    assert cluster.table.for_all().endswith("failed on n0, n5, n7, n100, n200 and n300.")
 
 
 @pytest.mark.parametrize("size", range(3, 9))
@@ -93,13 +94,13 @@ def test_one_bad_node_is_found_wherever_it_is(size):
 
 
 def test_a_folder_that_nobody_shares_is_one_line():
-    hub = Simulated(20, own_folder=range(20))
+    cluster = Simulated(20, own_folder=range(20))
 
-    assert hub.check() == {(rank, "folder") for rank in range(20)}
-    assert hub.table.for_all().count("--checkpoint-dir is not shared") == 1
+    assert cluster.check() == {(rank, "folder") for rank in range(20)}
+    assert cluster.table.for_all().count("--checkpoint-dir is not shared") == 1
 
 
 def test_a_clock_is_worth_only_a_note():
-    hub = Simulated(3, clocks={1: 60})
+    cluster = Simulated(3, clocks={1: 60})
 
-    assert hub.check() == {(1, "clock")} and hub.table.passed
+    assert cluster.check() == {(1, "clock")} and cluster.table.passed
