@@ -16,8 +16,9 @@ from elastic.formatting import count, seconds
 from elastic.launcher.config.command import WorkerCommand
 from elastic.launcher.config.node import LaunchConfig, LogConfig, read_config
 from elastic.launcher.errors import ExitCode, GaveUpError, UsageError
+from elastic.launcher.forkserver.sources import stamp
 from elastic.launcher.launch import launch
-from elastic.launcher.preflight.config import CheckConfig, ResultFile
+from elastic.launcher.preflight.config import CheckConfig, best_outcome
 from elastic.rendezvous.coordinator.membership import MAX_NAME_LENGTH
 from elastic.rendezvous.protocol.messages import CHECK_ROLE, JobSpec
 from elastic.snapshot.config import read_recovery_config
@@ -34,7 +35,6 @@ _MOST_TASKS = 20
 def check(flags: argparse.Namespace, environ: Mapping[str, str]) -> int:
     """Checks the cluster that the flags describe, and returns the exit code."""
     job, problem = _read_config(flags, environ)
-    results = ResultFile()
     # The job's own limit is for a step, and may be far too short for importing a framework.
     hang_timeout = job.flags.hang_timeout or math.inf
     task_timeout = _TASK_TIMEOUT if hang_timeout == math.inf else max(_TASK_TIMEOUT, hang_timeout)
@@ -42,7 +42,7 @@ def check(flags: argparse.Namespace, environ: Mapping[str, str]) -> int:
     has_join_timeout = bool(given & {"join_timeout", "timeout"})
     config = CheckConfig(
         events=f"/proc/{os.getpid()}/fd/{memfd_create('elastic-check-events')}",
-        result_file=results.path,
+        result_file=f"/proc/{os.getpid()}/fd/{memfd_create('elastic-check-outcomes')}",
         spec=job.spec,
         workers=job.workers,
         node_rank=None if job.flags.local_nodes else job.flags.node_rank,
@@ -65,7 +65,7 @@ def check(flags: argparse.Namespace, environ: Mapping[str, str]) -> int:
         )
     overdue = threading.Event()
     ended = threading.Event()
-    start_thread(lambda: _stop_if_overdue(config, results, ended=ended, overdue=overdue))
+    start_thread(_stop_if_overdue, config, ended, overdue)
     try:
         code = launch(_as_check(job, config))
     finally:
@@ -73,7 +73,7 @@ def check(flags: argparse.Namespace, environ: Mapping[str, str]) -> int:
     was_signalled = code > 128
     if was_signalled and not overdue.is_set():
         return code
-    outcome = results.best()
+    outcome = best_outcome(config.result_file)
     if outcome:
         print(outcome.text, flush=True)
         return 0 if outcome.passed else FAULT_FOUND
@@ -143,23 +143,21 @@ def _as_check(job: LaunchConfig, config: CheckConfig) -> LaunchConfig:
     )
 
 
-def _stop_if_overdue(
-    config: CheckConfig, results: ResultFile, *, ended: threading.Event, overdue: threading.Event
-) -> None:
+def _stop_if_overdue(config: CheckConfig, ended: threading.Event, overdue: threading.Event) -> None:
     """Stops this launcher if a worker hangs, since a job ends only when every worker has."""
     for_a_task = config.longest_task + config.silence_timeout
     for_the_check = 2 * config.arrival_timeout + _MOST_TASKS * for_a_task
     # Between generations there is no worker.
     for_a_touch = config.arrival_timeout + config.silence_timeout
     deadline = time.monotonic() + for_the_check
-    last_touched = results.last_touched()
+    last_touched = stamp(config.result_file)
     while not ended.wait(_WATCH_INTERVAL):
         now = time.monotonic()
-        outcome = results.best()
+        outcome = best_outcome(config.result_file)
         if outcome and outcome.is_verdict:
             deadline = min(deadline, now + config.connect_timeout)
-        elif results.last_touched() != last_touched:
-            last_touched = results.last_touched()
+        elif stamp(config.result_file) != last_touched:
+            last_touched = stamp(config.result_file)
             # A worker that has given up waits for the rest.
             deadline = now + (for_the_check if outcome else for_a_touch)
         if now > deadline:

@@ -2,12 +2,10 @@
 
 import dataclasses
 import json
-import os
-import time
 from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from elastic.descriptors import memfd_create
 from elastic.rendezvous.protocol.messages import JobSpec
 
 _LONGEST_CONNECT = 30.0
@@ -23,32 +21,15 @@ class CheckOutcome(NamedTuple):
     passed: bool = False
     text: str = ""
 
-    def append_to(self, result_file: str) -> None:
-        with open(result_file, "ab", buffering=0) as file:
-            file.write(json.dumps(self).encode() + b"\n")
+
+def best_outcome(result_file: str) -> CheckOutcome | None:
+    """Picks from the outcomes, of which each generation adds one for each local node."""
+    return max((CheckOutcome(*fields) for fields in read_json_lines(result_file)), default=None)
 
 
-def keep_touching(result_file: str) -> None:
-    """Shows the launcher that this process does not hang."""
-    while True:
-        os.utime(result_file)
-        time.sleep(1)
-
-
-class ResultFile:
-    """The launcher's file, to which each generation adds an outcome for each local node."""
-
-    def __init__(self) -> None:
-        self._fd = memfd_create("elastic-check-outcomes")
-        self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
-
-    def last_touched(self) -> int:
-        return os.fstat(self._fd).st_mtime_ns
-
-    def best(self) -> CheckOutcome | None:
-        # The last line may be half written.
-        lines = os.pread(self._fd, os.fstat(self._fd).st_size, 0).split(b"\n")[:-1]
-        return max((CheckOutcome(*json.loads(line)) for line in lines), default=None)
+def read_json_lines(path: str) -> list[Any]:
+    """Reads a file to which others append, so that its last line may be half written."""
+    return [json.loads(line) for line in Path(path).read_bytes().split(b"\n")[:-1]]
 
 
 @dataclass(frozen=True)

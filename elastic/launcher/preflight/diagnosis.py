@@ -25,10 +25,9 @@ _FEATURES = (
     ("elastic.attach", versions.ACCELERATE),
     ("elastic.attach", versions.PEFT),
 )
-# Of the median node's; in bytes; and in seconds.
-_LOW_MEMORY = 0.5
-_LOW_SPACE = 1e9
-_CLOCK_LIMIT = 1.0
+_LOW_MEMORY_SHARE = 0.5
+_LOW_SPACE_BYTES = 1e9
+_CLOCK_LIMIT_SECONDS = 1.0
 
 
 @dataclass
@@ -78,9 +77,6 @@ class CheckResults:
         clocks = {rank: self.nodes[rank].clock for rank in self.inventories()}
         usual = statistics.median_low(clocks.values() or [0])
         return {rank: clock - usual for rank, clock in clocks.items()}
-
-    def broken_links(self) -> dict[tuple[int, int], str]:
-        return {link: error for link, error in self.links().items() if error}
 
     def links(self) -> dict[tuple[int, int], str]:
         """Returns each link's error. Only among the nodes that stayed, or all would fail."""
@@ -271,11 +267,11 @@ def _memory_and_clocks(results: CheckResults, config: CheckConfig) -> Iterator[P
     memory = {rank: node.memory for rank, node in nodes.items() if node.memory is not None}
     usual = statistics.median_high(memory.values() or [0])
     for rank, free in memory.items():
-        if free < _LOW_MEMORY * usual:
+        if free < _LOW_MEMORY_SHARE * usual:
             text = f"has {size(free)} of memory free, and the median node {size(usual)}"
             yield Problem(rank, "memory", text, not config.has_uneven_nodes)
     for rank, lead in results.clock_leads().items():
-        if abs(lead) > _CLOCK_LIMIT:
+        if abs(lead) > _CLOCK_LIMIT_SECONDS:
             way = "ahead" if lead > 0 else "behind"
             text = f"its clock is {seconds(abs(lead))} {way}, so blame may go to the wrong rank"
             yield Problem(rank, "clock", text, is_fault=False)
@@ -297,7 +293,7 @@ def _folder(results: CheckResults) -> Iterator[Problem]:
         elif free is not None and free < results.newest_checkpoint:
             newest = f"its newest checkpoint takes {size(results.newest_checkpoint)}"
             yield Problem(rank, "space", f"--checkpoint-dir has {size(free)} free, and {newest}")
-        elif free is not None and free < _LOW_SPACE:
+        elif free is not None and free < _LOW_SPACE_BYTES:
             yield Problem(
                 rank, "space", f"--checkpoint-dir has only {size(free)} free", is_fault=False
             )

@@ -1,7 +1,6 @@
 """The first node's part: has all nodes do one test after another, and sends them the verdict."""
 
 import itertools
-import json
 import logging
 import re
 import secrets
@@ -10,13 +9,12 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import wait
-from pathlib import Path
 
 from elastic.concurrency.backoff import wait_until
 from elastic.concurrency.threads import in_thread
 from elastic.formatting import seconds
 from elastic.launcher.preflight import pairing
-from elastic.launcher.preflight.config import CheckConfig
+from elastic.launcher.preflight.config import CheckConfig, read_json_lines
 from elastic.launcher.preflight.diagnosis import CheckResults, NodeResults, find_problems
 from elastic.launcher.preflight.probes import NodeInventory
 from elastic.launcher.preflight.table import Table
@@ -184,7 +182,7 @@ class CheckLeader:
             for (rank,), answer in self._all_reduce([[rank] for rank in ranks]).items():
                 self._nodes[rank].local_failure = answer.get("failure", "")
             ranks = [rank for rank in ranks if not self._nodes[rank].local_failure]
-        ranks = pairing.without_broken_links(ranks, results.broken_links())
+        ranks = pairing.without_broken_links(ranks, results.links())
         speeds = self._test_pairs([rank for rank in ranks if rank in self._live])
         if len(ranks) > 1:
             spans_machines = len({node.machine for node in self._live.values()}) > 1
@@ -269,19 +267,14 @@ def _read_members(config: CheckConfig, size: int, generation: int) -> CheckResul
     """Names the nodes from the launcher's events, which have even those that cannot reach us."""
 
     def names() -> list[str]:
-        starts = [event for event in _read_events(config) if event["event"] == "generation"]
+        starts = [e for e in read_json_lines(config.events) if e["event"] == "generation"]
         return [n["name"] for e in starts if e["generation"] == generation for n in e["nodes"]]
 
     wait_until(names, config.connect_timeout)
     known = names() or [f"rank {rank}" for rank in range(size)]
     results = CheckResults([NodeResults(name) for name in known])
-    for event in _read_events(config):
+    for event in read_json_lines(config.events):
         loss = re.fullmatch(r"(.+?) ((was lost|is leaving) \(.*)", event.get("reason", ""))
         if loss:
             results.lost[loss[1]] = loss[2].replace("is leaving", "left", 1)
     return results
-
-
-def _read_events(config: CheckConfig) -> list[Message]:
-    # The last line may be half written.
-    return [json.loads(line) for line in Path(config.events).read_bytes().split(b"\n")[:-1]]

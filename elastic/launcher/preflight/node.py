@@ -6,6 +6,7 @@ It is run as `python -m elastic.launcher.preflight.node CONFIG`.
 import asyncio
 import contextlib
 import dataclasses
+import json
 import os
 import resource
 import signal
@@ -21,7 +22,7 @@ from elastic.concurrency.backoff import Backoff
 from elastic.concurrency.threads import in_thread, start_thread
 from elastic.formatting import printable, seconds
 from elastic.launcher.preflight import probes
-from elastic.launcher.preflight.config import CheckConfig, CheckOutcome, keep_touching
+from elastic.launcher.preflight.config import CheckConfig, CheckOutcome
 from elastic.launcher.preflight.leader import TaskDispatcher, lead
 from elastic.net.address import host_and_port
 from elastic.net.rpc import SIGN_OF_LIFE_INTERVAL, AgentAddress, Message, RpcConnection, dial_peer
@@ -189,6 +190,13 @@ def check_node(config: CheckConfig) -> CheckOutcome:
     return CheckOutcome(is_verdict=True, generation=generation, has_all_rows=rank == 0, **verdict)
 
 
+def _keep_touching(result_file: str) -> None:
+    """Shows the launcher that this process does not hang."""
+    while True:
+        os.utime(result_file)
+        time.sleep(SIGN_OF_LIFE_INTERVAL)
+
+
 def main() -> None:
     logs.configure()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
@@ -197,8 +205,10 @@ def main() -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     config = CheckConfig.load(sys.argv[1])
-    start_thread(keep_touching, config.result_file)
-    check_node(config).append_to(config.result_file)
+    start_thread(_keep_touching, config.result_file)
+    outcome = check_node(config)
+    with open(config.result_file, "ab", buffering=0) as file:
+        file.write(json.dumps(outcome).encode() + b"\n")
     # Not waiting for a task that is stuck.
     os._exit(0)
 

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 MOST_PEERS = 16
 # Of the median node's bandwidth.
@@ -24,9 +24,9 @@ def peers_of_each(nodes: Sequence[int]) -> dict[int, list[int]]:
     }
 
 
-def without_broken_links(nodes: Sequence[int], broken: Iterable[Pair]) -> list[int]:
+def without_broken_links(nodes: Sequence[int], errors: Mapping[Pair, str]) -> list[int]:
     """Leaves out one end of each broken link: the one that has more of them."""
-    links = {frozenset(pair) for pair in broken}
+    links = {frozenset(pair) for pair, error in errors.items() if error}
     counts = Counter(node for link in links for node in link)
     out: set[int] = set()
     for link in sorted(links, key=lambda ends: (-max(counts[end] for end in ends), sorted(ends))):

@@ -11,10 +11,6 @@ def _in(module: str, names: str) -> set[str]:
     return {f"{module}.{name}" for name in names.split()}
 
 
-def _public(*kinds: type) -> frozenset[str]:
-    return frozenset(name for kind in kinds for name in dir(kind) if not name.startswith("_"))
-
-
 # These may hand back a module, or something else that is not the script's to change.
 LOOKUPS = frozenset({"builtins.getattr", "builtins.next", "builtins.type", "typing.cast"})
 _CALLS = frozenset().union(
@@ -24,7 +20,7 @@ _CALLS = frozenset().union(
     _in("builtins", "format frozenset hasattr int isinstance issubclass len list max min object"),
     _in("builtins", "ord print property range repr reversed round set slice sorted staticmethod"),
     _in("builtins", "str sum tuple zip SystemExit"),
-    _in("os", "cpu_count fspath getcwd getenv getpid listdir makedirs"),
+    _in("os", "cpu_count fspath getcwd getenv getpid environb.get listdir makedirs"),
     _in("os.environ", "copy get items keys values"),
     _in("sys", "exit path.copy path.count path.index stderr.write stdout.write"),
     _in("sys", "stderr.flush stderr.isatty stdout.flush stdout.isatty"),
@@ -47,7 +43,6 @@ _CALLS = frozenset().union(
     _in("transformers.utils", "check_min_version versions.require_version"),
     _in("transformers", "logging.get_logger utils.logging.get_logger"),
     {"accelerate.logging.get_logger", "packaging.version.Version", "packaging.version.parse"},
-    {"os.environb.get"},
     {"copy.copy", "copy.deepcopy", "socket.gethostname", "types.SimpleNamespace"},
 )
 _WHOLE_MODULES = (
@@ -56,13 +51,10 @@ _WHOLE_MODULES = (
     "typing_extensions.",
 )
 _AVAILABILITY_CHECK = re.compile(r"transformers\.(.+\.)?is_\w+_available")
-_TEXT_METHODS = frozenset(
-    {"endswith", "format", "lower", "rsplit", "split", "startswith", "strip", "upper"}
-)
-_DATA_METHODS = _public(
-    *(str, list, dict, set, pathlib.PurePath, re.Pattern),
-    *(argparse.ArgumentParser, logging.Logger, logging.Handler),
-) | {
+_TEXT_METHODS = ("endswith", "format", "lower", "rsplit", "split", "startswith", "strip", "upper")
+_DATA_TYPES = (str, list, dict, set, pathlib.PurePath, re.Pattern, argparse.ArgumentParser)
+_DATA_METHODS = {
+    *(name for kind in (*_DATA_TYPES, logging.Logger, logging.Handler) for name in dir(kind)),
     *("absolute", "exists", "expanduser", "is_dir", "is_file", "mkdir", "resolve"),
     *("read", "read_text", "readlines", "strftime"),
 }
@@ -76,4 +68,4 @@ def is_allowed_call(dotted: str) -> bool:
 
 def is_allowed_method(name: str, of_data: bool) -> bool:
     """Whether calling a method is. Data is a literal, or what an allowed call has returned."""
-    return name in (_DATA_METHODS if of_data else _TEXT_METHODS)
+    return not name.startswith("_") and name in (_DATA_METHODS if of_data else _TEXT_METHODS)

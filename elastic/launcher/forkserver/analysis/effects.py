@@ -1,7 +1,7 @@
 """Tells the planner what one statement's calls and stores may do to the imports that follow."""
 
 import ast
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from elastic.launcher.forkserver.analysis.allowlist import is_allowed_call, is_allowed_method
 from elastic.launcher.forkserver.analysis.scopes import Data, Imported, Instance, Scope
@@ -17,8 +17,7 @@ _CALLS_THAT_AFFECT_IMPORTS = (
 _ALLOWED_SETTINGS = "torch.backends."
 
 
-@dataclass(frozen=True)
-class Effects:
+class Effects(NamedTuple):
     """Interprets parts of a statement. `certain` is false for a part that may not run."""
 
     statement: ast.stmt

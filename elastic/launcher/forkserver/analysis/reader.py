@@ -105,8 +105,8 @@ class _Reader:
     def _read_file(self, path: str, name: str, package: str, flow: _Flow) -> None:
         if name in self._modules:
             return
-        names = {"__file__": Data(path), "__name__": Data(name)}
-        scope = Scope(path, package, self._modules, ChainMap({**names}))
+        scope = Scope(path, package, self._modules, ChainMap())
+        scope.names.update(__file__=Data(path), __name__=Data(name))
         self._modules[name] = scope
         self.stamps[path] = sources.stamp(path)
         try:
@@ -150,7 +150,7 @@ class _Reader:
             if isinstance(node, ast.Call):
                 # A larger expression may skip it.
                 is_whole = node is getattr(statement, "value", None)
-                self._call(node, statement, scope, flow if is_whole else flow.maybe())
+                self._call(node, effects, flow if is_whole else flow.maybe())
             elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
                 self._note_lazy_import(node, scope, flow)
                 if isinstance(node.ctx, ast.Load):
@@ -159,7 +159,7 @@ class _Reader:
                     effects.store(node)
         for decorator in getattr(statement, "decorator_list", ()):
             if not is_allowed_call(scope.dotted(getattr(decorator, "func", decorator))):
-                self._call(ast.Call(decorator, [], []), statement, scope, flow.maybe())
+                self._call(ast.Call(decorator, [], []), effects, flow.maybe())
         match statement:
             case ast.Global() | ast.Nonlocal():
                 self._planner.stop(f"rebinds {statement.names[0]}")
@@ -182,15 +182,15 @@ class _Reader:
                     # The name may be in a part of the statement that does not run.
                     self._import(module, names, flow.maybe())
 
-    def _call(self, call: ast.Call, statement: ast.stmt, scope: Scope, flow: _Flow) -> None:
+    def _call(self, call: ast.Call, effects: Effects, flow: _Flow) -> None:
+        scope = effects.scope
         match scope.meaning(call.func), call.args:
             case Definition() as callee, _:
                 self._read_callee(callee, flow)
             case Imported(function), [name] if function in _IMPORT_FUNCTIONS and scope.text(name):
                 self._import(scope.text(name) or "", (), flow)
             case _:
-                certain = flow.certain and not flow.guarded
-                Effects(statement, scope, self._planner, certain).call(call)
+                effects._replace(certain=effects.certain and flow.certain).call(call)
 
     def _read_callee(self, callee: Definition, flow: _Flow) -> None:
         node = callee.node

@@ -42,16 +42,9 @@ class Instance:
 Meaning = Imported | Data | Definition | Instance | None
 
 # Enough to work out a folder or a setting, and nothing that has an effect.
-_PURE_NAMES: dict[str, object] = {
-    "os": os,
-    "os.path": os.path,
-    "os.path.abspath": os.path.abspath,
-    "os.path.dirname": os.path.dirname,
-    "os.path.join": os.path.join,
-    "pathlib": pathlib,
-    "pathlib.Path": pathlib.Path,
-    "builtins.str": str,
-}
+_PURE_NAMES: dict[str, object] = {"os": os, "os.path": os.path, "builtins.str": str}
+_PURE_NAMES |= {"pathlib": pathlib, "pathlib.Path": pathlib.Path}
+_PURE_NAMES |= {f"os.path.{f}": getattr(os.path, f) for f in ("abspath", "dirname", "join")}
 _PURE_ATTRIBUTES = frozenset(
     "Path absolute abspath as_posix cwd dirname fspath getcwd join normpath pardir parent "  # noqa: SIM905
     "expanduser parents path realpath resolve".split()
