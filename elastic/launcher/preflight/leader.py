@@ -164,8 +164,8 @@ class CheckLeader:
             self._results.newest_checkpoint += answer.get("newest", 0)
             if "free" in answer:
                 writers.append(rank)
-        tasks = {rank: {"ranks": peers} for rank, peers in pairing.peers_of_each(writers).items()}
-        for rank, answer in self._run("read", tasks).items():
+        reads = {rank: {"ranks": peers} for rank, peers in pairing.peers_of_each(writers).items()}
+        for rank, answer in self._run("read", reads).items():
             self._nodes[rank].seen = answer.get("seen", [])
             self._nodes[rank].folder_failure = answer.get("failure", "")
         # Only one, since it lists the folder. Each of the others removes its own file at its end.

@@ -137,7 +137,7 @@ def _clock_lead(leader: RpcConnection) -> float:
     readings = []
     for _ in range(_CLOCK_READINGS):
         before = time.time()
-        theirs = leader.ask("time")["time"]
+        theirs = float(leader.ask("time")["time"])
         after = time.time()
         readings.append((after - before, (before + after) / 2 - theirs))
     return min(readings)[1]
