@@ -600,10 +600,11 @@ def with_batch_norms_under_ddp(mesh, own_batches):
 
 def with_forward_only_batches(mesh, is_training):
     job = job_on(mesh)
-    model = nn.Sequential(nn.Embedding(40, 4), nn.BatchNorm1d(4)).train(is_training)
+    model = nn.Sequential(nn.Embedding(40, 4), nn.BatchNorm1d(4))
+    model = elastic.parallelize(model, job.mesh).train(is_training)
     sizes = {"global_batch": 6, "micro_batch": MICRO_BATCH}
     try:
-        for step in job.steps(1, {"model": model}, dataset=WORDS, **sizes):
+        for step in job.steps(1, dataset=WORDS, **sizes):
             for batch in step.batches:
                 model(batch)
     except elastic.TrainingError as error:

@@ -342,8 +342,11 @@ def test_running_statistics_are_those_of_one_process(on, mesh, options):
 
 
 @pytest.mark.parametrize("own_batches", [False, True])
-def test_ddp_does_not_overwrite_running_statistics(on, own_batches):
+def test_ddp_does_not_overwrite_running_statistics(on, own_batches, kept_jobs):
     assert_is_one_process(on, "dp=2", reviewed.with_batch_norms_under_ddp, own_batches=own_batches)
+
+    # Or the next case would resume from this one's snapshot, and train nothing.
+    kept_jobs.end()
 
 
 def test_statistics_that_no_backward_pass_would_merge_are_refused(on):
