@@ -1,4 +1,4 @@
-"""What the code that watches a cut model needs from torch or Paddle."""
+"""What the code that watches a sharded model needs from torch or Paddle."""
 
 from collections.abc import Callable, MutableMapping
 from contextlib import AbstractContextManager
@@ -17,7 +17,7 @@ class Axis(Protocol):
     size: int
     rank: int
 
-    def own_range(self, length: int) -> tuple[int, int]: ...
+    def local_range(self, length: int) -> tuple[int, int]: ...
 
     def fan_out(self, replicated: Tensor) -> Tensor: ...
 
@@ -25,7 +25,7 @@ class Axis(Protocol):
 
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor: ...
 
-    def own_part(self, whole: Tensor, dim: int) -> Tensor: ...
+    def local_shard(self, whole: Tensor, dim: int) -> Tensor: ...
 
 
 class Framework(Protocol):
@@ -72,7 +72,7 @@ class Framework(Protocol):
     def like_parameter(self, part: Tensor, number: int) -> Tensor:
         """This rank's part of the parameter of that number, in the form that modules have it in."""
 
-    def copy(self, tensor: Tensor, *, widens: bool, requires_grad: bool = False) -> Tensor:
+    def copy(self, tensor: Tensor, *, upcast: bool, requires_grad: bool = False) -> Tensor:
         """A new leaf. Only floating-point values are widened to float32, or get a gradient."""
 
     def requires_grad(self, tensor: Tensor) -> bool: ...

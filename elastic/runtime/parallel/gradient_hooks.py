@@ -15,7 +15,7 @@ from elastic.runtime.barrier import poll
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.parallel.framework import Framework, Hook
-from elastic.runtime.parallel.parts import Part
+from elastic.runtime.parallel.param_sharding import ParamSharding
 
 if TYPE_CHECKING:
     from elastic.runtime.review.review import Review
@@ -57,20 +57,20 @@ class HookRegistry:
         if self._review and (review := self._review()):
             review.model.problem = review.model.problem or problem
 
-    def announce(self, part: Part, hook: Hook) -> "Registration":
+    def announce(self, sharding: ParamSharding, hook: Hook) -> "Registration":
         name = getattr(hook, "__qualname__", type(hook).__qualname__)
         line = getattr(getattr(hook, "__code__", None), "co_firstlineno", 0)
         name = f"{name}:{line}"
-        self._counts[part.number, name] += 1
-        key = f"{self._prefix}/{part.number}/{name}/{self._counts[part.number, name]}"
-        if needs_gathering(part):
+        self._counts[sharding.number, name] += 1
+        key = f"{self._prefix}/{sharding.number}/{name}/{self._counts[sharding.number, name]}"
+        if needs_gathering(sharding):
             self.mesh.backend.store.set(f"{key}/{self.mesh.rank}", "")
-        return Registration(self, part, hook, name, key)
+        return Registration(self, sharding, hook, name, key)
 
     def is_shared(self, registration: "Registration") -> bool:
         mesh = self.mesh
         peers = [mesh.rank]
-        for axis in registration.part.gradient_axes:
+        for axis in registration.sharding.gradient_axes:
             peers = [peer for rank in peers for peer in mesh.sizes.group(axis, rank)]
         keys = [f"{registration.key}/{peer}" for peer in peers]
         seconds = 0.0 if registration.name in self._unshared else _PATIENCE_SECONDS
@@ -83,7 +83,9 @@ class HookRegistry:
         """This stage has a term of the gradient. Returns whether another has said so already."""
         store = self.mesh.backend.store
         own = self.mesh.coordinates["pp"]
-        keys = {stage: f"{registration.key}/stage {stage}" for stage in registration.part.stages}
+        keys = {
+            stage: f"{registration.key}/stage {stage}" for stage in registration.sharding.stages
+        }
         store.set(keys.pop(own), "")
         return any(store.check([key]) for key in keys.values())
 
@@ -93,7 +95,7 @@ class Registration:
     """Of one hook on one parameter."""
 
     registry: HookRegistry
-    part: Part
+    sharding: ParamSharding
     hook: Hook
     name: str
     key: str
@@ -103,21 +105,21 @@ class Registration:
     def gets_whole(self) -> bool:
         """Not if the script treats ranks differently. Its hook then gets this rank's part."""
         if self._is_shared is None:
-            self._is_shared = needs_gathering(self.part) and self.registry.is_shared(self)
+            self._is_shared = needs_gathering(self.sharding) and self.registry.is_shared(self)
         return self._is_shared
 
     def call(self, gradient: Tensor) -> Tensor | None:
         """Runs the hook on a dense gradient."""
-        part = self.part
-        if self._is_checked or not may_be_a_term(part):
+        sharding = self.sharding
+        if self._is_checked or not may_be_a_term(sharding):
             return self.hook(gradient)
         # A stage may hold a weight and not use it.
-        is_used = part.has_other_tokens or _has_values(gradient)
+        is_used = sharding.has_other_tokens or _has_values(gradient)
         changed = self.hook(gradient)
         if is_used or _has_values(gradient if changed is None else changed):
             self._is_checked = True
             cause = "several stages use it"
-            if part.has_other_tokens:
+            if sharding.has_other_tokens:
                 cause = "a rank's experts do not get the tokens of one whole micro-batch"
             if self._is_a_term():
                 self._check_is_linear(self.hook, gradient, cause)
@@ -127,17 +129,17 @@ class Registration:
         """For a sparse gradient, which is never gathered. `on_values` runs the hook on its rows."""
         if not self._is_checked and 0 not in like.shape:
             self._is_checked = True
-            if needs_gathering(self.part) or self._is_a_term():
+            if needs_gathering(self.sharding) or self._is_a_term():
                 self._check_is_linear(on_values, like, "its sparse gradient comes in terms")
 
     def _is_a_term(self) -> bool:
-        return self.part.has_other_tokens or self.registry.add_own_stage(self)
+        return self.sharding.has_other_tokens or self.registry.add_own_stage(self)
 
     def _check_is_linear(self, run: Hook, like: Tensor, cause: str) -> None:
         if is_additive(self.registry.framework, self.hook, run=run, like=like):
             return
         self.registry.refuse(
-            f"the gradient hook {self.name} of {self.part.name} is not linear, as a clamp is not, "
+            f"the gradient hook {self.name} of {self.sharding.name} is not linear, as a clamp is not, "
             f"and on {self.registry.mesh} {cause}, so the hook would see other values than in one "
             "process. Change the gradient after forward_backward, as clip_grad_value_ does."
         )
@@ -185,28 +187,28 @@ def _has_values(tensor: Tensor) -> bool:
     return _largest(tensor) != 0
 
 
-def needs_wrapping(part: Part) -> bool:
-    return needs_gathering(part) or may_be_a_term(part)
+def needs_wrapping(sharding: ParamSharding) -> bool:
+    return needs_gathering(sharding) or may_be_a_term(sharding)
 
 
-def may_be_a_term(part: Part) -> bool:
+def may_be_a_term(sharding: ParamSharding) -> bool:
     """Whether even the gathered gradient may be another sum than a micro-batch's."""
-    return part.has_other_tokens or len(part.stages) > 1
+    return sharding.has_other_tokens or len(sharding.stages) > 1
 
 
-def needs_gathering(part: Part) -> bool:
+def needs_gathering(sharding: ParamSharding) -> bool:
     """Whether backward gives this rank less than the gradient of a micro-batch."""
-    return bool(part.gradient_axes)
+    return bool(sharding.gradient_axes)
 
 
-def call_on_whole(part: Part, hook: Hook, own: Tensor) -> Tensor:
+def call_on_whole(sharding: ParamSharding, hook: Hook, own: Tensor) -> Tensor:
     """Returns this rank's part of what the hook makes of the whole gradient."""
-    if part.sp:
+    if sharding.sp:
         # Reduction takes the mean over sp, so each rank may return the same.
-        own = part.sp.sum(own) / part.sp.size
-    terms = part.tp if part.is_headwise and not part.tp_cut else None
-    whole = part.whole(terms.sum(own) if terms else own)
+        own = sharding.sp.sum(own) / sharding.sp.size
+    terms = sharding.tp if sharding.is_headwise and not sharding.tp_split else None
+    whole = sharding.whole(terms.sum(own) if terms else own)
     changed = hook(whole)
     # A hook that returns nothing may have worked in place.
-    own = part.own_part(whole if changed is None else changed)
+    own = sharding.local_shard(whole if changed is None else changed)
     return own / terms.size if terms else own

@@ -47,7 +47,7 @@ def one_forward_one_backward(
 class Passes(Protocol):
     """The forward and backward halves of each of a step's micro-batches."""
 
-    # Each micro-batch's weight in the step. A filler has none.
+    # Each micro-batch's weight in the step. A padding micro-batch has none.
     shares: list[float]
 
     def forward(self, number: int, finish: Callable[[int, Any, Any], Any]) -> Any: ...
@@ -261,7 +261,7 @@ class Pipeline(ABC):
     # What a framework supplies
 
     def running(self, inputs: list[Tensor]) -> AbstractContextManager[None]:
-        """Around the model's forward pass, in which a stand-in gives what has been received."""
+        """Around the model's forward pass, in which a stub gives what has been received."""
         return self.stage.running(inputs[0] if inputs else None)
 
     @abstractmethod

@@ -30,7 +30,7 @@ class Role(NamedTuple):
 class Roles(defaultdict[str, list[Role]]):
     """Each in the order of the model."""
 
-    def __init__(self, model: Module, plan: Plan, is_users: bool, extra: str) -> None:
+    def __init__(self, model: Module, plan: Plan, is_user_plan: bool, extra: str) -> None:
         """`extra` is the role that only this framework has."""
         super().__init__(list)
         if not isinstance(plan, Mapping):
@@ -45,7 +45,7 @@ class Roles(defaultdict[str, list[Role]]):
                 if _matches(pattern, name):
                     unmatched.pop(pattern, None)
                     self._add(role, Role(name, module, parts))
-        if unmatched and is_users:
+        if unmatched and is_user_plan:
             raise TrainingError(
                 f"the plan's pattern {next(iter(unmatched))!r} matches no module. A * stands for "
                 f"one step of a name, and the model has {listed([name for name, _ in named])}."

@@ -1,4 +1,4 @@
-"""Random numbers under tp: each rank's own where activations are cut, and shared elsewhere.
+"""Random numbers under tp: each rank's own where activations are sharded, and shared elsewhere.
 
 All is kept in the generator's seed, so that recomputation, which restores that, replays it.
 """

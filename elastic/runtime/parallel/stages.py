@@ -1,6 +1,6 @@
-"""One pipeline stage of an unchanged model: its own forward pass, with stand-ins for the rest.
+"""One pipeline stage of an unchanged model: its own forward pass, with stubs for the rest.
 
-A stand-in gives NaN, so that a model which uses more than the previous layer's result shows it.
+A stub gives NaN, so that a model which uses more than the previous layer's result shows it.
 """
 
 import contextlib
@@ -103,7 +103,7 @@ class Stage(ABC):
             elif stage < own:
                 forward = self._skipped_embedding(modules[name])
             parent, _, key = name.rpartition(".")
-            setattr(modules[parent], key, self._stand_in(name, modules[name], forward, held))
+            setattr(modules[parent], key, self._make_stub(name, modules[name], forward, held))
 
     def __deepcopy__(self, _: object) -> "Stage":
         return self
@@ -119,14 +119,14 @@ class Stage(ABC):
         # A copy, since the next layer may work in place.
         self._untaken = None if received is None else received.clone()
         try:
-            with _without_scripts_hooks(self._hooks_on_output):
+            with _without_user_hooks(self._hooks_on_output):
                 yield
         finally:
             self.received = self._untaken = self._result = None
             self.is_running = False
 
     def in_backward(self, received: Tensor | None) -> contextlib.AbstractContextManager[None]:
-        """Activation checkpointing may call the stand-ins again."""
+        """Activation checkpointing may call the stubs again."""
         return self.running(received)
 
     def result(self) -> Tensor:
@@ -156,7 +156,7 @@ class Stage(ABC):
             self.check_needs_no_more(*first)
 
     @abstractmethod
-    def _stand_in(
+    def _make_stub(
         self, name: str, absent: Module, forward: Forward, held: set[Tensor]
     ) -> Module: ...
 
@@ -190,18 +190,18 @@ class Stage(ABC):
         return taken
 
 
-def check_is_here(stand_in: Module, key: str) -> None:
-    """For a stand-in's `__getattr__`."""
-    elsewhere: Collection[str] = vars(stand_in).get("_elsewhere", ())
-    if key in elsewhere and key not in dict(stand_in.named_parameters()):
+def check_is_local(stub: Module, key: str) -> None:
+    """For a stub's `__getattr__`."""
+    elsewhere: Collection[str] = vars(stub).get("_remote_keys", ())
+    if key in elsewhere and key not in dict(stub.named_parameters()):
         raise AttributeError(
-            f"{stand_in._stands_for}.{key} is on another pipeline stage. Use it before "
+            f"{stub._remote_name}.{key} is on another pipeline stage. Use it before "
             "elastic.parallelize, or go through model.named_parameters()."
         )
 
 
 @contextlib.contextmanager
-def _without_scripts_hooks(hooks: dict[int, Hook]) -> Iterator[None]:
+def _without_user_hooks(hooks: dict[int, Hook]) -> Iterator[None]:
     """They are written for the model's output, which only the last stage has."""
     muted = {key: hook for key, hook in hooks.items() if package_of(hook) not in _OUR_PACKAGES}
     hooks.update(dict.fromkeys(muted, _do_nothing))

@@ -9,7 +9,7 @@ from elastic.formatting import count, divisors, listed
 from elastic.mesh import Mesh
 from elastic.runtime.parallel.plan import Module, Role, Roles
 
-RENORMALISES = (
+HAS_MAX_NORM = (
     "{} has max_norm or scale_grad_by_freq, which tp cannot keep. Leave it out of the plan."
 )
 _NEEDED = {
@@ -36,7 +36,7 @@ def check_stages(roles: Roles, pp: int, embedding: type, framework: str) -> None
     for name, module, _ in roles["embedding"]:
         if not isinstance(module, embedding):
             raise TrainingError(
-                f"{name} is no {framework}.nn.Embedding, so pp cannot stand in for it. Give "
+                f"{name} is no {framework}.nn.Embedding, so pp cannot replace it with a stub. Give "
                 "elastic.parallelize a plan in which it has no role."
             )
     if pp > len(layers := roles["layer"]):
@@ -45,7 +45,7 @@ def check_stages(roles: Roles, pp: int, embedding: type, framework: str) -> None
             f"{count(len(layers), 'layer')}. Use pp={len(layers)} or less."
         )
     if len(roles.distinct("layer")) < len(layers):
-        raise TrainingError("one module serves as several layers, so pp cannot part them.")
+        raise TrainingError("one module serves as several layers, so pp cannot separate them.")
 
 
 def check_experts(numbers: Collection[int], ep: int) -> None:
@@ -106,7 +106,7 @@ def features(roles: Roles, features_of: Callable[[Module], tuple[int, int]]) -> 
     """What tp must divide, by how a message names it. `features_of` gives those in and out."""
     if bool(roles["column"]) != bool(roles["row"]):
         raise TrainingError(
-            "a column's output is cut until a row joins it, so the plan needs both roles."
+            "a column's output is sharded until a row joins it, so the plan needs both roles."
         )
     sizes = _heads(roles)
     for role, side in (("column", 1), ("row", 0)):
@@ -135,7 +135,9 @@ def check_vocabulary(name: str, words: int, tp: int) -> None:
 
 def check_sequence(roles: Roles, mesh: Mesh) -> None:
     if not roles["layer"]:
-        raise TrainingError(f"sp={mesh.sp} cuts the sequence at the first layer. Plan the layers.")
+        raise TrainingError(
+            f"sp={mesh.sp} shards the sequence at the first layer. Plan the layers."
+        )
     if len(roles.distinct("layer")) < len(roles["layer"]):
         raise TrainingError(
             "one module serves as several layers, so sp cannot tell which comes first. Leave sp "

@@ -1,1 +1,1 @@
-"""Cutting a Paddle model over the mesh, one file for each kind of parallelism."""
+"""Sharding a Paddle model over the mesh, one file for each kind of parallelism."""

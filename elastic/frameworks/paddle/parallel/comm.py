@@ -14,30 +14,30 @@ from paddle.autograd import PyLayer
 
 from elastic.collectives.group import Group, Op
 from elastic.frameworks.paddle import _compat
-from elastic.runtime.parallel.shares import ChunkSizes, EvenChunkSizes
+from elastic.runtime.parallel.axis import ChunkSizes, EvenChunkSizes
 
-Move = Callable[[Tensor], Tensor]
+Collective = Callable[[Tensor], Tensor]
 
 
-class _Moved(PyLayer):
+class _LinearCollective(PyLayer):
     @staticmethod
-    def forward(context: Any, values: Tensor, there: Move, back: Move) -> Tensor:
-        context.there = there
-        context.back = back
-        return there(values.detach())
+    def forward(context: Any, values: Tensor, operation: Collective, adjoint: Collective) -> Tensor:
+        context.operation = operation
+        context.adjoint = adjoint
+        return operation(values.detach())
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
-        back: Move = context.back
+        adjoint: Collective = context.adjoint
         if paddle.is_grad_enabled() and not gradient.stop_gradient:
             # Under `create_graph`. Each move is linear, and the other's adjoint.
-            return _moved(gradient, back, context.there)
-        return back(gradient.detach())
+            return _differentiable(gradient, adjoint, context.operation)
+        return adjoint(gradient.detach())
 
 
-def _moved(values: Tensor, there: Move, back: Move) -> Tensor:
-    layer: Any = _Moved
-    moved: Tensor = layer.apply(values, there, back)
+def _differentiable(values: Tensor, operation: Collective, adjoint: Collective) -> Tensor:
+    layer: Any = _LinearCollective
+    moved: Tensor = layer.apply(values, operation, adjoint)
     return moved
 
 
@@ -50,11 +50,11 @@ class AxisComm(ChunkSizes):
         """The same values, for each rank to use in its own way. Their gradients are summed."""
         if replicated.stop_gradient:
             return replicated
-        return _moved(replicated, _unchanged, self._reduced)
+        return _differentiable(replicated, _unchanged, self._reduced)
 
     def sum(self, term: Tensor) -> Tensor:
         """For all ranks to use alike."""
-        return _moved(term, self._reduced, _unchanged)
+        return _differentiable(term, self._reduced, _unchanged)
 
     def max(self, values: Tensor) -> Tensor:
         return self._reduced(values.detach(), "max")
@@ -64,16 +64,18 @@ class AxisComm(ChunkSizes):
 
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
         """For all ranks to use alike."""
-        return _moved(part, partial(self._gathered, dim, length), partial(self.own_part, dim=dim))
+        return _differentiable(
+            part, partial(self._gathered, dim, length), partial(self.local_shard, dim=dim)
+        )
 
     def exchange(self, rows: Tensor, taken: Sequence[int], given: Sequence[int]) -> Tensor:
         """An all-to-all, with so many rows from and to each rank."""
-        there = partial(self._exchanged, taken, given)
-        back = partial(self._exchanged, given, taken)
-        return _moved(rows, there, back)
+        operation = partial(self._exchanged, taken, given)
+        adjoint = partial(self._exchanged, given, taken)
+        return _differentiable(rows, operation, adjoint)
 
-    def own_part(self, whole: Tensor, dim: int) -> Tensor:
-        start, length = self.own_range(whole.shape[dim])
+    def local_shard(self, whole: Tensor, dim: int) -> Tensor:
+        start, length = self.local_range(whole.shape[dim])
         return paddle.slice(whole, [dim % whole.ndim], [start], [start + length]).contiguous()
 
     def _reduced(self, values: Tensor, op: Op = "sum") -> Tensor:
@@ -98,14 +100,18 @@ class AxisComm(ChunkSizes):
 class SequenceAxisComm(AxisComm, EvenChunkSizes):
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
         """For each rank to use in its own way. Their gradients are summed."""
-        return _moved(part, partial(self._gathered, dim, length), partial(self._scattered, dim))
+        return _differentiable(
+            part, partial(self._gathered, dim, length), partial(self._scattered, dim)
+        )
 
     def with_mean_gradient(self, replicated: Tensor) -> Tensor:
         """The same values. The true gradient is the mean of the ranks', and each then gets it."""
         if replicated.stop_gradient:
             return replicated
         # Going forward needs no mean, since every rank has the same values and the same loss.
-        return _moved(replicated, _unchanged, lambda gradient: self._reduced(gradient) / self.size)
+        return _differentiable(
+            replicated, _unchanged, lambda gradient: self._reduced(gradient) / self.size
+        )
 
     def _scattered(self, dim: int, whole: Tensor) -> Tensor:
         parts = [it.contiguous() for it in whole.split(self.lengths(whole.shape[dim]), dim)]

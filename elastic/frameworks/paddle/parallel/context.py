@@ -1,4 +1,4 @@
-"""What the parts of a cut model share while it runs, and how its parameters say they are cut."""
+"""What the parts of a sharded model share while it runs, and how its parameters say they are sharded."""
 
 import contextlib
 import copy
@@ -23,11 +23,11 @@ class ParallelContext:
     # None where the mesh has size 1.
     tp: "AxisComm | None"
     sp: "SequenceAxisComm | None"
-    # Of a head that tp has cut.
+    # Of a head that tp has sharded.
     vocabulary: int | None = None
     pipeline: "PaddlePipeline | None" = None
-    # Whether the model's criterion can score logits that are still cut.
-    has_cut_loss: bool = False
+    # Whether the model's criterion can score logits that are still sharded.
+    has_sharded_loss: bool = False
     gathers_outputs: bool = True
     # The input of the latest columns, before and after `fan_out`.
     fanned_out: list[Tensor] = field(default_factory=list)
@@ -36,9 +36,9 @@ class ParallelContext:
         return self
 
     @contextlib.contextmanager
-    def leaving_outputs_cut(self) -> Iterator[None]:
+    def leaving_outputs_sharded(self) -> Iterator[None]:
         """While nothing but the model's own loss is read from its output."""
-        self.gathers_outputs = not self.has_cut_loss
+        self.gathers_outputs = not self.has_sharded_loss
         try:
             yield
         finally:

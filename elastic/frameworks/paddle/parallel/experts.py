@@ -46,7 +46,7 @@ def owners(roles: Roles, ep: int) -> dict[Tensor, int]:
             if any(found.setdefault(it, owner) != owner for it in expert.parameters()):
                 raise TrainingError(
                     f"{role.name}.{number} shares a parameter with an expert of another rank, so "
-                    "ep cannot part them. Move what they share out of the experts."
+                    "ep cannot separate them. Move what they share out of the experts."
                 )
     return found
 
@@ -55,16 +55,18 @@ def apply(role: Role, ep: AxisComm | None, capacity: float | None) -> None:
     """While the weights are whole."""
     layer = role.module
     total = count_of(role)
-    first, held = ep.own_range(total) if ep else (0, total)
+    first, held = ep.local_range(total) if ep else (0, total)
     if is_listed(role):
         for number in {*range(total)} - {*range(first, first + held)}:
-            layer[number] = _Elsewhere()
+            layer[number] = _RemoteExpertStub()
     elif hasattr(layer, "num_experts"):
         layer.num_experts = held
-    layer.forward = _Experts(layer, layer.forward, total, first * is_listed(role), ep, capacity)
+    layer.forward = _ExpertDispatcher(
+        layer, layer.forward, total, first * is_listed(role), ep, capacity
+    )
 
 
-class _Elsewhere(nn.Layer):
+class _RemoteExpertStub(nn.Layer):
     """Another rank's expert, which no token here has chosen."""
 
     def forward(self, states: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -72,7 +74,7 @@ class _Elsewhere(nn.Layer):
 
 
 @dataclass(eq=False)
-class _Experts:
+class _ExpertDispatcher:
     module: nn.Layer
     forward: Callable[[Tensor, Tensor, Tensor], Tensor]
     total: int

@@ -23,7 +23,7 @@ def repeats(heads: int, sp: int) -> int:
     return sp // gcd(heads, sp)
 
 
-def share_out(roles: Roles, tp: int, sp: int) -> None:
+def set_local_counts(roles: Roles, tp: int, sp: int) -> None:
     for attention in roles.distinct("attention"):
         layer = attention.module
         for key, heads in counted(attention).items():

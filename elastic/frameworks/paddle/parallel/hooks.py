@@ -12,28 +12,30 @@ from elastic.frameworks.paddle import _compat
 from elastic.runtime.parallel import gradient_hooks
 from elastic.runtime.parallel.framework import Hook, package_of
 from elastic.runtime.parallel.gradient_hooks import HookRegistry, Registration
-from elastic.runtime.parallel.parts import Part
+from elastic.runtime.parallel.param_sharding import ParamSharding
 from elastic.runtime.parallel.placement import ParamPlacement
 
 _PROBES = "_elastic_hook_probes"
 
 
-def check_has_none_yet(placings: Sequence[ParamPlacement], sp: int) -> None:
+def check_has_none_yet(placements: Sequence[ParamPlacement], sp: int) -> None:
     """Paddle keeps hooks where nothing can wrap them, so an earlier one would get only a part."""
-    for placing in placings:
-        is_spread = placing.tp_cut or placing.is_expert
+    for placement in placements:
+        is_sharded = placement.tp_split or placement.is_expert
         # With sp, a rank's gradient is from only some of the tokens.
-        if (is_spread or sp > 1 or len(placing.stages) > 1) and _has_had_a_hook(placing.original):
+        if (is_sharded or sp > 1 or len(placement.stages) > 1) and _has_had_a_hook(
+            placement.original
+        ):
             raise TrainingError(
-                f"{placing.names[0]} has a gradient hook, which would get only this rank's part "
+                f"{placement.names[0]} has a gradient hook, which would get only this rank's part "
                 "of the gradient. Register it after elastic.parallelize."
             )
 
 
-def show_whole_gradients(parts: Mapping[Tensor, Part], registry: HookRegistry) -> None:
-    for parameter, part in parts.items():
-        if gradient_hooks.needs_wrapping(part):
-            vars(parameter)["register_hook"] = _RegisterHook(parameter, part, registry)
+def show_whole_gradients(shardings: Mapping[Tensor, ParamSharding], registry: HookRegistry) -> None:
+    for parameter, sharding in shardings.items():
+        if gradient_hooks.needs_wrapping(sharding):
+            vars(parameter)["register_hook"] = _RegisterHook(parameter, sharding, registry)
 
 
 def _has_had_a_hook(parameter: Any) -> bool:
@@ -50,10 +52,10 @@ def _has_had_a_hook(parameter: Any) -> bool:
 class _RegisterHook:
     """In place of one parameter's method."""
 
-    def __init__(self, parameter: Tensor, part: Part, registry: HookRegistry) -> None:
+    def __init__(self, parameter: Tensor, sharding: ParamSharding, registry: HookRegistry) -> None:
         # The collector cannot see what a parameter holds.
         self._parameter = weakref.ref(parameter)
-        self._part = part
+        self._sharding = sharding
         self._registry = registry
 
     def __deepcopy__(self, _: object) -> None:
@@ -62,7 +64,7 @@ class _RegisterHook:
     def __call__(self, hook: Hook) -> Any:
         parameter: Any = self._parameter()
         if package_of(hook) != "elastic":
-            hook = partial(_on_gradient, self._registry.announce(self._part, hook))
+            hook = partial(_on_gradient, self._registry.announce(self._sharding, hook))
         return type(parameter).register_hook(parameter, hook)
 
 
@@ -73,10 +75,10 @@ def _on_gradient(registration: Registration, gradient: Tensor) -> Any:
         if changed is not None and changed is not gradient:
             registration.registry.refuse(
                 f"the gradient hook {registration.name} replaces the sparse gradient of "
-                f"{registration.part.name}, of which a rank has only a term on "
+                f"{registration.sharding.name}, of which a rank has only a term on "
                 f"{registration.registry.mesh}. Make the embedding with sparse=False."
             )
         return changed
     if not registration.gets_whole():
         return registration.call(gradient)
-    return gradient_hooks.call_on_whole(registration.part, registration.call, gradient)
+    return gradient_hooks.call_on_whole(registration.sharding, registration.call, gradient)

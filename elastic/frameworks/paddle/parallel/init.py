@@ -1,4 +1,4 @@
-"""A model's first values, which never depend on the mesh, cut down to this rank's part."""
+"""A model's first values, which never depend on the mesh, sharded down to this rank's part."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,18 +29,18 @@ class WeightInitializer:
         self,
         model: nn.Layer,
         mesh: JobMesh,
-        placings: Sequence[ParamPlacement],
+        placements: Sequence[ParamPlacement],
         stored: PretrainedWeights | None,
     ) -> None:
         self._mesh = mesh
-        self._placings = placings
+        self._placements = placements
         self._place = devices.place_of(mesh.backend.device)
         self._buffers: dict[Tensor, list[str]] = {}
         saved = model.state_dict()
         for name, buffer in model.named_buffers(remove_duplicate=False):
             if name in saved or not _is_workspace(buffer):
                 self._buffers.setdefault(buffer, []).append(name)
-        self._names = {it.original: it.names for it in placings} | self._buffers
+        self._names = {it.original: it.names for it in placements} | self._buffers
         self._seed = self._agree()
         self._stored = self._find(stored, model) if stored else {}
         for tensor, names in self._names.items():
@@ -53,10 +53,10 @@ class WeightInitializer:
     def fill(self) -> None:
         """One at a time, so that a lazy model is never whole."""
         mesh = self._mesh
-        for placing in self._placings:
-            spread = placing.spread(mesh.sizes)
-            layout = spread.layout if spread.is_sharded else None
-            self._fill(placing.original, placing.is_held(mesh.coordinates), layout)
+        for placement in self._placements:
+            spec = placement.spec(mesh.sizes)
+            layout = spec.layout if spec.is_sharded else None
+            self._fill(placement.original, placement.is_held(mesh.coordinates), layout)
         for buffer in self._buffers:
             self._fill(buffer, True, None)
 

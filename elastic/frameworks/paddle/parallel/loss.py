@@ -10,7 +10,7 @@ from paddle.nn import functional
 
 from elastic.frameworks.paddle.parallel.comm import AxisComm
 from elastic.frameworks.paddle.parallel.context import ParallelContext
-from elastic.frameworks.paddle.parallel.tensor import in_own_vocabulary, zeroed_where
+from elastic.frameworks.paddle.parallel.tensor import to_local_vocabulary, zeroed_where
 from elastic.runtime.parallel.plan import Roles
 
 _PLAIN = {
@@ -31,34 +31,38 @@ def is_plain(criterion: Any) -> bool:
     return kind.__module__.startswith("paddlenlp.") and kind.__name__ in _OF_PADDLENLP
 
 
-def apply(roles: Roles, cuts: ParallelContext) -> None:
+def apply(roles: Roles, context: ParallelContext) -> None:
     for _, criterion, _ in roles["loss"]:
-        criterion.forward = partial(_loss, criterion, criterion.forward, cuts)
-        cuts.has_cut_loss = True
+        criterion.forward = partial(_loss, criterion, criterion.forward, context)
+        context.has_sharded_loss = True
 
 
 def _loss(
-    criterion: Any, forward: Callable[..., Tensor], cuts: ParallelContext, *given: Any, **named: Any
+    criterion: Any,
+    forward: Callable[..., Tensor],
+    context: ParallelContext,
+    *given: Any,
+    **named: Any,
 ) -> Tensor:
     """Its mean over sp is the mean over all the tokens."""
-    if cuts.gathers_outputs:
+    if context.gathers_outputs:
         return forward(*given, **named)
     logits, labels = (*given, *named.values())
     ignored = criterion.ignore_index
     # Paddle's own mean is over the ignored tokens too, if their label is negative.
     counts_all = ignored < 0 and isinstance(criterion, nn.CrossEntropyLoss)
     tokens = ((labels != ignored) | paddle.full([], counts_all, "bool")).sum().clip(min=1)
-    if cuts.sp:
-        labels = cuts.sp.own_part(labels, 1)
+    if context.sp:
+        labels = context.sp.local_shard(labels, 1)
     with paddle.amp.auto_cast(False):
         logits = logits.flatten(0, -2)
         labels = labels.flatten()
         logits = logits if logits.dtype == paddle.float64 else logits.astype("float32")
-        if cuts.tp and cuts.vocabulary:
-            loss = _summed_cross_entropy(logits, labels, ignored, cuts.tp, cuts.vocabulary)
+        if context.tp and context.vocabulary:
+            loss = _summed_cross_entropy(logits, labels, ignored, context.tp, context.vocabulary)
         else:
             loss = functional.cross_entropy(logits, labels, ignore_index=ignored, reduction="sum")
-        mean: Tensor = loss * (cuts.sp.size if cuts.sp else 1) / tokens.astype(loss.dtype)
+        mean: Tensor = loss * (context.sp.size if context.sp else 1) / tokens.astype(loss.dtype)
     return mean
 
 
@@ -67,7 +71,7 @@ def _summed_cross_entropy(
 ) -> Tensor:
     """Only three numbers for each token pass between the ranks."""
     is_ignored = labels == ignored
-    places, is_foreign = in_own_vocabulary(zeroed_where(is_ignored, labels), tp, vocabulary)
+    places, is_foreign = to_local_vocabulary(zeroed_where(is_ignored, labels), tp, vocabulary)
     logits = logits - tp.max(logits.detach().max(-1, keepdim=True))
     own = zeroed_where(is_foreign, logits.index_sample(places.unsqueeze(1)).squeeze(1))
     exponentials, chosen = tp.sum(paddle.stack([logits.exp().sum(-1), own])).unbind()

@@ -11,24 +11,28 @@ from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.grad.sync import PaddleGradSync
 from elastic.frameworks.paddle.parallel import experts, heads, hooks, loss, plans, sequence, tensor
-from elastic.frameworks.paddle.parallel.check import PaddleFramework
 from elastic.frameworks.paddle.parallel.comm import AxisComm, SequenceAxisComm
 from elastic.frameworks.paddle.parallel.context import (
     ParallelContext,
     keep_marks_in_copies,
     layout_of,
 )
+from elastic.frameworks.paddle.parallel.framework import PaddleFramework
 from elastic.frameworks.paddle.parallel.init import WeightInitializer
 from elastic.frameworks.paddle.parallel.pipeline import PaddlePipeline, PaddleStage, RootForward
 from elastic.frameworks.paddle.parallel.plans import check_fit
 from elastic.runtime.export.shard_sizes import absent_weights
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import stages, validate
-from elastic.runtime.parallel.check.cut_model import CutModel
 from elastic.runtime.parallel.check.plan_check import PlanCheck
+from elastic.runtime.parallel.check.sharded_model import ShardedModel
 from elastic.runtime.parallel.gradient_hooks import HookRegistry
-from elastic.runtime.parallel.parts import Part
-from elastic.runtime.parallel.placement import ParamPlacement, check_share_no_memory, placings_of
+from elastic.runtime.parallel.param_sharding import ParamSharding
+from elastic.runtime.parallel.placement import (
+    ParamPlacement,
+    check_share_no_memory,
+    place_parameters,
+)
 from elastic.runtime.parallel.plan import Plan, Role, Roles
 from elastic.runtime.parallel.pretrained import PretrainedWeights
 from elastic.runtime.parallel.statistics import SharedStatistics
@@ -55,70 +59,74 @@ def parallelize(
     check_fit(roles, mesh.sizes, has_plan=known is not None)
     validate.check_capacity(expert_capacity, roles, mesh.sp)
     stage_of = stages.stages_of_modules(roles, mesh.pp) if mesh.pp > 1 else {}
-    placings = _placings(model, roles, mesh, stage_of)
-    held = {it.original: it.spread(mesh.sizes) for it in placings if it.is_held(mesh.coordinates)}
-    cuts = ParallelContext(
+    placements = _placements(model, roles, mesh, stage_of)
+    held = {it.original: it.spec(mesh.sizes) for it in placements if it.is_held(mesh.coordinates)}
+    context = ParallelContext(
         AxisComm(mesh.group("tp")) if mesh.tp > 1 else None,
         SequenceAxisComm(mesh.group("sp")) if mesh.sp > 1 else None,
     )
     ep = AxisComm(mesh.group("ep")) if mesh.ep > 1 else None
-    parts = {
-        placing.original: Part.of(placing, tp=cuts.tp, sp=cuts.sp, ep=ep)
-        for placing in placings
-        if placing.original in held
+    shardings = {
+        placement.original: ParamSharding.of(placement, tp=context.tp, sp=context.sp, ep=ep)
+        for placement in placements
+        if placement.original in held
     }
-    hooks.check_has_none_yet(placings, mesh.sp)
+    hooks.check_has_none_yet(placements, mesh.sp)
     framework = PaddleFramework(mesh.backend.device)
-    absent = absent_weights(placings, mesh.coordinates, framework.requires_grad)
+    absent = absent_weights(placements, mesh.coordinates, framework.requires_grad)
     is_built_in = plan is None and known is not None
     # With no layers in the plan, the check would hold the whole model at once.
     units = roles["layer"] or _listed_layers(model)
-    record = CutModel(framework, model, mesh, roles=roles, layers=units, is_built_in=is_built_in)
+    record = ShardedModel(
+        framework, model, mesh, roles=roles, layers=units, is_built_in=is_built_in
+    )
 
     with ExitStack() as opened:
         first = WeightInitializer(
-            model, mesh, placings, PretrainedWeights(weights, opened) if weights else None
+            model, mesh, placements, PretrainedWeights(weights, opened) if weights else None
         )
         with record.changes.recording(model):
             for role in roles.distinct("experts") if ep or expert_capacity else ():
                 experts.apply(role, ep, expert_capacity)
                 record.routed.append(role.module.forward)
-            _cut_layers(model, roles, mesh, cuts)
+            _shard_layers(model, roles, mesh, context)
         if mesh.pp > 1:
             stage = PaddleStage(model, roles, stage_of, mesh.coordinates["pp"], set(held))
             stage.watch_last_layer()
-            cuts.pipeline = PaddlePipeline(stage, mesh)
-            cuts.pipeline.after_run.append(SharedStatistics(framework, model, mesh, stage_of).share)
-            vars(model)["forward"] = RootForward(model.forward, cuts.pipeline)
+            context.pipeline = PaddlePipeline(stage, mesh)
+            context.pipeline.after_run.append(
+                SharedStatistics(framework, model, mesh, stage_of).share
+            )
+            vars(model)["forward"] = RootForward(model.forward, context.pipeline)
         first.fill()
 
     keep_marks_in_copies(model)
     if mesh.pp * mesh.sp > 1:
         model.register_forward_pre_hook(_without_cache, with_kwargs=True)
-    on_mesh = PaddleGradSync(model, mesh, held, len(placings), absent=absent)
-    on_mesh.parallel_context = cuts
+    grad_sync = PaddleGradSync(model, mesh, held, len(placements), absent=absent)
+    grad_sync.parallel_context = context
     registry = HookRegistry(mesh, framework)
-    registry.report_to(on_mesh.review)
-    hooks.show_whole_gradients(parts, registry)
+    registry.report_to(grad_sync.review)
+    hooks.show_whole_gradients(shardings, registry)
     if mesh.tp * mesh.sp * mesh.pp * mesh.ep > 1:
         listed = [role.module for role in roles["experts"] if experts.is_listed(role)]
-        record.finish(cuts, parts, listed)
-        PlanCheck(record, on_mesh, compares=check_plan)
+        record.finish(context, shardings, listed)
+        PlanCheck(record, grad_sync, compares=check_plan)
     return model
 
 
-def _placings(
+def _placements(
     model: nn.Layer, roles: Roles, mesh: JobMesh, stage_of: dict[str, int]
 ) -> list[ParamPlacement]:
     dimensions = tensor.dimensions(roles) if mesh.tp > 1 else {}
-    placings = placings_of(model, roles, mesh.sizes, stage_of, dimensions)
+    placements = place_parameters(model, roles, mesh.sizes, stage_of, dimensions)
     owners = experts.owners(roles, mesh.ep) if mesh.ep > 1 else {}
-    for placing in placings:
-        placing.owner = owners.get(placing.original)
-    in_memory = [placing for placing in placings if _compat.has_memory(placing.original)]
-    addresses = {placing: placing.original.data_ptr() for placing in in_memory}
-    check_share_no_memory(addresses, fully_shards=False)
-    return placings
+    for placement in placements:
+        placement.owner = owners.get(placement.original)
+    in_memory = [placement for placement in placements if _compat.has_memory(placement.original)]
+    addresses = {placement: placement.original.data_ptr() for placement in in_memory}
+    check_share_no_memory(addresses, use_fsdp=False)
+    return placements
 
 
 def _listed_layers(model: nn.Layer) -> list[Role]:
@@ -130,15 +138,15 @@ def _listed_layers(model: nn.Layer) -> list[Role]:
     ]
 
 
-def _cut_layers(model: nn.Layer, roles: Roles, mesh: JobMesh, cuts: ParallelContext) -> None:
+def _shard_layers(model: nn.Layer, roles: Roles, mesh: JobMesh, context: ParallelContext) -> None:
     """Gives them the form that they have on this rank. The values come afterwards."""
-    if cuts.tp:
-        tensor.apply(roles, cuts, mesh.backend.device)
-    if cuts.sp:
-        sequence.apply(model, roles, cuts)
-    if cuts.tp or cuts.sp:
-        heads.share_out(roles, mesh.tp, mesh.sp)
-        loss.apply(roles, cuts)
+    if context.tp:
+        tensor.apply(roles, context, mesh.backend.device)
+    if context.sp:
+        sequence.apply(model, roles, context)
+    if context.tp or context.sp:
+        heads.set_local_counts(roles, mesh.tp, mesh.sp)
+        loss.apply(roles, context)
 
 
 def _without_cache(_: nn.Layer, arguments: Any, keywords: dict[str, Any]) -> Any:
@@ -153,7 +161,7 @@ def _check_arguments(model: object, mesh: object, shard_parameters: bool) -> Non
     if shard_parameters:
         raise TrainingError(
             "shard_parameters is for PyTorch only. Leave it out: ShardedOptimizer shards the "
-            "gradients and the optimizer's state, and tp and pp cut the parameters."
+            "gradients and the optimizer's state, and tp and pp shard the parameters."
         )
     for name, layer in model.named_sublayers(include_self=True):
         if isinstance(layer, paddle.DataParallel):

@@ -17,10 +17,10 @@ from elastic.frameworks.paddle.parallel.tensor import zeroed_where
 from elastic.frameworks.paddle.training import nested, seeds
 from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.parallel.pipeline import Pipeline
-from elastic.runtime.parallel.stages import ONLY_A_STAGE, Forward, Stage, StageEnded, check_is_here
+from elastic.runtime.parallel.stages import ONLY_A_STAGE, Forward, Stage, StageEnded, check_is_local
 
 # MERGED
-# Paddle's stand-ins for the layers of other pipeline stages.
+# Paddle's stubs for the layers of other pipeline stages.
 
 
 class PaddleStage(Stage):
@@ -28,7 +28,7 @@ class PaddleStage(Stage):
 
     @contextlib.contextmanager
     def in_backward(self, received: Tensor | None) -> Iterator[None]:
-        """`recompute` may call the stand-ins again."""
+        """`recompute` may call the stubs again."""
         self._is_in_backward = True
         try:
             with self.running(received):
@@ -36,7 +36,7 @@ class PaddleStage(Stage):
         finally:
             self._is_in_backward = False
 
-    def _stand_in(self, name: str, absent: Any, forward: Forward, held: set[Tensor]) -> nn.Layer:
+    def _make_stub(self, name: str, absent: Any, forward: Forward, held: set[Tensor]) -> nn.Layer:
         return _RemoteModuleStub(name, absent, partial(PaddleStage._call, self, forward), held)
 
     def _call(self, forward: Forward, /, *arguments: Any, **keywords: Any) -> Tensor:
@@ -69,19 +69,19 @@ class _RemoteModuleStub(nn.Layer):
         # The model's forward pass may read its layers' settings.
         vars(self).update({k: v for k, v in vars(absent).items() if not k.startswith("_")})
         vars(self)["forward"] = forward
-        self._stands_for = name
+        self._remote_name = name
         parameters = _compat.own_parameters(absent)
         for key, parameter in parameters.items():
             if parameter in held:
                 self.add_parameter(key, parameter)
-        self._elsewhere = {
+        self._remote_keys = {
             *_compat.own_sublayers(absent),
             *parameters,
             *_compat.own_buffers(absent),
         }
 
     def __getattr__(self, key: str) -> Any:
-        check_is_here(self, key)
+        check_is_local(self, key)
         return super().__getattr__(key)
 
 

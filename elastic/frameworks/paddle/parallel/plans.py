@@ -25,7 +25,7 @@ _IN_AN_MLP = {
 _IN_A_LAYER = {
     "self_attn": "attention",
     "self_attn.[qkv]_proj": "column",
-    # Its queries lie beside their keys and values, so it is cut as one weight.
+    # Its queries lie beside their keys and values, so it is sharded as one weight.
     "self_attn.qkv_proj": "column",
     "self_attn.o_proj": "row",
     "mlp.experts": "experts",
@@ -116,7 +116,7 @@ def _check_tensor(roles: Roles, tp: int) -> None:
     for name, layer, _ in roles["embedding"]:
         validate.check_vocabulary(name, layer.weight.shape[0], tp)
         if _compat.renormalises(layer):
-            raise TrainingError(validate.RENORMALISES.format(name))
+            raise TrainingError(validate.HAS_MAX_NORM.format(name))
     for head in roles["head"]:
         shapes = {name: it.shape for name, it in head.module.named_parameters()}
         if len(shapes.get("weight", ())) != 2 or shapes.keys() - {"weight", "bias"}:
@@ -156,7 +156,7 @@ def _check_settings(roles: Roles) -> None:
         for setting in _NEEDING_ALL:
             if getattr(getattr(layer, "config", None), setting, False):
                 raise TrainingError(
-                    f"tp and sp cannot cut a model with {setting}. Turn it off in the config, or "
+                    f"tp and sp cannot shard a model with {setting}. Turn it off in the config, or "
                     "leave them out of the mesh."
                 )
     for name, criterion, _ in roles["loss"]:

@@ -17,15 +17,17 @@ from elastic.runtime.parallel import stages
 from elastic.runtime.parallel.plan import Role, Roles
 
 
-def apply(model: nn.Layer, roles: Roles, cuts: ParallelContext) -> None:
-    assert cuts.sp is not None
-    model.register_forward_pre_hook(partial(_with_whole_gradients, cuts.sp), with_kwargs=True)
+def apply(model: nn.Layer, roles: Roles, context: ParallelContext) -> None:
+    assert context.sp is not None
+    model.register_forward_pre_hook(partial(_with_whole_gradients, context.sp), with_kwargs=True)
     first = roles["layer"][0]
     last = roles["layer"][-1]
-    first.module.register_forward_pre_hook(partial(_cut, cuts.sp, first.name), with_kwargs=True)
-    last.module.register_forward_post_hook(partial(_join, cuts, last.name))
+    first.module.register_forward_pre_hook(
+        partial(_split_tokens, context.sp, first.name), with_kwargs=True
+    )
+    last.module.register_forward_post_hook(partial(_gather_tokens, context, last.name))
     for attention in roles.distinct("attention"):
-        _Attention(attention, roles, cuts.sp)
+        _Attention(attention, roles, context.sp)
 
 
 def _with_whole_gradients(sp: SequenceAxisComm, _: nn.Layer, arguments: Any, keywords: Any) -> Any:
@@ -35,17 +37,21 @@ def _with_whole_gradients(sp: SequenceAxisComm, _: nn.Layer, arguments: Any, key
     return nested.map_tensors(sp.with_mean_gradient, (arguments, keywords))
 
 
-def _cut(sp: SequenceAxisComm, name: str, _: nn.Layer, arguments: Any, keywords: Any) -> Any:
+def _split_tokens(
+    sp: SequenceAxisComm, name: str, _: nn.Layer, arguments: Any, keywords: Any
+) -> Any:
     whole = stages.input_of(arguments, keywords, name)
     sp.check_length(whole.shape[1])
-    return stages.with_input(sp.own_part(whole, 1), arguments, keywords)
+    return stages.with_input(sp.local_shard(whole, 1), arguments, keywords)
 
 
-def _join(cuts: ParallelContext, name: str, _: nn.Layer, arguments: Any, output: Any) -> Tensor:
+def _gather_tokens(
+    context: ParallelContext, name: str, _: nn.Layer, arguments: Any, output: Any
+) -> Tensor:
     part: Tensor = stages.checked(output, name)
-    if not (cuts.sp and cuts.gathers_outputs):
+    if not (context.sp and context.gathers_outputs):
         return part
-    return cuts.sp.gather(part, 1, cuts.sp.total(part.shape[1]))
+    return context.sp.gather(part, 1, context.sp.total(part.shape[1]))
 
 
 class _Attention:

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor, nn
 
 from elastic.frameworks.paddle import _compat, arrays
-from elastic.frameworks.paddle.parallel.check import PaddleFramework
+from elastic.frameworks.paddle.parallel.framework import PaddleFramework
 from elastic.frameworks.paddle.state import layers
 from elastic.frameworks.paddle.training import nested, seeds
 from elastic.runtime.data.batches import host_seeded

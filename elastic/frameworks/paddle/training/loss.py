@@ -47,7 +47,7 @@ class _ModelLoss(Objective):
 
     def active(self) -> contextlib.AbstractContextManager[object]:
         context = self._parallel_context
-        return context.leaving_outputs_cut() if context else super().active()
+        return context.leaving_outputs_sharded() if context else super().active()
 
     def run(self, model: nn.Layer, batch: Any) -> Any:
         return model(**self._keywords_of(batch))

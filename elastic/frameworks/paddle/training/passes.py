@@ -14,7 +14,7 @@ from elastic.frameworks.paddle.grad import autograd
 from elastic.frameworks.paddle.grad.data_parallel import check_is_layer, grad_sync_of
 from elastic.frameworks.paddle.grad.sync import PaddleGradSync
 from elastic.frameworks.paddle.optim.scaler import scale_of
-from elastic.frameworks.paddle.parallel.check import PaddleFramework
+from elastic.frameworks.paddle.parallel.framework import PaddleFramework
 from elastic.frameworks.paddle.review import repeated_calls
 from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.state import layers

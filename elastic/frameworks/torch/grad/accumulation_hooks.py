@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat, data_attribute
-from elastic.frameworks.torch.parallel.check import TorchFramework
+from elastic.frameworks.torch.parallel.framework import TorchFramework
 from elastic.frameworks.torch.state.tensors import local_of
 from elastic.runtime.parallel.framework import Hook, package_of
 from elastic.runtime.parallel.gradient_hooks import is_additive

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from elastic.runtime.parallel.shares import ChunkSizes, EvenChunkSizes
+from elastic.runtime.parallel.axis import ChunkSizes, EvenChunkSizes
 
 
 class AxisComm(ChunkSizes):
@@ -48,8 +48,8 @@ class AxisComm(ChunkSizes):
     def total(self, own: int, device: torch.device) -> int:
         return int(self.sum(torch.tensor([own], device=device)))
 
-    def own_part(self, whole: Tensor, dim: int) -> Tensor:
-        return whole.narrow(dim, *self.own_range(whole.shape[dim]))
+    def local_shard(self, whole: Tensor, dim: int) -> Tensor:
+        return whole.narrow(dim, *self.local_range(whole.shape[dim]))
 
 
 class SequenceAxisComm(AxisComm, EvenChunkSizes):
@@ -120,7 +120,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         axis: AxisComm = context.axis
-        return axis.own_part(axis.fan_out(gradient), context.dim), None, None, None
+        return axis.local_shard(axis.fan_out(gradient), context.dim), None, None, None
 
 
 class _Exchange(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""What the parts of a cut model share while it runs."""
+"""What the parts of a sharded model share while it runs."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from elastic.runtime.objective import IGNORED
 
 if TYPE_CHECKING:
     from elastic.frameworks.torch.parallel.pipeline import TorchPipeline
-    from elastic.frameworks.torch.parallel.routers import Routers
+    from elastic.frameworks.torch.parallel.routers import RouterLoss
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class ParallelContext:
     # None where the mesh has size 1.
     tp: AxisComm | None
     sp: SequenceAxisComm | None
-    # Of a head that tp has cut.
+    # Of a head that tp has sharded.
     vocabulary: int | None = None
     pipeline: "TorchPipeline | None" = None
     routers: "Routers | None" = None
@@ -33,7 +33,7 @@ class ParallelContext:
         return self
 
     @contextlib.contextmanager
-    def leaving_outputs_cut(self) -> Iterator[None]:
+    def leaving_outputs_sharded(self) -> Iterator[None]:
         self.gathers_outputs = False
         try:
             yield
@@ -44,7 +44,7 @@ class ParallelContext:
         """Its mean over sp is the mean over all the tokens."""
         tokens = (targets != IGNORED).sum().clamp(min=1) / (self.sp.size if self.sp else 1)
         if self.sp:
-            targets = self.sp.own_part(targets, 1)
+            targets = self.sp.local_shard(targets, 1)
         logits = output.logits.flatten(0, -2)
         targets = targets.flatten()
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -61,7 +61,7 @@ class ParallelContext:
 def _summed_cross_entropy(logits: Tensor, targets: Tensor, tp: AxisComm, vocabulary: int) -> Tensor:
     """Only three numbers for each token pass between the ranks."""
     counts = targets != IGNORED
-    places, is_foreign = in_own_vocabulary(targets.where(counts, 0), tp, vocabulary)
+    places, is_foreign = to_local_vocabulary(targets.where(counts, 0), tp, vocabulary)
     logits = logits - tp.max(logits.amax(-1, keepdim=True))
     own = logits.gather(-1, places[:, None])[:, 0].masked_fill(is_foreign, 0)
     exponentials, chosen = tp.sum(torch.stack([logits.exp().sum(-1), own]))
@@ -69,9 +69,9 @@ def _summed_cross_entropy(logits: Tensor, targets: Tensor, tp: AxisComm, vocabul
     return losses.where(counts, 0).sum()
 
 
-def in_own_vocabulary(words: Tensor, tp: AxisComm, vocabulary: int) -> tuple[Tensor, Tensor]:
+def to_local_vocabulary(words: Tensor, tp: AxisComm, vocabulary: int) -> tuple[Tensor, Tensor]:
     """And which are another rank's. One that is nobody's stays out of range, and so raises."""
-    start, length = tp.own_range(vocabulary)
+    start, length = tp.local_range(vocabulary)
     is_own = (start <= words) & (words < start + length)
     is_foreign = (words >= 0) & (words < vocabulary) & ~is_own
     return (words - start).masked_fill(is_foreign, 0), is_foreign

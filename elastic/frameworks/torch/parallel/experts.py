@@ -31,7 +31,7 @@ def count_of(role: Role) -> int:
 
 
 def is_gated(role: Role) -> bool:
-    """As `transformers` lays experts out, which is the form that tp can cut."""
+    """As `transformers` lays experts out, which is the form that tp can shard."""
     names = {name for name, it in role.module.named_parameters() if it.ndim == 3}
     is_usual = not getattr(role.module, "is_transposed", False)
     own = set(_compat.own_parameters(role.module))
@@ -53,15 +53,15 @@ def apply(role: Role, ep: AxisComm | None, tp: AxisComm | None, capacity: float 
     module = role.module
     total = count_of(role)
     tp = tp if is_gated(role) else None
-    module.forward = _Experts(module, module.forward, total, ep, tp, capacity)
+    module.forward = _ExpertDispatcher(module, module.forward, total, ep, tp, capacity)
     if ep and isinstance(module, ExpertList):
-        module.keep_only(*ep.own_range(total))
+        module.keep_only(*ep.local_range(total))
     elif ep and hasattr(module, "num_experts"):
         module.num_experts = total // ep.size
 
 
 @dataclass(eq=False)
-class _Experts:
+class _ExpertDispatcher:
     module: nn.Module
     forward: Callable[[Tensor, Tensor, Tensor], Tensor]
     total: int

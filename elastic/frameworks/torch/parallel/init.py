@@ -93,7 +93,7 @@ _META = torch.device("meta")
 
 
 class SeededInit:
-    """It keeps a twin of the uncut model, in which one module at a time has real tensors."""
+    """It keeps a twin of the unsharded model, in which one module at a time has real tensors."""
 
     def __init__(self, model: nn.Module, seed: int) -> None:
         self._seed = seed

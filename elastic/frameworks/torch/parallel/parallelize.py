@@ -17,9 +17,9 @@ from elastic.frameworks.torch import _compat, arrays
 from elastic.frameworks.torch.grad.data_parallel import broadcast_from_rank_0
 from elastic.frameworks.torch.grad.sync import TorchGradSync
 from elastic.frameworks.torch.parallel import parameters, plans, transformers4
-from elastic.frameworks.torch.parallel.check import TorchFramework
+from elastic.frameworks.torch.parallel.framework import TorchFramework
 from elastic.frameworks.torch.parallel.init import SeededInit, TorchPretrainedWeights
-from elastic.frameworks.torch.parallel.partitioner import ModelPartitioner, placings_of
+from elastic.frameworks.torch.parallel.partitioner import ModelPartitioner, place_parameters
 from elastic.frameworks.torch.parallel.plans import check_fit
 from elastic.frameworks.torch.parallel.transformers4 import ExpertList
 from elastic.frameworks.torch.state import modules, tensors
@@ -28,8 +28,8 @@ from elastic.frameworks.torch.training.pretrained import pretrained_in
 from elastic.runtime.export.shard_sizes import absent_weights
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import stages, validate
-from elastic.runtime.parallel.check.cut_model import CutModel
 from elastic.runtime.parallel.check.plan_check import PlanCheck
+from elastic.runtime.parallel.check.sharded_model import ShardedModel
 from elastic.runtime.parallel.gradient_hooks import HookRegistry
 from elastic.runtime.parallel.placement import ParamPlacement
 from elastic.runtime.parallel.plan import Plan, Roles
@@ -71,42 +71,44 @@ def parallelize(
     check_fit(model, roles, mesh.sizes, has_plan=known is not None)
     validate.check_capacity(expert_capacity, roles, mesh.sp)
     stage_of = stages.stages_of_modules(roles, mesh.pp) if mesh.pp > 1 else {}
-    placings = placings_of(model, roles, mesh.sizes, stage_of, shard_parameters)
+    placements = place_parameters(model, roles, mesh.sizes, stage_of, shard_parameters)
     framework = TorchFramework(mesh.backend.device)
-    absent = absent_weights(placings, mesh.coordinates, framework.requires_grad)
+    absent = absent_weights(placements, mesh.coordinates, framework.requires_grad)
     is_built_in = plan is None and known is not None
     # With no layers in the plan, the check would hold the whole model at once.
     units = roles["layer"] or Roles(model, plans.likely_layers(model), False, "router")["layer"]
-    record = CutModel(framework, model, mesh, roles=roles, layers=units, is_built_in=is_built_in)
+    record = ShardedModel(
+        framework, model, mesh, roles=roles, layers=units, is_built_in=is_built_in
+    )
 
     with ExitStack() as opened:
         stored = TorchPretrainedWeights(weights, model, opened) if weights else None
-        first = _WeightInitializer(model, mesh, placings, stored)
-        cutting = ModelPartitioner(model, mesh, roles, placings, shard_parameters)
-        cutting.apply(stage_of, expert_capacity, record)
+        first = _WeightInitializer(model, mesh, placements, stored)
+        partitioner = ModelPartitioner(model, mesh, roles, placements, shard_parameters)
+        partitioner.apply(stage_of, expert_capacity, record)
         first.fill(model)
 
     named = dict(modules.named_parameters(model))
     registry = HookRegistry(mesh, framework)
-    spreads = {}
-    parts = {}
-    for placing in placings:
-        if placing not in cutting.spreads:
-            parameters.mark_as_absent(placing.original, placing.names[0])
+    specs = {}
+    shardings = {}
+    for placement in placements:
+        if placement not in partitioner.specs:
+            parameters.mark_as_absent(placement.original, placement.names[0])
             continue
-        parameter = named[next(name for name in placing.names if name in named)]
-        spreads[parameter] = cutting.spreads[placing]
-        parts[parameter] = cutting.part_of(placing)
-        parameters.hand_over(placing.original, parameter, parts[parameter], registry)
-    on_mesh = TorchGradSync(model, mesh, spreads, len(placings), absent=absent)
-    on_mesh.parallel_context = cutting.cuts
-    registry.report_to(on_mesh.review)
+        parameter = named[next(name for name in placement.names if name in named)]
+        specs[parameter] = partitioner.specs[placement]
+        shardings[parameter] = partitioner.sharding_of(placement)
+        parameters.transfer(placement.original, parameter, shardings[parameter], registry)
+    grad_sync = TorchGradSync(model, mesh, specs, len(placements), absent=absent)
+    grad_sync.parallel_context = partitioner.context
+    registry.report_to(grad_sync.review)
     if mesh.tp * mesh.sp * mesh.pp * mesh.ep > 1:
         listed = [module for module in model.modules() if isinstance(module, ExpertList)]
-        framework.dtensor_makers = cutting.dtensor_makers
-        record.finish(cutting.cuts, parts, listed)
-        PlanCheck(record, on_mesh, compares=check_plan)
-    if mesh.ep > 1 or any(part.sharding for part in parts.values()):
+        framework.dtensor_makers = partitioner.dtensor_makers
+        record.finish(partitioner.context, shardings, listed)
+        PlanCheck(record, grad_sync, compares=check_plan)
+    if mesh.ep > 1 or any(sharding.fsdp for sharding in shardings.values()):
         _generate_in_step(model)
     return model
 
@@ -118,20 +120,22 @@ def _generate_in_step(model: nn.Module) -> None:
 
 
 class _WeightInitializer:
-    """Made while the model is whole, to fill it once it is cut."""
+    """Made while the model is whole, to fill it once it is sharded."""
 
     def __init__(
         self,
         model: nn.Module,
         mesh: JobMesh,
-        placings: list[ParamPlacement],
+        placements: list[ParamPlacement],
         stored: TorchPretrainedWeights | None,
     ) -> None:
         self._mesh = mesh
         buffers: dict[Tensor, list[str]] = {}
         for name, buffer in model.named_buffers(remove_duplicate=False):
             buffers.setdefault(buffer, []).append(name)
-        named = [(it.names, it.original) for it in placings] + [(n, b) for b, n in buffers.items()]
+        named = [(it.names, it.original) for it in placements] + [
+            (n, b) for b, n in buffers.items()
+        ]
         # Each has its names, its values so far, and what a file has for it.
         self._all = [
             (names, it.data, stored and stored.find(names, tuple(it.shape))) for names, it in named

@@ -1,4 +1,4 @@
-"""What hangs on a parameter, when `parallelize` puts another tensor in its place or cuts it.
+"""What hangs on a parameter, when `parallelize` puts another tensor in its place or shards it.
 
 Attributes and hooks move to the new one. The old one raises when it is used.
 """
@@ -20,7 +20,7 @@ from elastic.frameworks.torch.training import nested
 from elastic.runtime.parallel import gradient_hooks
 from elastic.runtime.parallel.framework import Hook, package_of
 from elastic.runtime.parallel.gradient_hooks import HookRegistry, Registration
-from elastic.runtime.parallel.parts import Part
+from elastic.runtime.parallel.param_sharding import ParamSharding
 
 _NAME = "_elastic_replaced_name"
 # What is still true of a replaced parameter.
@@ -30,12 +30,14 @@ _DESCRIPTIONS = (
 )
 
 
-def hand_over(original: Tensor, parameter: Tensor, part: Part, registry: HookRegistry) -> None:
+def transfer(
+    original: Tensor, parameter: Tensor, sharding: ParamSharding, registry: HookRegistry
+) -> None:
     """`parameter` is what this rank has of `original`, and may be the same object."""
     is_replaced = parameter is not original
     # FSDP2's whole parameter shares this table, so it must exist before any hook does.
-    if is_replaced or gradient_hooks.needs_wrapping(part):
-        hooks = _GradientHooks(part, registry)
+    if is_replaced or gradient_hooks.needs_wrapping(sharding):
+        hooks = _GradientHooks(sharding, registry)
         earlier = _compat.gradient_hooks(original) or {}
         for key, hook in earlier.items():
             hooks.add(key, hook, earlier)
@@ -46,13 +48,18 @@ def hand_over(original: Tensor, parameter: Tensor, part: Part, registry: HookReg
     vars(parameter).update(vars(original))
     if earlier := _compat.post_accumulate_hooks(original) or {}:
         moved = OrderedDict(
-            (key, partial(_unless_removed, earlier, key, partial(_after_accumulation, part, hook)))
+            (
+                key,
+                partial(
+                    _unless_removed, earlier, key, partial(_after_accumulation, sharding, hook)
+                ),
+            )
             for key, hook in earlier.items()
         )
         _compat.set_post_accumulate_hooks(parameter, moved)
     # A frozen one still has the right values, as for a teacher that shares it.
     if original.requires_grad:
-        vars(original)[_NAME] = part.name
+        vars(original)[_NAME] = sharding.name
         original.__class__ = ReplacedParameter
 
 
@@ -97,9 +104,9 @@ class ReplacedParameter(nn.Parameter):
 class _GradientHooks(OrderedDict[int, Hook]):
     """The table into which `Tensor.register_hook` puts a hook."""
 
-    def __init__(self, part: Part, registry: HookRegistry) -> None:
+    def __init__(self, sharding: ParamSharding, registry: HookRegistry) -> None:
         super().__init__()
-        self._part = part
+        self._sharding = sharding
         self._registry = registry
 
     def __setitem__(self, key: int, hook: Hook) -> None:
@@ -107,8 +114,8 @@ class _GradientHooks(OrderedDict[int, Hook]):
 
     def add(self, key: int, hook: Hook, table: Mapping[int, Hook]) -> None:
         """`table` is the one from which the hook's handle removes it."""
-        if gradient_hooks.needs_wrapping(self._part) and package_of(hook) != "elastic":
-            hook = partial(_on_gradient, self._registry.announce(self._part, hook))
+        if gradient_hooks.needs_wrapping(self._sharding) and package_of(hook) != "elastic":
+            hook = partial(_on_gradient, self._registry.announce(self._sharding, hook))
         if table is not self:
             hook = partial(_unless_removed, table, key, hook)
         super().__setitem__(key, hook)
@@ -130,16 +137,16 @@ def _on_gradient(registration: Registration, gradient: Tensor | None) -> Any:
     hook = registration.call
     if not registration.gets_whole():
         return hook(gradient)
-    part = registration.part
+    sharding = registration.sharding
     if not isinstance(gradient, DTensor):
-        return gradient_hooks.call_on_whole(part, hook, gradient)
+        return gradient_hooks.call_on_whole(sharding, hook, gradient)
 
     own = gradient.to_local()
     # FSDP2's shard gets a gradient of its own from a loss that uses the weight directly.
-    sharding = part.sharding if "sharding" in (gradient.device_mesh.mesh_dim_names or ()) else None
-    own = part.unsharded(own) if sharding else own
-    own = gradient_hooks.call_on_whole(part, partial(_beside_dtensors, hook), own)
-    own = sharding.own_part(own, 0) if sharding else own
+    sharding = sharding.fsdp if "sharding" in (gradient.device_mesh.mesh_dim_names or ()) else None
+    own = sharding.unsharded(own) if sharding else own
+    own = gradient_hooks.call_on_whole(sharding, partial(_beside_dtensors, hook), own)
+    own = sharding.local_shard(own, 0) if sharding else own
     whole: Any = {"shape": gradient.shape, "stride": gradient.stride()}
     return DTensor.from_local(own, gradient.device_mesh, gradient.placements, **whole)
 
@@ -155,26 +162,28 @@ def _beside_dtensors(hook: Callable[[Tensor], Tensor | None], whole: Tensor) -> 
     return changed
 
 
-def _after_accumulation(part: Part, hook: Hook, parameter: Tensor) -> None:
-    """It was written for the whole parameter, so it gets a whole copy of one that is cut."""
+def _after_accumulation(sharding: ParamSharding, hook: Hook, parameter: Tensor) -> None:
+    """It was written for the whole parameter, so it gets a whole copy of one that is sharded."""
     if not isinstance(parameter, DTensor):
-        _call_with_parameter(part, hook, parameter)
+        _call_with_parameter(sharding, hook, parameter)
         return
 
-    def gathered(cut: Tensor) -> Tensor:
-        whole: Tensor = part.whole(part.unsharded(local_of(cut).detach()))
+    def gathered(sharded: Tensor) -> Tensor:
+        whole: Tensor = sharding.whole(sharding.unsharded(local_of(sharded).detach()))
         return whole
 
-    def put_back(cut: Tensor, whole: Tensor) -> None:
-        own = part.own_part(whole.detach())
-        local_of(cut).detach().copy_(part.sharding.own_part(own, 0) if part.sharding else own)
+    def put_back(sharded: Tensor, whole: Tensor) -> None:
+        own = sharding.local_shard(whole.detach())
+        local_of(sharded).detach().copy_(
+            sharding.fsdp.local_shard(own, 0) if sharding.fsdp else own
+        )
 
     assert parameter.grad is not None
     copy = nn.Parameter(gathered(parameter))
     copy.grad = gathered(parameter.grad)
     vars(copy).update((key, value) for key, value in vars(parameter).items() if key[0] != "_")
     before = copy.detach().clone()
-    call = partial(_call_with_parameter, part, hook)
+    call = partial(_call_with_parameter, sharding, hook)
     gradient_before = copy.grad.clone()
     is_written = accumulation_hooks.changes_gradient(call, copy)
     if not torch.equal(copy, before):
@@ -185,11 +194,11 @@ def _after_accumulation(part: Part, hook: Hook, parameter: Tensor) -> None:
         put_back(parameter.grad, copy.grad)
 
 
-def _call_with_parameter(part: Part, hook: Hook, parameter: Tensor) -> None:
+def _call_with_parameter(sharding: ParamSharding, hook: Hook, parameter: Tensor) -> None:
     try:
         hook(parameter)
     except KeyError as error:
         raise TrainingError(
-            f"a hook of {part.name} cannot find that parameter, which elastic.parallelize has "
+            f"a hook of {sharding.name} cannot find that parameter, which elastic.parallelize has "
             "replaced. Make its tables, and register it, after elastic.parallelize."
         ) from error

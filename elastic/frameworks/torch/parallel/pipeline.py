@@ -15,14 +15,14 @@ from elastic.frameworks.torch.arrays import TO_TORCH
 from elastic.frameworks.torch.training import nested, seeds
 from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.parallel.pipeline import Pipeline
-from elastic.runtime.parallel.stages import ONLY_A_STAGE, Forward, Stage, check_is_here
+from elastic.runtime.parallel.stages import ONLY_A_STAGE, Forward, Stage, check_is_local
 
 # MERGED
-# torch's stand-ins for the modules of other pipeline stages.
+# torch's stubs for the modules of other pipeline stages.
 
 
 class TorchStage(Stage):
-    def _stand_in(
+    def _make_stub(
         self, name: str, absent: nn.Module, forward: Forward, held: set[Tensor]
     ) -> nn.Module:
         return _RemoteModuleStub(name, absent, forward, held)
@@ -56,8 +56,8 @@ class _RemoteModuleStub(nn.Module):
         # The model's forward pass may read its layers' settings.
         vars(self).update({k: v for k, v in vars(absent).items() if not k.startswith("_")})
         self.forward = forward
-        self._stands_for = name
-        self._elsewhere = {
+        self._remote_name = name
+        self._remote_keys = {
             *_compat.own_children(absent),
             *_compat.own_parameters(absent),
             *_compat.own_buffers(absent),
@@ -67,7 +67,7 @@ class _RemoteModuleStub(nn.Module):
                 self.register_parameter(key, parameter)
 
     def __getattr__(self, key: str) -> Any:
-        check_is_here(self, key)
+        check_is_local(self, key)
         return super().__getattr__(key)
 
 

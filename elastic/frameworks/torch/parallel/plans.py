@@ -70,8 +70,12 @@ _PLAIN: dict[str, type[nn.Module]] = {
 
 
 def check_fit(model: nn.Module, roles: Roles, mesh: Mesh, has_plan: bool) -> None:
-    is_cut = mesh.tp * mesh.sp * mesh.pp * mesh.ep > 1
-    if is_cut and pretrained_in(model) and (problem := hugging_face.problem_with_cutting_models()):
+    is_sharded = mesh.tp * mesh.sp * mesh.pp * mesh.ep > 1
+    if (
+        is_sharded
+        and pretrained_in(model)
+        and (problem := hugging_face.problem_with_cutting_models())
+    ):
         raise TrainingError(problem)
     validate.check_roles(roles, mesh, None if has_plan else NAMES)
     if mesh.tp > 1:
@@ -102,7 +106,7 @@ def _check_tensor(roles: Roles, tp: int) -> None:
     for name, module, _ in (*roles["embedding"], *roles["head"]):
         validate.check_vocabulary(name, module.weight.shape[0], tp)
         if getattr(module, "max_norm", None) or getattr(module, "scale_grad_by_freq", False):
-            raise TrainingError(validate.RENORMALISES.format(name))
+            raise TrainingError(validate.HAS_MAX_NORM.format(name))
 
 
 def _is_like_plain(module: nn.Module, role: str) -> bool:

@@ -11,10 +11,10 @@ from elastic.frameworks.torch.parallel.context import ParallelContext
 from elastic.frameworks.torch.training.pretrained import pretrained_in
 
 
-def make_whole(model: nn.Module, cuts: ParallelContext, layers: int) -> None:
+def make_whole(model: nn.Module, context: ParallelContext, layers: int) -> None:
     """`layers` is how many the model has on all stages."""
     if pretrained := pretrained_in(model):
-        pretrained.base_model.register_forward_hook(partial(_complete, cuts, layers))
+        pretrained.base_model.register_forward_hook(partial(_complete, context, layers))
 
 
 def after_earlier_stages(own: Sequence[Any], total: int, field: str) -> tuple[Any, ...]:
@@ -50,31 +50,33 @@ class OnAnotherStage:
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
 
 
-def _complete(cuts: ParallelContext, layers: int, base: Any, arguments: Any, output: Any) -> None:
+def _complete(
+    context: ParallelContext, layers: int, base: Any, arguments: Any, output: Any
+) -> None:
     # The model's own loss reads neither, and an earlier stage has no output.
-    if not (cuts.gathers_outputs and isinstance(output, MutableMapping)):
+    if not (context.gathers_outputs and isinstance(output, MutableMapping)):
         return
     if states := output.get("hidden_states"):
-        tokens = output["last_hidden_state"].shape[1] if cuts.sp else 0
-        states = tuple(_with_all_tokens(state, tokens, cuts) for state in states)
-        total = layers + 1 if cuts.pipeline else 0
+        tokens = output["last_hidden_state"].shape[1] if context.sp else 0
+        states = tuple(_with_all_tokens(state, tokens, context) for state in states)
+        total = layers + 1 if context.pipeline else 0
         output["hidden_states"] = after_earlier_stages(states, total, "hidden_states")
     if attentions := output.get("attentions"):
         heads = getattr(base.config, "num_attention_heads", 0)
-        attentions = tuple(_with_all_heads(weights, heads, cuts) for weights in attentions)
-        total = layers if cuts.pipeline else 0
+        attentions = tuple(_with_all_heads(weights, heads, context) for weights in attentions)
+        total = layers if context.pipeline else 0
         output["attentions"] = after_earlier_stages(attentions, total, "attentions")
 
 
-def _with_all_tokens(state: Any, tokens: int, cuts: ParallelContext) -> Any:
-    if cuts.sp and isinstance(state, Tensor) and state.shape[1] < tokens:
-        return cuts.sp.gather(state, 1, tokens)
+def _with_all_tokens(state: Any, tokens: int, context: ParallelContext) -> Any:
+    if context.sp and isinstance(state, Tensor) and state.shape[1] < tokens:
+        return context.sp.gather(state, 1, tokens)
     return state
 
 
-def _with_all_heads(weights: Any, heads: int, cuts: ParallelContext) -> Any:
-    """Of shape [batch, heads, tokens, tokens]. sp has cut the heads that tp had left."""
-    for axis in (cuts.sp, cuts.tp):
+def _with_all_heads(weights: Any, heads: int, context: ParallelContext) -> Any:
+    """Of shape [batch, heads, tokens, tokens]. sp has sharded the heads that tp had left."""
+    for axis in (context.sp, context.tp):
         if axis and isinstance(weights, Tensor) and weights.shape[1] < heads:
             weights = axis.gather(weights, 1, weights.shape[1] * axis.size)
     return weights

@@ -1,4 +1,4 @@
-"""The cut model's own forward pass, which ends early on a pipeline stage."""
+"""The sharded model's own forward pass, which ends early on a pipeline stage."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,14 +18,14 @@ class RootForward:
 
     # Under this name, `inspect.signature` finds it.
     __wrapped__: Callable[..., Any]
-    cuts: ParallelContext
+    context: ParallelContext
     device: torch.device
     is_pretrained: bool
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        routers = self.cuts.routers
-        pipeline = self.cuts.pipeline
-        if self.is_pretrained and (pipeline or self.cuts.sp):
+        routers = self.context.routers
+        pipeline = self.context.pipeline
+        if self.is_pretrained and (pipeline or self.context.sp):
             check_has_no_cache(keywords)
         if pipeline and not pipeline.stage.is_running:
             # The output would bring every stage the last one's cache.
@@ -41,7 +41,7 @@ class RootForward:
             result = pipeline.stage.result()
             sums = routers.end(sums, self.device) if routers else None
             return [result] if sums is None else [result, sums]
-        if routers and routers.is_recording and self.cuts.gathers_outputs:
+        if routers and routers.is_recording and self.context.gathers_outputs:
             output["router_logits"] = routers.logits(len(output["logits"]))
         if routers and (sums := routers.end(sums, self.device)) is not None:
             output["aux_loss"] = routers.loss(sums)

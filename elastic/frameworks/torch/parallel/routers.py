@@ -11,7 +11,7 @@ from elastic.frameworks.torch.parallel.recorded_outputs import after_earlier_sta
 from elastic.runtime.parallel.plan import Roles
 
 
-class Routers:
+class RouterLoss:
     def __init__(self, model: Any, roles: Roles, sp: AxisComm | None) -> None:
         self._config = model.config
         self._sp = sp
@@ -22,7 +22,7 @@ class Routers:
         self._mask: Tensor | None = None
         self._count = len(roles["router"])
         for _, router, _ in roles["router"]:
-            router.register_forward_hook(partial(Routers._record, self))
+            router.register_forward_hook(partial(RouterLoss._record, self))
 
     def __deepcopy__(self, _: object) -> "Routers":
         return self
@@ -55,7 +55,7 @@ class Routers:
         self._logits = None
         mask = self._mask
         if mask is not None and self._sp:
-            mask = self._sp.own_part(mask, 1)
+            mask = self._sp.local_shard(mask, 1)
         sums = torch.zeros(2 * self._experts + 1, device=device) if earlier is None else earlier
         for logits in seen:
             odds = logits.softmax(-1)

@@ -23,18 +23,20 @@ _IMPLEMENTATION = "elastic_sequence_parallel"
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def apply(model: nn.Module, roles: Roles, cuts: ParallelContext) -> None:
-    assert cuts.sp is not None
-    model.register_forward_pre_hook(partial(_with_whole_gradients, cuts.sp), with_kwargs=True)
+def apply(model: nn.Module, roles: Roles, context: ParallelContext) -> None:
+    assert context.sp is not None
+    model.register_forward_pre_hook(partial(_with_whole_gradients, context.sp), with_kwargs=True)
     first = roles["layer"][0]
     last = roles["layer"][-1]
-    first.module.register_forward_pre_hook(partial(_cut, cuts.sp, first.name), with_kwargs=True)
-    last.module.register_forward_hook(partial(_join, cuts, last.name))
+    first.module.register_forward_pre_hook(
+        partial(_split_tokens, context.sp, first.name), with_kwargs=True
+    )
+    last.module.register_forward_hook(partial(_gather_tokens, context, last.name))
     for _, module, _ in roles["attention"]:
         if hasattr(module, "config") and hasattr(module, "num_key_value_groups"):
-            _intercept(module, cuts.sp, cuts.tp.size if cuts.tp else 1)
+            _intercept(module, context.sp, context.tp.size if context.tp else 1)
         else:
-            module.forward = partial(_attend, module.forward, cuts.sp)
+            module.forward = partial(_attend, module.forward, context.sp)
 
 
 def _with_whole_gradients(
@@ -47,16 +49,20 @@ def _with_whole_gradients(
     return call
 
 
-def _cut(sp: SequenceAxisComm, name: str, _: nn.Module, arguments: Any, keywords: Any) -> _Call:
+def _split_tokens(
+    sp: SequenceAxisComm, name: str, _: nn.Module, arguments: Any, keywords: Any
+) -> _Call:
     whole = stages.input_of(arguments, keywords, name)
     sp.check_length(whole.shape[1])
-    return stages.with_input(sp.own_part(whole, 1).contiguous(), arguments, keywords)
+    return stages.with_input(sp.local_shard(whole, 1).contiguous(), arguments, keywords)
 
 
-def _join(cuts: ParallelContext, name: str, _: nn.Module, arguments: Any, output: Any) -> Tensor:
+def _gather_tokens(
+    context: ParallelContext, name: str, _: nn.Module, arguments: Any, output: Any
+) -> Tensor:
     part: Tensor = stages.checked(output, name)
-    sp = cuts.sp
-    if not (sp and cuts.gathers_outputs):
+    sp = context.sp
+    if not (sp and context.gathers_outputs):
         return part
     return sp.gather(part, 1, sp.total(part.shape[1], part.device))
 
@@ -115,7 +121,7 @@ def _before_attention(
 ) -> _Call:
     angles = keywords["position_embeddings"]
     lengths = sp.lengths(angles[0].shape[1])
-    own = tuple(sp.own_part(it, 1) for it in angles)
+    own = tuple(sp.local_shard(it, 1) for it in angles)
     return arguments, keywords | {
         "position_embeddings": own,
         _IMPLEMENTATION: (sp, lengths, repeats, hugging_face.attention_implementation(config)),

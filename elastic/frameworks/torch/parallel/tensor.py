@@ -9,31 +9,31 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from elastic.frameworks.torch.parallel.comm import AxisComm
-from elastic.frameworks.torch.parallel.context import ParallelContext, in_own_vocabulary
+from elastic.frameworks.torch.parallel.context import ParallelContext, to_local_vocabulary
 from elastic.frameworks.torch.training import seeds
 from elastic.runtime.parallel import validate
-from elastic.runtime.parallel.parts import own_features
+from elastic.runtime.parallel.param_sharding import local_features
 from elastic.runtime.parallel.plan import Roles
 
 
-def apply(model: nn.Module, roles: Roles, cuts: ParallelContext) -> None:
+def apply(model: nn.Module, roles: Roles, context: ParallelContext) -> None:
     """While the weights are whole."""
-    assert cuts.tp is not None
+    assert context.tp is not None
     for _, module, fused in roles["column"]:
-        module.forward = partial(_column, module, cuts, validate.computed_weights(module), fused)
+        module.forward = partial(_column, module, context, validate.computed_weights(module), fused)
     for _, module, _ in roles["row"]:
-        module.forward = partial(_row, module, cuts, validate.computed_weights(module))
+        module.forward = partial(_row, module, context, validate.computed_weights(module))
     for _, module, _ in roles["embedding"]:
-        module.forward = partial(_embedding, module, cuts)
+        module.forward = partial(_embedding, module, context)
     for _, module, _ in roles["head"]:
-        module.forward = partial(_head, module, cuts)
-        cuts.vocabulary = module.get_parameter("weight").shape[0]
+        module.forward = partial(_head, module, context)
+        context.vocabulary = module.get_parameter("weight").shape[0]
     for name, module, fused in roles["column"]:
         # GPT-2's attention parts query, key and value by a size of its own.
         parent = model.get_submodule(name.rpartition(".")[0])
         width = features_of(module)[1] // fused
         if is_transposed(module) and vars(parent).get("split_size") == width:
-            vars(parent)["split_size"] = width // cuts.tp.size
+            vars(parent)["split_size"] = width // context.tp.size
         if isinstance(parent, nn.TransformerEncoderLayer):
             # Without a hook, it evaluates by a fused kernel that never calls its linear layers.
             module.register_forward_pre_hook(_do_nothing)
@@ -74,57 +74,57 @@ def local(weight: Any) -> Any:
 def _own_weight(
     module: nn.Linear, tp: AxisComm, computed: set[str], dim: int, fused: int
 ) -> Tensor:
-    """As [out, in], cut along `dim`."""
+    """As [out, in], sharded along `dim`."""
     weight = module.weight if "weight" in computed else local(module.weight)
     if is_transposed(module):
         weight = weight.t()
     if "weight" in computed:
-        # A parametrization needs the whole, so its own parameters are not cut.
-        weight = own_features(tp.fan_out(weight), tp, dim, fused)
+        # A parametrization needs the whole, so its own parameters are not sharded.
+        weight = local_features(tp.fan_out(weight), tp, dim, fused)
     return weight
 
 
 def _column(
-    module: nn.Linear, cuts: ParallelContext, computed: set[str], fused: int, input: Tensor
+    module: nn.Linear, context: ParallelContext, computed: set[str], fused: int, input: Tensor
 ) -> Tensor:
-    assert cuts.tp is not None
-    weight = _own_weight(module, cuts.tp, computed, dim=0, fused=fused)
+    assert context.tp is not None
+    weight = _own_weight(module, context.tp, computed, dim=0, fused=fused)
     bias = local(module.bias)
     if "bias" in computed:
-        bias = own_features(cuts.tp.fan_out(bias), cuts.tp, dim=0, fused=fused)
+        bias = local_features(context.tp.fan_out(bias), context.tp, dim=0, fused=fused)
     # Query, key and value read one tensor, whose gradient then needs only one all-reduce.
-    if not (cuts.fanned_out and cuts.fanned_out[0] is input):
-        cuts.fanned_out[:] = input, cuts.tp.fan_out(input)
-    seeds.diverge(cuts.tp.rank, input.device)
-    return functional.linear(cuts.fanned_out[1], weight, bias)
+    if not (context.fanned_out and context.fanned_out[0] is input):
+        context.fanned_out[:] = input, context.tp.fan_out(input)
+    seeds.diverge(context.tp.rank, input.device)
+    return functional.linear(context.fanned_out[1], weight, bias)
 
 
-def _row(module: nn.Linear, cuts: ParallelContext, computed: set[str], input: Tensor) -> Tensor:
-    assert cuts.tp is not None
-    cuts.fanned_out.clear()
+def _row(module: nn.Linear, context: ParallelContext, computed: set[str], input: Tensor) -> Tensor:
+    assert context.tp is not None
+    context.fanned_out.clear()
     seeds.converge(input.device)
-    weight = _own_weight(module, cuts.tp, computed, dim=1, fused=1)
-    output = cuts.tp.sum(functional.linear(input, weight))
+    weight = _own_weight(module, context.tp, computed, dim=1, fused=1)
+    output = context.tp.sum(functional.linear(input, weight))
     bias = module.bias
     return output if bias is None else output + bias.to(output.dtype)
 
 
-def _embedding(module: nn.Embedding, cuts: ParallelContext, input: Tensor) -> Tensor:
-    assert cuts.tp is not None
-    start, length = cuts.tp.own_range(module.num_embeddings)
-    places, is_foreign = in_own_vocabulary(input, cuts.tp, module.num_embeddings)
+def _embedding(module: nn.Embedding, context: ParallelContext, input: Tensor) -> Tensor:
+    assert context.tp is not None
+    start, length = context.tp.local_range(module.num_embeddings)
+    places, is_foreign = to_local_vocabulary(input, context.tp, module.num_embeddings)
     padding = -1 if module.padding_idx is None else module.padding_idx - start
     rows = functional.embedding(
         places, local(module.weight), padding if 0 <= padding < length else None
     )
-    rows = cuts.tp.sum(torch.masked_fill(rows, is_foreign[..., None], 0))
+    rows = context.tp.sum(torch.masked_fill(rows, is_foreign[..., None], 0))
     if is_scaled_embedding(module):
         scale: Any = module.embed_scale
         rows = rows * (scale.to(rows.dtype) if isinstance(scale, Tensor) else scale)
     return rows
 
 
-def _head(module: nn.Linear, cuts: ParallelContext, input: Tensor) -> Tensor:
-    assert cuts.tp is not None
-    logits = functional.linear(cuts.tp.fan_out(input), local(module.weight), local(module.bias))
-    return cuts.tp.gather(logits, -1, module.out_features) if cuts.gathers_outputs else logits
+def _head(module: nn.Linear, context: ParallelContext, input: Tensor) -> Tensor:
+    assert context.tp is not None
+    logits = functional.linear(context.tp.fan_out(input), local(module.weight), local(module.bias))
+    return context.tp.gather(logits, -1, module.out_features) if context.gathers_outputs else logits

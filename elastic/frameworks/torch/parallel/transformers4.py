@@ -1,4 +1,4 @@
-"""Gives transformers 4.57's models the form that they have from 5.0 on, where a cut needs it.
+"""Gives transformers 4.57's models the form that they have from 5.0 on, where a sharded needs it.
 
 Names and results stay as they are. Each function leaves any other model alone.
 """
@@ -158,7 +158,7 @@ def unwrap_layer_outputs(roles: Roles) -> list[str]:
 
 
 def wrap_layer_outputs(model: nn.Module, names: list[str]) -> None:
-    """After all our hooks, the model gets a tuple again: from those layers, or their stand-ins."""
+    """After all our hooks, the model gets a tuple again: from those layers, or their stubs."""
     for name in names:
         model.get_submodule(name).register_forward_hook(_as_tuple)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from elastic.frameworks.torch import _compat
-from elastic.frameworks.torch.parallel.check import TorchFramework
+from elastic.frameworks.torch.parallel.framework import TorchFramework
 from elastic.frameworks.torch.training import nested, seeds
 from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.grad.sync import GradSync

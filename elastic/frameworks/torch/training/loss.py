@@ -74,7 +74,7 @@ class _ParallelLoss(Objective):
         self._parallel_context = parallel_context
 
     def active(self) -> contextlib.AbstractContextManager[object]:
-        return self._parallel_context.leaving_outputs_cut()  # type: ignore[no-any-return]
+        return self._parallel_context.leaving_outputs_sharded()  # type: ignore[no-any-return]
 
     def run(self, model: nn.Module, batch: Any) -> Any:
         return super().run(model, _with_labels(batch))

@@ -17,7 +17,7 @@ from elastic.frameworks.torch.grad import autograd
 from elastic.frameworks.torch.grad.data_parallel import check_is_module, grad_sync_of
 from elastic.frameworks.torch.grad.sync import TorchGradSync
 from elastic.frameworks.torch.optim.scaler import scale_of
-from elastic.frameworks.torch.parallel.check import TorchFramework
+from elastic.frameworks.torch.parallel.framework import TorchFramework
 from elastic.frameworks.torch.review import repeated_calls
 from elastic.frameworks.torch.state import tensors
 from elastic.frameworks.torch.training import batches, nested, seeds

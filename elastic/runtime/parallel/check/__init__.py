@@ -1,1 +1,1 @@
-"""Comparing a cut model with the uncut one, before it trains on an untested plan."""
+"""Comparing a sharded model with the unsharded one, before it trains on an untested plan."""

@@ -1,4 +1,4 @@
-"""A record of what cutting has set on a model's modules, by which it can be undone for a while."""
+"""A record of what sharding has set on a model's modules, by which it can be undone for a while."""
 
 import contextlib
 from collections.abc import Collection, Iterator
@@ -20,7 +20,7 @@ class _Attribute:
     after: object
 
 
-class Changes:
+class ModuleChanges:
     def __init__(self, framework: Framework) -> None:
         self._framework = framework
         self._attributes: dict[Module, list[_Attribute]] = {}

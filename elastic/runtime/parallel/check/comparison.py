@@ -1,11 +1,11 @@
-"""Whether a cut trial differs from an uncut one, where it first does, and the likely fix."""
+"""Whether a sharded trial differs from an unsharded one, where it first does, and the likely fix."""
 
 from math import isclose, prod
 
 from elastic.collectives.group import Tensor
 from elastic.runtime.parallel.check import side_outputs
-from elastic.runtime.parallel.check.cut_model import CutModel, is_inside
-from elastic.runtime.parallel.check.trials import Outcome
+from elastic.runtime.parallel.check.sharded_model import ShardedModel, is_inside
+from elastic.runtime.parallel.check.trials import TrialResult
 
 # Relative to the root mean square. Rounding alone flips a few ReLUs of a large layer.
 _TOLERANCE = 5e-3
@@ -17,15 +17,21 @@ _FLOOR_IN_16_BITS = 0.05
 
 
 class Comparison:
-    def __init__(self, cut: CutModel, unit: str, outcomes: tuple[Outcome, Outcome], is_wide: bool):
-        """`outcomes` are the uncut one and the cut one."""
-        self._cut = cut
+    def __init__(
+        self,
+        sharded: ShardedModel,
+        unit: str,
+        outcomes: tuple[TrialResult, TrialResult],
+        is_upcast: bool,
+    ):
+        """`outcomes` are the unsharded one and the sharded one."""
+        self._sharded = sharded
         self._unit = unit
         self._expected, self._found = outcomes
-        self._tolerance = _TOLERANCE if is_wide else _TOLERANCE_IN_16_BITS
-        self._floor = _FLOOR if is_wide else _FLOOR_IN_16_BITS
+        self._tolerance = _TOLERANCE if is_upcast else _TOLERANCE_IN_16_BITS
+        self._floor = _FLOOR if is_upcast else _FLOOR_IN_16_BITS
 
-    def cut_results(self) -> set[str]:
+    def sharded_results(self) -> set[str]:
         """Paths of the results after the first that have another shape, as attention weights do."""
         pairs = enumerate(zip(self._expected.results, self._found.results, strict=False))
         return {
@@ -35,16 +41,16 @@ class Comparison:
         }
 
     def side_output_sizes(self) -> dict[str, float | None]:
-        """By path, for `cut_side_outputs`. None where a tensor has another shape than uncut."""
+        """By path, for `sharded_side_outputs`. None where a tensor has another shape than when unsharded."""
         sizes: dict[str, float | None] = {}
         for path, found in self._found.side_outputs.items():
             pairs = zip(self._expected.side_outputs.get(path, ()), found, strict=False)
-            is_whole = all(list(uncut.shape) == list(cut.shape) for uncut, cut in pairs)
+            is_whole = all(list(whole.shape) == list(sharded.shape) for whole, sharded in pairs)
             sizes[path] = sum(map(self._size, found)) if is_whole else None
         return sizes
 
     def problem_with_results(self) -> str | None:
-        ignored = self.cut_results()
+        ignored = self.sharded_results()
         pairs = enumerate(zip(self._expected.results, self._found.results, strict=False))
         if not any(
             self._differ(expected, found)
@@ -53,14 +59,14 @@ class Comparison:
         ):
             return None
         name = self._first_module_that_differs()
-        return f"{name or 'the model'} gives another result than uncut. {advice(self._cut, name)}"
+        return f"{name or 'the model'} gives another result than when unsharded. {advice(self._sharded, name)}"
 
     def problems_with_gradients(self) -> dict[str, str]:
         """By the name of a parameter or an input, the last in the model first, as in backward."""
         expected = self._expected.gradients
         found = self._found.gradients
         floor = self._floor * max(map(self._size, expected.values()), default=0.0)
-        parts = {part.name: part for part in self._cut.parts.values()}
+        shardings = {sharding.name: sharding for sharding in self._sharded.shardings.values()}
         differing = [
             name
             for name in reversed(expected)
@@ -68,18 +74,18 @@ class Comparison:
         ]
         problems = {}
         # An input's gradient says least about the cause.
-        for name in sorted(differing, key=lambda name: name not in parts):
-            owner = name.rpartition(".")[0] if name in parts else self._unit
-            fix = advice(self._cut, owner)
-            if name in parts and self._cut.cuts.tp and not parts[name].tp_cut:
-                fix = self._advice_on_headwise(name, parts[name].is_headwise) or fix
-            problems[name] = f"{name} gets another gradient than uncut. {fix}"
+        for name in sorted(differing, key=lambda name: name not in shardings):
+            owner = name.rpartition(".")[0] if name in shardings else self._unit
+            fix = advice(self._sharded, owner)
+            if name in shardings and self._sharded.context.tp and not shardings[name].tp_split:
+                fix = self._advice_on_headwise(name, shardings[name].is_headwise) or fix
+            problems[name] = f"{name} gets another gradient than when unsharded. {fix}"
         return problems
 
     def _advice_on_headwise(self, name: str, is_headwise: bool) -> str | None:
         """By the factor that the gradient is off, which tells a sum from a mean."""
         owner = name.rpartition(".")[0]
-        size = self._cut.cuts.tp.size
+        size = self._sharded.context.tp.size
         expected = self._expected.gradients[name]
         found = self._found.gradients[name]
         if is_headwise and not self._differ(expected * size, found):
@@ -87,7 +93,8 @@ class Comparison:
         if is_headwise or self._differ(expected, found * size):
             return None
         has_parts = any(
-            is_inside(linear.name, owner) and linear.name != owner for linear in self._cut.linears
+            is_inside(linear.name, owner) and linear.name != owner
+            for linear in self._sharded.linears
         )
         if has_parts or not owner:
             return (
@@ -97,14 +104,14 @@ class Comparison:
         return f"It is used between a column and a row, so give {owner} the role headwise."
 
     def _first_module_that_differs(self) -> str:
-        """Results that are cut by features have other shapes, and are passed over."""
-        sp = self._cut.cuts.sp
+        """Results that are sharded by features have other shapes, and are passed over."""
+        sp = self._sharded.context.sp
         traces = zip(self._expected.trace, self._found.trace, strict=False)
         for (name, expected), (other_name, found) in traces:
             if name != other_name:
                 break
             if sp and expected.ndim == found.ndim > 1 and expected.shape[1] > found.shape[1]:
-                expected = sp.own_part(expected, 1)
+                expected = sp.local_shard(expected, 1)
             if list(expected.shape) == list(found.shape) and self._differ(expected, found):
                 return name
         return self._unit
@@ -114,7 +121,7 @@ class Comparison:
             return True
         if not expected.is_floating_point():
             return False
-        finite = self._cut.framework.finite
+        finite = self._sharded.framework.finite
         error = self._size(finite(found) - finite(expected))
         return error > self._tolerance * (self._size(expected) + floor)
 
@@ -122,10 +129,10 @@ class Comparison:
         """The root mean square."""
         if not (count := prod(tensor.shape)) or not tensor.is_floating_point():
             return 0.0
-        return float((float(self._cut.framework.finite(tensor).square().sum()) / count) ** 0.5)
+        return float((float(self._sharded.framework.finite(tensor).square().sum()) / count) ** 0.5)
 
 
-def cut_side_outputs(sizes: list[dict[str, float | None]]) -> set[str]:
+def sharded_side_outputs(sizes: list[dict[str, float | None]]) -> set[str]:
     """From those of the ranks of tp and sp, which agree on a whole tensor to the last digits."""
     paths = set()
     for path in set().union(*sizes):
@@ -136,37 +143,39 @@ def cut_side_outputs(sizes: list[dict[str, float | None]]) -> set[str]:
     return paths
 
 
-def problem_with_error(cut: CutModel, name: str, error: Exception) -> str:
+def problem_with_error(sharded: ShardedModel, name: str, error: Exception) -> str:
     reason = str(error).strip().partition("\n")[0][:300].rstrip(".")
     return (
-        f"{name or 'the model'} runs uncut, but raises {type(error).__name__} when cut: "
-        f"{reason}. {advice(cut, name)}"
+        f"{name or 'the model'} runs unsharded, but raises {type(error).__name__} when sharded: "
+        f"{reason}. {advice(sharded, name)}"
     )
 
 
-def advice(cut: CutModel, name: str) -> str:
+def advice(sharded: ShardedModel, name: str) -> str:
     """The likely fix for a difference that shows at that module."""
     sentences = []
-    if cut.linears:
+    if sharded.linears:
         scope = name
-        while scope and len({one.role for one in cut.linears if is_inside(one.name, scope)}) < 2:
+        while (
+            scope and len({one.role for one in sharded.linears if is_inside(one.name, scope)}) < 2
+        ):
             scope = scope.rpartition(".")[0]
-        if fused := _advice_on_fused(cut, scope):
+        if fused := _advice_on_fused(sharded, scope):
             return fused
         sentences.append(
             "With tp, a rank has only some features between a column and its row: take sizes from "
             f"the tensor there and combine no heads, or take the roles column and row out of "
             f"{scope or 'the plan'}."
         )
-    elif cut.mesh.tp > 1:
+    elif sharded.mesh.tp > 1:
         sentences.append("With tp, use the weight of an embedding or a head only by calling it.")
-    if cut.mesh.sp > 1:
+    if sharded.mesh.sp > 1:
         sentences.append(
             "With sp, a rank has only some tokens in the layers: only a module with the role "
             "attention may look at positions or across tokens, as batch statistics do. Give the "
             "role to the module that does, or leave sp out of the mesh."
         )
-    if cut.mesh.ep > 1:
+    if sharded.mesh.ep > 1:
         sentences.append(
             "With ep, a module with the role experts has only some of them, and gets one choice "
             "of weight 1 for each token: it must take their number from its weights, and only "
@@ -175,9 +184,9 @@ def advice(cut: CutModel, name: str) -> str:
     return " ".join(sentences)
 
 
-def _advice_on_fused(cut: CutModel, scope: str) -> str | None:
+def _advice_on_fused(sharded: ShardedModel, scope: str) -> str | None:
     """For a lone column that is several times as wide as its row."""
-    nearby = [linear for linear in cut.linears if is_inside(linear.name, scope)]
+    nearby = [linear for linear in sharded.linears if is_inside(linear.name, scope)]
     # They alternate with the rows in the model, so each row goes with the column of its number.
     columns = [linear for linear in nearby if linear.role == "column"]
     rows = [linear for linear in nearby if linear.role == "row"]

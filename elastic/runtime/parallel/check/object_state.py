@@ -32,7 +32,7 @@ SMALL_TENSOR = 1 << 16
 _ATOMS = (str, bytes, int, float, type(None), types.ModuleType)
 # Plain records, and the caches that transformers' layers add to.
 _OPEN_LIBRARIES = ("types", "argparse", "transformers.cache_utils")
-# Other classes may raise when they are read, as lazy parameters and our stand-ins do.
+# Other classes may raise when they are read, as lazy parameters and our stubs do.
 _READABLE_TENSORS = ("Tensor", "DTensor", "Parameter", "EagerParamBase")
 _BUILDERS = ("__init__", "__setstate__", "reset_parameters")
 
@@ -143,7 +143,7 @@ class ObjectState:
         elif isinstance(value, types.FunctionType):
             yield from self._visit_function(path, value)
         elif isinstance(value, type):
-            if _is_scripts(value.__module__):
+            if _is_user_module(value.__module__):
                 read = partial(_class_attributes, value)
                 yield from self._keep(value.__name__, read, partial(_set_attributes, value))
                 yield from ((path, base) for base in value.__bases__)
@@ -156,7 +156,7 @@ class ObjectState:
             yield from ((path, inner) for inner in (vars(value), type(value)))
 
     def _visit_function(self, path: str, function: Any) -> Iterator[tuple[str, object]]:
-        if not _is_scripts(function.__module__):
+        if not _is_user_module(function.__module__):
             # Such as a decorator's.
             yield path, getattr(function, "__wrapped__", None)
             return
@@ -186,7 +186,7 @@ class ObjectState:
             return False
         module = type(value).__module__
         is_wanted = isinstance(value, self._framework.module_type) or module in _OPEN_LIBRARIES
-        return (is_wanted or _is_scripts(module)) and hasattr(value, "__dict__")
+        return (is_wanted or _is_user_module(module)) and hasattr(value, "__dict__")
 
 
 @functools.cache
@@ -195,7 +195,7 @@ def may_store(kind: type) -> bool:
     methods = [
         inspect.unwrap(method)
         for base in kind.__mro__
-        if _is_scripts(base.__module__)
+        if _is_user_module(base.__module__)
         for name, method in vars(base).items()
         if isinstance(method, types.FunctionType) and name not in _BUILDERS
     ]
@@ -207,7 +207,7 @@ def may_store(kind: type) -> bool:
 
 
 @functools.cache
-def _is_scripts(module: str | None) -> bool:
+def _is_user_module(module: str | None) -> bool:
     if module in (None, "__main__") or module not in sys.modules:
         return True
     file = getattr(sys.modules[module], "__file__", None)

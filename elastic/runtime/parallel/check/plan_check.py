@@ -14,10 +14,10 @@ from elastic.errors import TrainingError
 from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.parallel.check import comparison
 from elastic.runtime.parallel.check.comparison import Comparison
-from elastic.runtime.parallel.check.cut_model import CutModel
 from elastic.runtime.parallel.check.object_state import ObjectState, may_store
-from elastic.runtime.parallel.check.side_outputs import Guard, InArgument
-from elastic.runtime.parallel.check.trials import Call, Outcome, Settings, Trials
+from elastic.runtime.parallel.check.sharded_model import ShardedModel
+from elastic.runtime.parallel.check.side_outputs import ArgumentEntry, SideOutputGuard
+from elastic.runtime.parallel.check.trials import Call, TrialResult, TrialRunner, TrialSettings
 from elastic.runtime.parallel.framework import tensors_in
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ _TAKE_RESPONSIBILITY = (
 
 
 class _Incomparable(Exception):
-    """The uncut model fails too, or draws random numbers."""
+    """The unsharded model fails too, or draws random numbers."""
 
 
 @dataclass(eq=False)
@@ -55,29 +55,29 @@ class CheckedForward:
 
 
 class PlanCheck:
-    def __init__(self, cut: CutModel, reduction: GradSync, *, compares: bool) -> None:
+    def __init__(self, sharded: ShardedModel, grad_sync: GradSync, *, compares: bool) -> None:
         """From now on the model checks itself, at its first call of each kind.
 
         `compares` is false if the script has taken responsibility for the plan.
         """
         self._compares = compares
-        self._cut = cut
-        self._framework = cut.framework
-        self._reduction = reduction
+        self._sharded = sharded
+        self._framework = sharded.framework
+        self._grad_sync = grad_sync
         self._passed: set[tuple[bool, ...]] = set()
         self._is_running = False
-        self._guard = Guard(
-            cut.framework, cut.model, layers=cut.layers, refuse=self._refuse_side_output
+        self._guard = SideOutputGuard(
+            sharded.framework, sharded.model, layers=sharded.layers, refuse=self._refuse_side_output
         )
         # It waits for the real call, whose own exception says more if the model has a bug.
         self._refusal_after_call: str | None = None
         # Frozen parameters whose gradients would be wrong, each with what to say if it is thawed.
         self._must_stay_frozen: dict[Tensor, str] = {}
-        self.before_call = cut.framework.never_compiled(self._before_call)
-        self.after_call = cut.framework.never_compiled(self._after_call)
-        if cut.cuts.pipeline:
-            cut.cuts.pipeline.is_check_due = self._is_due
-        cut.model.__dict__["forward"] = CheckedForward(cut.model.forward, self)
+        self.before_call = sharded.framework.never_compiled(self._before_call)
+        self.after_call = sharded.framework.never_compiled(self._after_call)
+        if sharded.context.pipeline:
+            sharded.context.pipeline.is_check_due = self._is_due
+        sharded.model.__dict__["forward"] = CheckedForward(sharded.model.forward, self)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()
@@ -88,9 +88,9 @@ class PlanCheck:
         """All the ranks that take part in a call agree on it."""
         return (
             self._framework.is_grad_enabled(),
-            self._cut.model.training,
-            self._reduction.in_passes,
-            self._cut.cuts.gathers_outputs,
+            self._sharded.model.training,
+            self._grad_sync.in_passes,
+            self._sharded.context.gathers_outputs,
         )
 
     def _is_due(self) -> bool:
@@ -102,12 +102,12 @@ class PlanCheck:
             return False
         self._guard.stop()
         self._refusal_after_call = None
-        pipeline = self._cut.cuts.pipeline
+        pipeline = self._sharded.context.pipeline
         is_training = self._framework.is_grad_enabled()
         is_scheduled = bool(pipeline) and (pipeline.is_held or pipeline.is_running)
         can_check = not pipeline or pipeline.is_held or not (is_training or is_scheduled)
         # Sampling makes them differ only from the second call on. Training is spared the wait.
-        if not self._reduction.in_passes and (not is_training or (can_check and self._is_due())):
+        if not self._grad_sync.in_passes and (not is_training or (can_check and self._is_due())):
             self._check_inputs_are_equal(call, ("sp", "tp") if is_scheduled else ("pp", "sp", "tp"))
         if can_check and self._is_due():
             self._check(forward, call)
@@ -128,27 +128,29 @@ class PlanCheck:
 
     def _refuse_side_output(self, message: str) -> None:
         """In backward. A stage goes on, since the others would wait for it."""
-        if not self._cut.cuts.pipeline:
+        if not self._sharded.context.pipeline:
             raise TrainingError(message)
         # The review that ends the passes raises it on every rank.
-        self._reduction.review.model.problem = message
+        self._grad_sync.review.model.problem = message
 
     # Who
 
     def _shares_weights(self) -> bool:
         """Whether data ranks need each other to run the model."""
-        return self._cut.mesh.ep > 1 or any(part.sharding for part in self._cut.parts.values())
+        return self._sharded.mesh.ep > 1 or any(
+            sharding.fsdp for sharding in self._sharded.shardings.values()
+        )
 
     def _callers(self) -> Group:
         """Outside `forward_backward`, one data rank may call the model by itself."""
-        if self._reduction.in_passes or self._shares_weights():
-            return self._cut.mesh.group()
-        return self._cut.mesh.group("pp", "sp", "tp")
+        if self._grad_sync.in_passes or self._shares_weights():
+            return self._sharded.mesh.group()
+        return self._sharded.mesh.group("pp", "sp", "tp")
 
     def _stage(self) -> Group:
         """The ranks that run the same trials."""
         data_axes = ("dp", "sharding") if self._shares_weights() else ()
-        return self._cut.mesh.group(*data_axes, "sp", "tp")
+        return self._sharded.mesh.group(*data_axes, "sp", "tp")
 
     def _largest(self, group: Group, own: float) -> float:
         if group.size == 1:
@@ -180,7 +182,7 @@ class PlanCheck:
 
     def _check_inputs_are_equal(self, call: Call, axes: tuple[str, ...]) -> None:
         framework = self._framework
-        group = self._cut.mesh.group(*axes)
+        group = self._sharded.mesh.group(*axes)
         if group.size == 1:
             return
         checksum = squares = 0.0
@@ -199,16 +201,16 @@ class PlanCheck:
             )
 
     def _check(self, forward: Callable[..., Any], call: Call) -> None:
-        cut = self._cut
+        sharded = self._sharded
         kind = self._kind_of_call()
         callers = self._callers()
         # Ranks may differ, as when only rank 0 has a hook.
-        if self._largest(callers, self._compares and not cut.is_tested(call[1])):
-            trials = Trials(cut, forward, call, keep_in_step=self._keep_in_step)
+        if self._largest(callers, self._compares and not sharded.is_tested(call[1])):
+            trials = TrialRunner(sharded, forward, call, keep_in_step=self._keep_in_step)
             with self._sandbox():
                 problem = self._find_problem(trials)
             problem = self._first_message(callers, problem)
-            if problem and problem.startswith(_UNCHECKED) and not cut.cuts.pipeline:
+            if problem and problem.startswith(_UNCHECKED) and not sharded.context.pipeline:
                 self._refusal_after_call = problem
                 return
             if problem:
@@ -216,43 +218,45 @@ class PlanCheck:
             self._prepare_guard(trials, callers)
         self._passed.add(kind)
 
-    def _prepare_guard(self, trials: Trials, callers: Group) -> None:
-        cut = self._cut
+    def _prepare_guard(self, trials: TrialRunner, callers: Group) -> None:
+        sharded = self._sharded
         guard = self._guard
-        if cut.cuts.pipeline:
-            is_last = cut.mesh.next_stage is None
+        if sharded.context.pipeline:
+            is_last = sharded.mesh.next_stage is None
             stores = bool(trials.stored_paths) or not trials.has_recorded
             earlier = self._largest(callers, stores and not is_last)
             guard.misses_stages |= bool(earlier) and is_last
-        inside = (module for layer in cut.layers.values() for _, module in layer.named_modules())
+        inside = (
+            module for layer in sharded.layers.values() for _, module in layer.named_modules()
+        )
         # Neither ep nor an earlier stage can make a part of what the loss gets.
-        has_parts = cut.mesh.tp * cut.mesh.sp > 1 or cut.mesh.previous_stage is not None
+        has_parts = sharded.mesh.tp * sharded.mesh.sp > 1 or sharded.mesh.previous_stage is not None
         kinds: set[type] = set(map(type, inside))
         if has_parts and any(map(may_store, kinds)):
             guard.checked_paths = trials.stored_paths | (guard.checked_paths or set())
 
     @contextlib.contextmanager
     def _sandbox(self) -> Iterator[None]:
-        cut = self._cut
+        sharded = self._sharded
         framework = self._framework
         with contextlib.ExitStack() as undo:
-            undo.callback(ObjectState(framework, {"model": cut.model}).restore)
+            undo.callback(ObjectState(framework, {"model": sharded.model}).restore)
             changed: list[tuple[object, str, object]] = [(self, "_is_running", True)]
-            changed += [(experts, "capacity", None) for experts in cut.routed]
+            changed += [(experts, "capacity", None) for experts in sharded.routed]
             for owner, key, value in changed:
                 undo.callback(setattr, owner, key, getattr(owner, key))
                 setattr(owner, key, value)
             # A module may reach a parameter by another way than its table, as through a list.
-            review = self._reduction.review
-            leaves = [*cut.parts, *(review.other_leaves() if review else ())]
+            review = self._grad_sync.review
+            leaves = [*sharded.shardings, *(review.other_leaves() if review else ())]
             for parameter in filter(framework.requires_grad, leaves):
                 undo.callback(framework.set_requires_grad, parameter, True)
                 framework.set_requires_grad(parameter, False)
             yield
 
-    def _find_problem(self, trials: Trials) -> str | None:
-        mesh = self._cut.mesh
-        # With only pp, the layers compute as they do uncut.
+    def _find_problem(self, trials: TrialRunner) -> str | None:
+        mesh = self._sharded.mesh
+        # With only pp, the layers compute as they do unsharded.
         has_parts = mesh.tp * mesh.sp * mesh.ep > 1
         settings = None
         problem = None
@@ -277,14 +281,14 @@ class PlanCheck:
                 return problem
         return None
 
-    def _left_by_earlier_stages(self, trials: Trials) -> list[InArgument]:
-        mesh = self._cut.mesh
+    def _left_by_earlier_stages(self, trials: TrialRunner) -> list[ArgumentEntry]:
+        mesh = self._sharded.mesh
         texts = self._all_texts(mesh.group("pp"), json.dumps(trials.left_in_arguments))
         earlier = map(json.loads, texts[: mesh.coordinates["pp"]])
-        return [InArgument(*left) for of_stage in earlier for left in of_stage]
+        return [ArgumentEntry(*left) for of_stage in earlier for left in of_stage]
 
     def _reads(
-        self, trials: Trials, layer: str, settings: Settings, left: list[InArgument]
+        self, trials: TrialRunner, layer: str, settings: TrialSettings, left: list[ArgumentEntry]
     ) -> bool:
         """No gradient would show it if the tensor is detached, or its layer is frozen."""
         try:
@@ -293,15 +297,15 @@ class PlanCheck:
             return True
         return bool(self._largest(self._stage(), not is_unaffected))
 
-    def _record(self, trials: Trials, prefers_eval: bool) -> Settings | None:
-        """Returns the settings in which the uncut model runs, or None if it has no input."""
-        pipeline = self._cut.cuts.pipeline
+    def _record(self, trials: TrialRunner, prefers_eval: bool) -> TrialSettings | None:
+        """Returns the settings in which the unsharded model runs, or None if it has no input."""
+        pipeline = self._sharded.context.pipeline
         received = pipeline.receive_activations() if pipeline else []
         # An earlier stage that could not run sends nothing, and says why itself.
-        can_run = bool(received) or self._cut.mesh.previous_stage is None
+        can_run = bool(received) or self._sharded.mesh.previous_stage is None
         candidates = [
-            Settings(widens=widens, is_eval=is_eval)
-            for widens in (True, False)
+            TrialSettings(upcast=upcast, is_eval=is_eval)
+            for upcast in (True, False)
             for is_eval in (prefers_eval, not prefers_eval)
         ]
         chosen = None
@@ -315,14 +319,14 @@ class PlanCheck:
             else:
                 chosen = settings
                 break
-        if pipeline and self._cut.mesh.next_stage is not None:
+        if pipeline and self._sharded.mesh.next_stage is not None:
             pipeline.hand_on(output)
         if chosen is None and failure:
             raise failure
         return chosen
 
-    def _problem_in(self, trials: Trials, unit: str, settings: Settings) -> str | None:
-        """The ranks draw other numbers than the uncut model, so randomness goes step by step."""
+    def _problem_in(self, trials: TrialRunner, unit: str, settings: TrialSettings) -> str | None:
+        """The ranks draw other numbers than the unsharded model, so randomness goes step by step."""
         for is_eval in (False, True):
             try:
                 return self._compare(trials, unit, replace(settings, is_eval=is_eval))
@@ -335,28 +339,28 @@ class PlanCheck:
             return _unchecked(unit or "the model around its layers", reason)
         return problem and f"{problem} Its random numbers may be the cause. {_TAKE_RESPONSIBILITY}"
 
-    def _compare(self, trials: Trials, unit: str, settings: Settings) -> str | None:
+    def _compare(self, trials: TrialRunner, unit: str, settings: TrialSettings) -> str | None:
         """Returns the same on all the ranks of a stage."""
         stage = self._stage()
         attempt = 0
         while True:
             is_last = attempt == _ATTEMPTS - 1
             settings = replace(settings, attempt=attempt, traces=is_last)
-            expected = Outcome()
-            found = Outcome()
+            expected = TrialResult()
+            found = TrialResult()
             self._together(partial(trials.run, unit, settings, expected))
-            error = _error_of(partial(trials.run, unit, replace(settings, is_cut=True), found))
+            error = _error_of(partial(trials.run, unit, replace(settings, is_sharded=True), found))
             if self._largest(stage, _is_out_of_memory(error)):
                 raise _Incomparable("there is too little memory")
             if problem := self._first_message(stage, self._describe(error, unit, found)):
                 return problem
 
-            compared = Comparison(self._cut, unit, (expected, found), settings.widens)
-            cut_results = compared.cut_results() - trials.cut_results
-            if self._largest(stage, bool(cut_results)):
+            compared = Comparison(self._sharded, unit, (expected, found), settings.upcast)
+            sharded_results = compared.sharded_results() - trials.sharded_results
+            if self._largest(stage, bool(sharded_results)):
                 # Again, with no gradient from those.
-                trials.cut_results |= cut_results
-                self._guard.cut_paths |= cut_results
+                trials.sharded_results |= sharded_results
+                self._guard.sharded_paths |= sharded_results
                 continue
             in_results = compared.problem_with_results()
             in_gradients = compared.problems_with_gradients()
@@ -366,36 +370,38 @@ class PlanCheck:
                 raise _Incomparable("it draws random numbers")
             attempt += 1
 
-        replicas = self._cut.mesh.group("sp", "tp")
+        replicas = self._sharded.mesh.group("sp", "tp")
         sizes = self._all_texts(replicas, json.dumps(compared.side_output_sizes()))
-        self._guard.cut_paths |= comparison.cut_side_outputs([json.loads(text) for text in sizes])
-        for parameter, part in self._cut.parts.items():
-            if part.name in in_gradients and not trials.trains(part.name):
-                self._must_stay_frozen[parameter] = self._refusal(in_gradients.pop(part.name))
+        self._guard.sharded_paths |= comparison.sharded_side_outputs(
+            [json.loads(text) for text in sizes]
+        )
+        for parameter, sharding in self._sharded.shardings.items():
+            if sharding.name in in_gradients and not trials.trains(sharding.name):
+                self._must_stay_frozen[parameter] = self._refusal(in_gradients.pop(sharding.name))
         problem = in_results or next(iter(in_gradients.values()), None)
         return self._first_message(stage, problem and self._refusal(problem))
 
-    def _together(self, run_uncut: Callable[[], Any]) -> Any:
+    def _together(self, run_unsharded: Callable[[], Any]) -> Any:
         """Raises `_Incomparable` on all the ranks of a stage, if it fails on any."""
         results = []
-        error = _error_of(lambda: results.append(run_uncut()))
+        error = _error_of(lambda: results.append(run_unsharded()))
         reason = None
         if error is not None:
-            reason = f"it raises {type(error).__name__} when uncut: {str(error)[:300]}"
+            reason = f"it raises {type(error).__name__} when unsharded: {str(error)[:300]}"
         if reason := self._first_message(self._stage(), reason):
             raise _Incomparable(reason)
         return results[0]
 
-    def _describe(self, error: Exception | None, unit: str, outcome: Outcome) -> str | None:
+    def _describe(self, error: Exception | None, unit: str, outcome: TrialResult) -> str | None:
         if error is None:
             return None
         if isinstance(error, TrainingError):
             return str(error)
         name = outcome.running[-1] if outcome.running else unit
-        return self._refusal(comparison.problem_with_error(self._cut, name, error))
+        return self._refusal(comparison.problem_with_error(self._sharded, name, error))
 
     def _refusal(self, problem: str) -> str:
-        return f"the plan does not fit the model on {self._cut.mesh}: {problem}"
+        return f"the plan does not fit the model on {self._sharded.mesh}: {problem}"
 
 
 def _unchecked(what: str, reason: _Incomparable) -> str:

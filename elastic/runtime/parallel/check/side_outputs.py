@@ -1,6 +1,6 @@
 """Tensors that leave a layer beside its result, such as a router's loss in an attribute.
 
-On a cut model such a tensor may be only this rank's part. That is harmless in a log, so it is
+On a sharded model such a tensor may be only this rank's part. That is harmless in a log, so it is
 refused only when a gradient reaches it.
 """
 
@@ -20,7 +20,7 @@ from elastic.runtime.parallel.plan import Module
 # Gets where a tensor is and the tensor, and returns what is to be there.
 Visitor = Callable[[str, Tensor], Tensor]
 
-_IS_CUT = (
+_IS_SHARDED = (
     "the loss uses the tensor in {}, which this rank computes from only its own tokens (sp) or "
     "features (tp). Compute that term from the model's whole output, or leave that axis out of "
     "the mesh."
@@ -48,7 +48,7 @@ def state_before_call(
     return ObjectState(framework, roots, keeps_values=False)
 
 
-class InArgument(NamedTuple):
+class ArgumentEntry(NamedTuple):
     """A tensor that a layer has left in a dict or a list which it was called with."""
 
     # Its position or its keyword.
@@ -58,14 +58,14 @@ class InArgument(NamedTuple):
     shape: list[int]
 
 
-def in_argument(path: str, layers: Iterable[str], tensor: Tensor) -> InArgument | None:
+def in_argument(path: str, layers: Iterable[str], tensor: Tensor) -> ArgumentEntry | None:
     names = "|".join(map(re.escape, layers))
     found = re.fullmatch(rf"argument (\w+) of (?:{names})(?:\.(.+))?", path)
-    return InArgument(found[1], found[2] or "", list(tensor.shape)) if found else None
+    return ArgumentEntry(found[1], found[2] or "", list(tensor.shape)) if found else None
 
 
 def fill_with_nan(
-    framework: Framework, call: tuple[Any, dict[str, Any]], left: Iterable[InArgument]
+    framework: Framework, call: tuple[Any, dict[str, Any]], left: Iterable[ArgumentEntry]
 ) -> bool:
     """Returns whether the call has any of those dicts and lists."""
     given = {str(position): argument for position, argument in enumerate(call[0])} | call[1]
@@ -101,7 +101,7 @@ def visit_result(framework: Framework, name: str, result: Any, visit: Visitor) -
     return mapped if any(replaced) else result
 
 
-class LayerWatch:
+class LayerWatcher:
     """After each call of a layer, visits the tensors that it or its hooks have stored."""
 
     def __init__(
@@ -141,7 +141,7 @@ class _Hook:
     """In a copy of the model it does nothing."""
 
     def __init__(
-        self, watch: LayerWatch | None = None, call: Callable[..., Any] | None = None
+        self, watch: LayerWatcher | None = None, call: Callable[..., Any] | None = None
     ) -> None:
         self.watch = watch
         self._call = call
@@ -157,7 +157,7 @@ class _Hook:
 
 @contextlib.contextmanager
 def watching(framework: Framework, layers: Mapping[str, Module], visit: Visitor) -> Iterator[None]:
-    watch = LayerWatch(framework, visit)
+    watch = LayerWatcher(framework, visit)
     with contextlib.ExitStack() as hooks:
         for name, layer in layers.items():
             for handle in watch.add_hooks(name, layer):
@@ -165,7 +165,7 @@ def watching(framework: Framework, layers: Mapping[str, Module], visit: Visitor)
         yield
 
 
-class Guard:
+class SideOutputGuard:
     """Calls `refuse` if the gradient of any real pass reaches a tensor that is only a part."""
 
     def __init__(
@@ -182,11 +182,11 @@ class Guard:
         self._refuse = refuse
         self._refusals: dict[str, Callable[[], None]] = {}
         # Its hooks stay between calls, since new ones would have a compiler start again.
-        self._watch = LayerWatch(framework, self._guard_in_layer, self._guard)
+        self._watch = LayerWatcher(framework, self._guard_in_layer, self._guard)
         self._watch.is_on = False
         self._state: ObjectState | None = None
-        # Where the cut model has left other values than the uncut one.
-        self.cut_paths: set[str] = set()
+        # Where the sharded model has left other values than the unsharded one.
+        self.sharded_paths: set[str] = set()
         # On the last stage, if the layers of an earlier one have stored tensors too.
         self.misses_stages = False
         # Where the check has seen layers leave tensors. None unless they may leave others later.
@@ -194,7 +194,7 @@ class Guard:
 
     @property
     def is_needed(self) -> bool:
-        return bool(self.cut_paths or self.misses_stages) or self.checked_paths is not None
+        return bool(self.sharded_paths or self.misses_stages) or self.checked_paths is not None
 
     def begin_call(self, call: tuple[Any, dict[str, Any]]) -> None:
         for name, layer in self._layers.items():
@@ -223,7 +223,11 @@ class Guard:
         return self._guard(path, tensor)
 
     def _guard(self, path: str, tensor: Tensor) -> Tensor:
-        return self._watched(tensor, _IS_CUT.format(path)) if path in self.cut_paths else tensor
+        return (
+            self._watched(tensor, _IS_SHARDED.format(path))
+            if path in self.sharded_paths
+            else tensor
+        )
 
     def _watched(self, tensor: Tensor, message: str) -> Tensor:
         if not self._framework.requires_grad(tensor):

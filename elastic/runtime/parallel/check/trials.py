@@ -1,6 +1,6 @@
-"""Running one layer of a cut model, or all that is around its layers, both cut and uncut.
+"""Running one layer of a sharded model, or all that is around its layers, both sharded and unsharded.
 
-A trial runs the live modules, with copies in place of their weights and buffers. Uncut, they get
+A trial runs the live modules, with copies in place of their weights and buffers. Unsharded, they get
 their own `forward` back, and whole weights. Everything is put back afterwards.
 """
 
@@ -19,10 +19,10 @@ import numpy as np
 from elastic.collectives.group import Tensor
 from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.parallel.check import side_outputs
-from elastic.runtime.parallel.check.cut_model import CutModel
 from elastic.runtime.parallel.check.object_state import ObjectState
+from elastic.runtime.parallel.check.sharded_model import ShardedModel
 from elastic.runtime.parallel.framework import tensors_in
-from elastic.runtime.parallel.parts import Part
+from elastic.runtime.parallel.param_sharding import ParamSharding
 from elastic.runtime.parallel.plan import Module
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -34,10 +34,10 @@ _JITTER = 0.01
 
 
 @dataclass(frozen=True)
-class Settings:
-    is_cut: bool = False
+class TrialSettings:
+    is_sharded: bool = False
     # Whether all is in float32 or wider, and not as the script has it.
-    widens: bool = True
+    upcast: bool = True
     # Eval mode is the usual way to turn dropout off.
     is_eval: bool = False
     # Whether the framework's random operators give constants, and its dropout drops nothing.
@@ -48,7 +48,7 @@ class Settings:
 
 
 @dataclass
-class Outcome:
+class TrialResult:
     results: list[Tensor] = field(default_factory=list)
     # By the name of a parameter, or a description of an input.
     gradients: dict[str, Tensor] = field(default_factory=dict)
@@ -62,7 +62,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class _Recorded:
-    """One call of a layer in the uncut model."""
+    """One call of a layer in the unsharded model."""
 
     call: Call
     result: Any
@@ -86,32 +86,32 @@ def _collecting_garbage() -> Iterator[None]:
             gc.enable()
 
 
-class Trials:
+class TrialRunner:
     def __init__(
         self,
-        cut: CutModel,
+        sharded: ShardedModel,
         forward: Callable[..., Any],
         call: Call,
         keep_in_step: Callable[[int], None],
     ) -> None:
         """`keep_in_step` raises unless the ranks that share weights give it the same number."""
-        self._cut = cut
+        self._sharded = sharded
         self._keep_in_step = keep_in_step
-        self._framework = cut.framework
+        self._framework = sharded.framework
         self._forward = forward
-        self._call = call[0], cut.framework.plain_keywords(cut.model, call[1])
+        self._call = call[0], sharded.framework.plain_keywords(sharded.model, call[1])
         self._trains = {
-            part.name: cut.framework.requires_grad(parameter)
-            for parameter, part in cut.parts.items()
+            sharding.name: sharded.framework.requires_grad(parameter)
+            for parameter, sharding in sharded.shardings.items()
         }
         self._recorded: dict[str, list[_Recorded]] = {}
         # What the previous stage has handed on. Empty on the first.
         self._received: list[Tensor] = []
-        # Paths of the results that are only a part in the cut model, and cannot be compared.
-        self.cut_results: set[str] = set()
+        # Paths of the results that are only a part in the sharded model, and cannot be compared.
+        self.sharded_results: set[str] = set()
         # Where the layers have left tensors beside their results.
         self.stored_paths: set[str] = set()
-        self.left_in_arguments: list[side_outputs.InArgument] = []
+        self.left_in_arguments: list[side_outputs.ArgumentEntry] = []
         self.has_recorded = False
 
     @property
@@ -123,8 +123,8 @@ class Trials:
         return self._trains.get(name, True)
 
     @_collecting_garbage()
-    def record(self, settings: Settings, received: list[Tensor]) -> Any:
-        """Runs the uncut model, notes what each layer gets and gives, and returns the output."""
+    def record(self, settings: TrialSettings, received: list[Tensor]) -> Any:
+        """Runs the unsharded model, notes what each layer gets and gives, and returns the output."""
         framework = self._framework
         self._recorded = {}
         self._received = received
@@ -132,27 +132,27 @@ class Trials:
 
         def note_stored(path: str, tensor: Tensor) -> Tensor:
             self.stored_paths.add(path)
-            left = side_outputs.in_argument(path, self._cut.layers, tensor)
+            left = side_outputs.in_argument(path, self._sharded.layers, tensor)
             if left and left not in self.left_in_arguments:
                 self.left_in_arguments.append(left)
             return tensor
 
         with self._installed("", settings, call, as_in_training=True):
-            for name, layer in self._cut.layers.items():
+            for name, layer in self._sharded.layers.items():
                 layer.__dict__["forward"] = partial(
                     self._record_layer, name, layer.forward, settings
                 )
             with (
-                side_outputs.watching(framework, self._cut.layers, note_stored),
+                side_outputs.watching(framework, self._sharded.layers, note_stored),
                 self._on_stage(self._copy(received, settings)),
             ):
                 output = self._forward(*call[0], **call[1])
-        self._keep_in_step(len(self._cut.layers))
+        self._keep_in_step(len(self._sharded.layers))
         self.has_recorded = True
         return output
 
     @_collecting_garbage()
-    def run(self, unit: str, settings: Settings, outcome: Outcome) -> None:
+    def run(self, unit: str, settings: TrialSettings, outcome: TrialResult) -> None:
         """Forward, and backward if gradients are on. `outcome` tells how far it got."""
         inputs: dict[str, Tensor] = {}
         if unit:
@@ -173,14 +173,14 @@ class Trials:
         self.stored_paths.update(outcome.side_outputs)
         outcome.results = [result.detach() for result in outcome.results]
         if self._framework.is_grad_enabled():
-            for part, leaf in weights.items():
-                outcome.gradients[part.name] = self._reduced(leaf, part, settings)
+            for sharding, leaf in weights.items():
+                outcome.gradients[sharding.name] = self._reduced(leaf, sharding, settings)
             for name, leaf in inputs.items():
                 outcome.gradients[name] = self._reduced(leaf, None, settings)
 
     @_collecting_garbage()
     def is_unaffected(
-        self, layer: str, settings: Settings, left: list[side_outputs.InArgument]
+        self, layer: str, settings: TrialSettings, left: list[side_outputs.ArgumentEntry]
     ) -> bool:
         """Whether the layer gives no NaN when its arguments hold NaN in those places."""
         recorded = self._recorded[layer][0]
@@ -189,7 +189,7 @@ class Trials:
         if not side_outputs.fill_with_nan(self._framework, call, left):
             return True
         with self._installed(layer, settings, call):
-            result = self._cut.layers[layer].forward(*call[0], **call[1])
+            result = self._sharded.layers[layer].forward(*call[0], **call[1])
         found = tensors_in(self._framework, result)[0]
         usual = tensors_in(self._framework, recorded.result)[0]
         return bool(usual.isnan().any()) or not found.isnan().any()
@@ -198,15 +198,15 @@ class Trials:
 
     @contextlib.contextmanager
     def _run_layer(
-        self, name: str, call: Call, settings: Settings, outcome: Outcome
+        self, name: str, call: Call, settings: TrialSettings, outcome: TrialResult
     ) -> Iterator[None]:
         framework = self._framework
-        layer = self._cut.layers[name]
-        sp = self._cut.cuts.sp if settings.is_cut else None
+        layer = self._sharded.layers[name]
+        sp = self._sharded.context.sp if settings.is_sharded else None
         if sp:
             whole = tensors_in(framework, call)[0]
             sp.check_length(whole.shape[1])
-            own = sp.own_part(whole, 1).contiguous()
+            own = sp.local_shard(whole, 1).contiguous()
             call = framework.map_tensors(lambda given: own if given is whole else given, call)
         state = side_outputs.state_before_call(framework, name, layer, call)
         result = layer.forward(*call[0], **call[1])
@@ -218,12 +218,12 @@ class Trials:
 
     @contextlib.contextmanager
     def _run_around(
-        self, inputs: dict[str, Tensor], call: Call, settings: Settings, outcome: Outcome
+        self, inputs: dict[str, Tensor], call: Call, settings: TrialSettings, outcome: TrialResult
     ) -> Iterator[None]:
         """Each layer gives its recorded result, and what it gets counts as a result."""
         framework = self._framework
-        cut = self._cut
-        sp = cut.cuts.sp if settings.is_cut else None
+        sharded = self._sharded
+        sp = sharded.context.sp if settings.is_sharded else None
         given_to_layers: list[Tensor] = []
 
         def replay(name: str, calls: Iterator[int], /, *arguments: Any, **keywords: Any) -> Any:
@@ -235,45 +235,49 @@ class Trials:
             result = self._with_leaves(recorded.result, f"after {name}/{number}", inputs, settings)
             if sp:
                 given = [sp.gather(given[0], 1, result.shape[1])]
-                result = sp.own_part(result, 1).contiguous()
+                result = sp.local_shard(result, 1).contiguous()
             given_to_layers.extend(given)
             return self._depending_on((arguments, keywords), result)
 
-        for name, layer in cut.layers.items():
+        for name, layer in sharded.layers.items():
             layer.__dict__["forward"] = partial(replay, name, itertools.count())
         # With a gradient, as in training, or a reentrant checkpoint around an earlier layer fails.
         received = self._with_leaves(self._received[:1], "received", {}, settings)
         if sp and received:
-            received = [sp.own_part(received[0], 1).contiguous()]
+            received = [sp.local_shard(received[0], 1).contiguous()]
         note = partial(_note_side_output, outcome)
-        state = side_outputs.state_before_call(framework, "", cut.model, call)
+        state = side_outputs.state_before_call(framework, "", sharded.model, call)
         with self._on_stage(received):
-            with side_outputs.watching(framework, cut.layers, note):
+            with side_outputs.watching(framework, sharded.layers, note):
                 result = self._forward(*call[0], **call[1])
             state.replace_new_tensors(note)
             # An earlier stage gives only what its last layer has given.
-            results = self._results_in(result, settings) if cut.mesh.next_stage is None else []
+            results = self._results_in(result, settings) if sharded.mesh.next_stage is None else []
             outcome.results = results + given_to_layers
         with self._on_stage(received), contextlib.ExitStack() as in_backward:
             if received:
-                in_backward.enter_context(cut.cuts.pipeline.stage.in_backward(received[0]))
+                in_backward.enter_context(sharded.context.pipeline.stage.in_backward(received[0]))
             yield
 
-    def _results_in(self, output: Any, settings: Settings) -> list[Tensor]:
-        """Where the logits stay cut, only the loss is read, or else the logits for it."""
-        cuts = self._cut.cuts
-        if cuts.gathers_outputs:
+    def _results_in(self, output: Any, settings: TrialSettings) -> list[Tensor]:
+        """Where the logits stay sharded, only the loss is read, or else the logits for it."""
+        context = self._sharded.context
+        if context.gathers_outputs:
             return tensors_in(self._framework, output)
         if isinstance(output, Mapping) and output.get("loss") is not None:
             output = output["loss"]
         result = tensors_in(self._framework, output)[0]
-        if settings.is_cut and result.ndim < 3:
-            return [cuts.sp.fan_out(cuts.sp.sum(result)) / cuts.sp.size if cuts.sp else result]
-        if settings.is_cut and cuts.tp and cuts.vocabulary:
-            result = cuts.tp.gather(result, -1, cuts.vocabulary)
-        if settings.is_cut and cuts.sp:
-            tokens = cuts.sp.sum(self._framework.doubles([float(result.shape[1])]))
-            result = cuts.sp.gather(result, 1, int(tokens.tolist()[0]))
+        if settings.is_sharded and result.ndim < 3:
+            return [
+                context.sp.fan_out(context.sp.sum(result)) / context.sp.size
+                if context.sp
+                else result
+            ]
+        if settings.is_sharded and context.tp and context.vocabulary:
+            result = context.tp.gather(result, -1, context.vocabulary)
+        if settings.is_sharded and context.sp:
+            tokens = context.sp.sum(self._framework.doubles([float(result.shape[1])]))
+            result = context.sp.gather(result, 1, int(tokens.tolist()[0]))
         return [result]
 
     @_collecting_garbage()
@@ -281,12 +285,12 @@ class Trials:
         self,
         name: str,
         forward: Callable[..., Any],
-        settings: Settings,
+        settings: TrialSettings,
         /,
         *arguments: Any,
         **keywords: Any,
     ) -> Any:
-        self._keep_in_step(list(self._cut.layers).index(name))
+        self._keep_in_step(list(self._sharded.layers).index(name))
         call = self._copy((arguments, keywords), settings)
         state = ObjectState(self._framework, {"": call})
         # Only the tables are put back, since the model may go on to read what the layer stores.
@@ -299,26 +303,26 @@ class Trials:
 
     @contextlib.contextmanager
     def _installed(
-        self, unit: str, settings: Settings, call: Call, as_in_training: bool = False
-    ) -> Iterator[dict[Part, Tensor]]:
+        self, unit: str, settings: TrialSettings, call: Call, as_in_training: bool = False
+    ) -> Iterator[dict[ParamSharding, Tensor]]:
         """Yields the leaves that stand for this rank's parts of the unit's parameters."""
         framework = self._framework
-        cut = self._cut
-        top = cut.layers[unit] if unit else cut.model
+        sharded = self._sharded
+        top = sharded.layers[unit] if unit else sharded.model
         state = ObjectState(framework, {"module": top, "call": call})
         with contextlib.ExitStack() as afterwards:
-            afterwards.callback(cut.cuts.fanned_out.clear)
+            afterwards.callback(sharded.context.fanned_out.clear)
             afterwards.callback(state.restore)
             for _, module in top.named_modules():
                 framework.prepare_for_trial(module)
-                cut.fsdp_changes.undo(module, afterwards)
-                if not settings.is_cut:
-                    cut.changes.undo(module, afterwards)
+                sharded.fsdp_changes.undo(module, afterwards)
+                if not settings.is_sharded:
+                    sharded.changes.undo(module, afterwards)
                 if settings.is_eval and not framework.needs_its_mode(module):
                     module.__dict__["training"] = False
             with (
                 self._with_copies(unit, settings, as_in_training) as weights,
-                framework.isolated(autocasts=not settings.widens),
+                framework.isolated(autocasts=not settings.upcast),
                 framework.seeded(0),
                 _python_generators_seeded(),
             ):
@@ -326,29 +330,31 @@ class Trials:
 
     @contextlib.contextmanager
     def _with_copies(
-        self, unit: str, settings: Settings, as_in_training: bool
-    ) -> Iterator[dict[Part, Tensor]]:
+        self, unit: str, settings: TrialSettings, as_in_training: bool
+    ) -> Iterator[dict[ParamSharding, Tensor]]:
         """With `as_in_training`, a frozen parameter's copy gets no gradient either."""
         framework = self._framework
-        leaves: dict[Part, Tensor] = {}
+        leaves: dict[ParamSharding, Tensor] = {}
         copies: dict[int, Tensor] = {}
         replaced = []
-        for table, key, part in self._cut.tensors_of(unit):
+        for table, key, sharding in self._sharded.tensors_of(unit):
             original = table[key]
-            if id(original) not in copies and part is None:
-                copies[id(original)] = framework.copy(original, widens=settings.widens)
-            elif id(original) not in copies and part is not None:
-                trains = self.trains(part.name) or not as_in_training
-                leaves[part] = self._leaf_for(part, settings, trains)
-                if settings.is_cut:
-                    copies[id(original)] = framework.like_parameter(leaves[part], part.number)
+            if id(original) not in copies and sharding is None:
+                copies[id(original)] = framework.copy(original, upcast=settings.upcast)
+            elif id(original) not in copies and sharding is not None:
+                trains = self.trains(sharding.name) or not as_in_training
+                leaves[sharding] = self._leaf_for(sharding, settings, trains)
+                if settings.is_sharded:
+                    copies[id(original)] = framework.like_parameter(
+                        leaves[sharding], sharding.number
+                    )
                 else:
-                    copies[id(original)] = part.whole(leaves[part])
+                    copies[id(original)] = sharding.whole(leaves[sharding])
             _copy_marks(original, copies[id(original)])
             replaced.append((table, key, original))
             table[key] = copies[id(original)]
         # A recurrent layer also keeps its weights in a list, for its fused kernel.
-        for module in self._cut.modules_of(unit).values():
+        for module in self._sharded.modules_of(unit).values():
             attributes: dict[str, Any] = module.__dict__
             for key, listed in list(attributes.items()):
                 if type(listed) is list and listed and id(listed[0]) in copies:
@@ -360,22 +366,24 @@ class Trials:
             for table, key, original in replaced:
                 table[key] = original
 
-    def _leaf_for(self, part: Part, settings: Settings, requires_grad: bool) -> Tensor:
+    def _leaf_for(
+        self, sharding: ParamSharding, settings: TrialSettings, requires_grad: bool
+    ) -> Tensor:
         framework = self._framework
-        shard = framework.local(self._cut.parameters[part])
-        values = framework.copy(part.unsharded(shard), widens=settings.widens)
+        shard = framework.local(self._sharded.parameters[sharding])
+        values = framework.copy(sharding.unsharded(shard), upcast=settings.upcast)
         if values.is_floating_point():
-            places = [self._cut.mesh.coordinates[axis] for axis in part.cut_axes]
-            seed = derive_seed(settings.attempt, part.number, *places)
-            if self.trains(part.name) and not float(framework.finite(values).abs().sum()):
+            places = [self._sharded.mesh.coordinates[axis] for axis in sharding.sharded_axes]
+            seed = derive_seed(settings.attempt, sharding.number, *places)
+            if self.trains(sharding.name) and not float(framework.finite(values).abs().sum()):
                 values = framework.noise(values, seed) * _STD_FOR_ZEROS
             elif settings.attempt:
                 values = values + values * framework.noise(values, seed) * _JITTER
-        return framework.copy(values, widens=False, requires_grad=requires_grad)
+        return framework.copy(values, upcast=False, requires_grad=requires_grad)
 
     # Inputs and gradients
 
-    def _copy(self, value: Any, settings: Settings) -> Any:
+    def _copy(self, value: Any, settings: TrialSettings) -> Any:
         """Of its tensors, with no history. One that is there twice stays one."""
         framework = self._framework
         copies: dict[int, Tensor] = {}
@@ -383,7 +391,7 @@ class Trials:
         def copy(tensor: Tensor) -> Tensor:
             if id(tensor) not in copies:
                 trains = framework.requires_grad(tensor)
-                leaf = framework.copy(tensor, widens=settings.widens, requires_grad=trains)
+                leaf = framework.copy(tensor, upcast=settings.upcast, requires_grad=trains)
                 # A module may work in place, which a leaf forbids.
                 copies[id(tensor)] = leaf.clone() if trains else leaf
             return copies[id(tensor)]
@@ -391,7 +399,7 @@ class Trials:
         return framework.map_tensors(copy, value)
 
     def _with_leaves(
-        self, value: Any, where: str, leaves: dict[str, Tensor], settings: Settings
+        self, value: Any, where: str, leaves: dict[str, Tensor], settings: TrialSettings
     ) -> Any:
         """A copy. Adds the tensors whose gradients are to be compared to `leaves`."""
         framework = self._framework
@@ -401,9 +409,9 @@ class Trials:
             if id(tensor) not in copies:
                 is_first = not copies
                 # Its gradient is rightly a term, if a module with the role headwise has made it.
-                may_be_term = self._cut.has_headwise_outside_layers and not is_first
+                may_be_term = self._sharded.has_headwise_outside_layers and not is_first
                 trains = is_first or framework.requires_grad(tensor)
-                leaf = framework.copy(tensor, widens=settings.widens, requires_grad=trains)
+                leaf = framework.copy(tensor, upcast=settings.upcast, requires_grad=trains)
                 if framework.requires_grad(leaf) and not may_be_term:
                     leaf = leaves.setdefault(f"input {len(copies)} {where}", leaf)
                 copies[id(tensor)] = leaf.clone()
@@ -424,37 +432,39 @@ class Trials:
         """From random gradients of the results, which are the same in every trial."""
         framework = self._framework
         terms = [
-            framework.copy(framework.noise(result, index), widens=True).flatten() * result.flatten()
+            framework.copy(framework.noise(result, index), upcast=True).flatten() * result.flatten()
             for index, result in enumerate(results)
             if framework.requires_grad(result)
             and result.is_floating_point()
-            and side_outputs.result_path(unit, index) not in self.cut_results
+            and side_outputs.result_path(unit, index) not in self.sharded_results
         ]
         for_backward = [term.sum().double() for term in terms]
         if for_backward and framework.is_grad_enabled():
             sum(for_backward[1:], for_backward[0]).backward()
 
-    def _reduced(self, leaf: Tensor, part: Part | None, settings: Settings) -> Tensor:
+    def _reduced(
+        self, leaf: Tensor, sharding: ParamSharding | None, settings: TrialSettings
+    ) -> Tensor:
         """Its gradient, as training would reduce it over sp and tp."""
         gradient = self._framework.gradient_of(leaf)
-        if not (settings.is_cut and gradient.is_floating_point()):
+        if not (settings.is_sharded and gradient.is_floating_point()):
             return gradient
-        sp = self._cut.cuts.sp
-        tp = self._cut.cuts.tp
+        sp = self._sharded.context.sp
+        tp = self._sharded.context.tp
         if sp:
             gradient = sp.sum(gradient) / sp.size
-        if tp and not (part and part.tp_cut):
-            gradient = tp.sum(gradient) / (1 if part and part.is_headwise else tp.size)
+        if tp and not (sharding and sharding.tp_split):
+            gradient = tp.sum(gradient) / (1 if sharding and sharding.is_headwise else tp.size)
         return gradient
 
     def _draw(self) -> tuple[float, ...]:
         return self._framework.draw(), random.random(), np.random.random()
 
     def _on_stage(self, received: list[Tensor]) -> contextlib.AbstractContextManager[None]:
-        pipeline = self._cut.cuts.pipeline
+        pipeline = self._sharded.context.pipeline
         return pipeline.running(received) if pipeline else contextlib.nullcontext()
 
-    def _add_tracing(self, unit: str, settings: Settings, outcome: Outcome) -> None:
+    def _add_tracing(self, unit: str, settings: TrialSettings, outcome: TrialResult) -> None:
         """The hooks go when the modules' state is put back."""
 
         def enter(name: str, *_: object) -> None:
@@ -466,7 +476,7 @@ class Trials:
                 first = tensors_in(self._framework, result)[:1]
                 outcome.trace.extend((name, tensor.detach().clone()) for tensor in first)
 
-        for name, module in self._cut.modules_of(unit).items():
+        for name, module in self._sharded.modules_of(unit).items():
             if name != unit:
                 module.register_forward_pre_hook(partial(enter, name), prepend=True)
                 module.register_forward_hook(partial(leave, name))
@@ -479,7 +489,7 @@ def _copy_marks(original: Tensor, copy: Tensor) -> None:
             setattr(copy, key, value)
 
 
-def _note_side_output(outcome: Outcome, path: str, tensor: Tensor) -> Tensor:
+def _note_side_output(outcome: TrialResult, path: str, tensor: Tensor) -> Tensor:
     outcome.side_outputs[path].append(tensor.detach())
     return tensor
 
