@@ -1,4 +1,4 @@
-"""What the code that watches a sharded model needs from torch or Paddle."""
+"""What the plan check and the gradient hooks need from torch or Paddle."""
 
 from collections.abc import Callable, MutableMapping
 from contextlib import AbstractContextManager
@@ -9,43 +9,29 @@ from elastic.collectives.group import Tensor
 from elastic.runtime.parallel.plan import Module
 
 Hook = Callable[..., Any]
-
-
-class Axis(Protocol):
-    """Differentiable collectives along one axis of the mesh."""
-
-    size: int
-    rank: int
-
-    def local_range(self, length: int) -> tuple[int, int]: ...
-
-    def fan_out(self, replicated: Tensor) -> Tensor: ...
-
-    def sum(self, term: Tensor) -> Tensor: ...
-
-    def gather(self, part: Tensor, dim: int, length: int) -> Tensor: ...
-
-    def local_shard(self, whole: Tensor, dim: int) -> Tensor: ...
+# The positional and the keyword arguments of a module's call.
+Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Framework(Protocol):
-    name: str
+    """Operations on modules, tensors and modes. See `TorchFramework` and `PaddleFramework`."""
+
     tensor_type: type
     module_type: type
 
     # Modules
 
     def parameters_of(self, module: Module) -> MutableMapping[str, Any]:
-        """The module's own table."""
+        """Returns the module's own, live table of parameters."""
 
     def buffers_of(self, module: Module) -> MutableMapping[str, Any]:
-        """The module's own table."""
+        """Returns the module's own, live table of buffers."""
 
     def statistics_of(self, module: Module) -> list[Tensor]:
-        """The running statistics that it keeps, as a batch norm does. Paddle's are parameters."""
+        """Returns its running statistics, such as a batch norm's. Paddle's are parameters."""
 
     def hook_tables(self, module: Module) -> list[MutableMapping[int, Hook]]:
-        """Its forward and backward hooks, by the ids of their handles."""
+        """Returns its forward and backward hooks, by the ids of their handles."""
 
     def needs_its_mode(self, module: Module) -> bool:
         """Whether eval mode would hide its batch statistics, or forbid its backward pass."""
@@ -54,47 +40,49 @@ class Framework(Protocol):
         """Makes its gradients dense, since a sparse one cannot go back through a gather."""
 
     def is_tested(self, model: Module, keywords: dict[str, Any]) -> bool:
-        """Whether its classes, and such a call, are those that a built-in plan was tested on."""
+        """Whether a built-in plan was tested on these classes, and on such a call."""
 
     def plain_keywords(self, model: Module, keywords: dict[str, Any]) -> dict[str, Any]:
-        """For a call in which the layers are left out."""
+        """Returns the keywords with the recording of the layers' outputs turned off."""
 
     def features_of(self, linear: Module) -> tuple[int, int]:
-        """How many go in and come out, while it is whole."""
+        """Returns the input and output features of an unsharded linear layer."""
 
     # Tensors
 
-    def map_tensors(self, change: Callable[[Tensor], Any], value: Any) -> Any: ...
+    def map_tensors(self, change: Callable[[Tensor], Any], value: Any) -> Any:
+        """Returns a copy of a nested value, with `change` applied to each tensor."""
 
     def local(self, parameter: Tensor) -> Tensor:
-        """This rank's part, with no gradient."""
+        """Returns this rank's shard, detached."""
 
     def like_parameter(self, part: Tensor, number: int) -> Tensor:
-        """This rank's part of the parameter of that number, in the form that modules have it in."""
+        """Wraps a shard as the parameter of that number is wrapped, such as in a DTensor."""
 
     def copy(self, tensor: Tensor, *, upcast: bool, requires_grad: bool = False) -> Tensor:
-        """A new leaf. Only floating-point values are widened to float32, or get a gradient."""
+        """Returns a new leaf. Only floating-point values are upcast, or get a gradient."""
 
     def requires_grad(self, tensor: Tensor) -> bool: ...
 
     def set_requires_grad(self, tensor: Tensor, requires_grad: bool) -> None: ...
 
     def gradient_of(self, leaf: Tensor) -> Tensor:
-        """Zeros if backward has not reached it."""
+        """Returns the leaf's gradient, or zeros if backward has not reached it."""
 
     def noise(self, like: Tensor, seed: int) -> Tensor:
-        """Standard normal. It leaves the generators alone."""
+        """Returns standard normal values, and leaves the global generators alone."""
 
     def finite(self, tensor: Tensor) -> Tensor:
-        """In float64 and with no gradient, and with zeros for what is not finite."""
+        """Returns the tensor detached and in float64, with zeros for what is not finite."""
 
-    def doubles(self, values: list[float]) -> Tensor: ...
+    def doubles(self, values: list[float]) -> Tensor:
+        """Returns the values as a float64 tensor on the job's device."""
 
     def restorer(self, value: object) -> Callable[[], None] | None:
-        """For a generator or a small tensor, what gives it its present state again."""
+        """Returns a function that resets a generator or a small tensor to its present state."""
 
     def watched(self, tensor: Tensor, on_gradient: Callable[[], None]) -> Tensor:
-        """A copy, which calls that when backward reaches it. The caller keeps that alive."""
+        """Returns a copy whose gradient triggers `on_gradient`, which the caller keeps alive."""
 
     # Modes
 
@@ -103,18 +91,21 @@ class Framework(Protocol):
     def isolated(self, *, autocasts: bool) -> AbstractContextManager[None]:
         """Runs eagerly, and outside any activation checkpoint that is around the model."""
 
-    def seeded(self, seed: int) -> AbstractContextManager[None]: ...
+    def seeded(self, seed: int) -> AbstractContextManager[None]:
+        """Seeds the global generators, and restores them afterwards."""
 
     def fixed_random_operators(self) -> AbstractContextManager[None]:
-        """Dropout drops nothing, and uniform and normal numbers are constant, but for `noise`."""
+        """Turns dropout off, and makes uniform and normal numbers constant, except `noise`."""
 
     def draw(self) -> float:
-        """The generators' next numbers, summed."""
+        """Returns the sum of the generators' next numbers, which shows whether any has moved."""
 
-    def never_compiled(self, function: Hook) -> Hook: ...
+    def never_compiled(self, function: Hook) -> Hook:
+        """Wraps a function so that a compiler does not trace it."""
 
 
 def tensors_in(framework: Framework, value: Any) -> list[Tensor]:
+    """Returns the tensors in a nested value, in order."""
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:
@@ -126,7 +117,8 @@ def tensors_in(framework: Framework, value: Any) -> list[Tensor]:
 
 
 def package_of(hook: Hook) -> str:
-    """The top-level package that defines it."""
-    while inner := hook.func if isinstance(hook, partial) else getattr(hook, "__wrapped__", None):
-        hook = inner
+    """Returns the top-level package that defines a function, looking through its wrappers."""
+    inner = hook.func if isinstance(hook, partial) else getattr(hook, "__wrapped__", None)
+    if inner:
+        return package_of(inner)
     return str(getattr(hook, "__module__", "")).partition(".")[0]

@@ -1,6 +1,6 @@
-"""A script's gradient hook, when a rank has only a part or a term of a micro-batch's gradient.
+"""Runs a script's gradient hook when a rank has only a shard or a partial sum of the gradient.
 
-The hook is shown the whole where the ranks can put that together. Elsewhere it must be linear.
+The hook gets the whole gradient where the ranks can gather it. Elsewhere it must be linear.
 """
 
 import itertools
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 # For a rank that registers its hook between the forward and the backward pass, a little later.
-_PATIENCE_SECONDS = 2.0
+_PEER_WAIT_SECONDS = 2.0
 # Of the gradients on which a hook is tried: on both sides of any usual threshold, and in float16.
 _SCALES = (1e3, 1e-4)
 _TOLERANCE = 0.005
@@ -50,14 +50,17 @@ class HookRegistry:
         return self
 
     def report_to(self, review: "Review | None") -> None:
-        """It raises a refusal on all ranks, when the passes have ended."""
+        """Names the review that raises a refusal on all ranks, once the passes have ended."""
         self._review = weakref.ref(review) if review else None
 
     def refuse(self, problem: str) -> None:
-        if self._review and (review := self._review()):
-            review.model.problem = review.model.problem or problem
+        """Hands a problem to the review, unless that has one already."""
+        review = self._review() if self._review else None
+        if review and not review.model.problem:
+            review.model.problem = problem
 
-    def announce(self, sharding: ParamSharding, hook: Hook) -> "Registration":
+    def announce(self, sharding: ParamSharding, hook: Hook) -> "RegisteredHook":
+        """Tells the other ranks that this one has registered the hook."""
         name = getattr(hook, "__qualname__", type(hook).__qualname__)
         line = getattr(getattr(hook, "__code__", None), "co_firstlineno", 0)
         name = f"{name}:{line}"
@@ -65,34 +68,33 @@ class HookRegistry:
         key = f"{self._prefix}/{sharding.number}/{name}/{self._counts[sharding.number, name]}"
         if needs_gathering(sharding):
             self.mesh.backend.store.set(f"{key}/{self.mesh.rank}", "")
-        return Registration(self, sharding, hook, name, key)
+        return RegisteredHook(self, sharding, hook, name, key)
 
-    def is_shared(self, registration: "Registration") -> bool:
+    def is_shared(self, registered: "RegisteredHook") -> bool:
+        """Whether all ranks that share the gradient have announced the hook."""
         mesh = self.mesh
         peers = [mesh.rank]
-        for axis in registration.sharding.gradient_axes:
+        for axis in registered.sharding.gradient_axes:
             peers = [peer for rank in peers for peer in mesh.sizes.group(axis, rank)]
-        keys = [f"{registration.key}/{peer}" for peer in peers]
-        seconds = 0.0 if registration.name in self._unshared else _PATIENCE_SECONDS
+        keys = [f"{registered.key}/{peer}" for peer in peers]
+        seconds = 0.0 if registered.name in self._unshared else _PEER_WAIT_SECONDS
         if poll(lambda: mesh.backend.store.check(keys), pollers=len(peers), seconds=seconds):
             return True
-        self._unshared.add(registration.name)
+        self._unshared.add(registered.name)
         return False
 
-    def add_own_stage(self, registration: "Registration") -> bool:
-        """This stage has a term of the gradient. Returns whether another has said so already."""
+    def is_used_by_other_stage(self, registered: "RegisteredHook") -> bool:
+        """Announces that this stage uses the parameter. Returns whether another has too."""
         store = self.mesh.backend.store
         own = self.mesh.coordinates["pp"]
-        keys = {
-            stage: f"{registration.key}/stage {stage}" for stage in registration.sharding.stages
-        }
+        keys = {stage: f"{registered.key}/stage {stage}" for stage in registered.sharding.stages}
         store.set(keys.pop(own), "")
         return any(store.check([key]) for key in keys.values())
 
 
 @dataclass(eq=False)
-class Registration:
-    """Of one hook on one parameter."""
+class RegisteredHook:
+    """One of the script's hooks on one parameter."""
 
     registry: HookRegistry
     sharding: ParamSharding
@@ -103,37 +105,43 @@ class Registration:
     _is_checked: bool = False
 
     def gets_whole(self) -> bool:
-        """Not if the script treats ranks differently. Its hook then gets this rank's part."""
+        """Whether the hook is given the gathered gradient.
+
+        It is not if only some ranks have it. It then gets this rank's shard.
+        """
         if self._is_shared is None:
             self._is_shared = needs_gathering(self.sharding) and self.registry.is_shared(self)
         return self._is_shared
 
     def call(self, gradient: Tensor) -> Tensor | None:
-        """Runs the hook on a dense gradient."""
+        """Runs the hook on a dense gradient, and checks once that it is linear if it must be."""
         sharding = self.sharding
-        if self._is_checked or not may_be_a_term(sharding):
+        if self._is_checked or not _may_be_partial_sum(sharding):
             return self.hook(gradient)
         # A stage may hold a weight and not use it.
-        is_used = sharding.has_other_tokens or _has_values(gradient)
+        is_used = sharding.has_other_tokens or _is_nonzero(gradient)
         changed = self.hook(gradient)
-        if is_used or _has_values(gradient if changed is None else changed):
+        if is_used or _is_nonzero(gradient if changed is None else changed):
             self._is_checked = True
             cause = "several stages use it"
             if sharding.has_other_tokens:
                 cause = "a rank's experts do not get the tokens of one whole micro-batch"
-            if self._is_a_term():
+            if self._is_partial_sum():
                 self._check_is_linear(self.hook, gradient, cause)
         return changed
 
     def check_on_sparse(self, on_values: Hook, like: Tensor) -> None:
-        """For a sparse gradient, which is never gathered. `on_values` runs the hook on its rows."""
+        """Checks that the hook is linear, since a sparse gradient is never gathered.
+
+        `on_values` runs the hook on the gradient's rows.
+        """
         if not self._is_checked and 0 not in like.shape:
             self._is_checked = True
-            if needs_gathering(self.sharding) or self._is_a_term():
+            if needs_gathering(self.sharding) or self._is_partial_sum():
                 self._check_is_linear(on_values, like, "its sparse gradient comes in terms")
 
-    def _is_a_term(self) -> bool:
-        return self.sharding.has_other_tokens or self.registry.add_own_stage(self)
+    def _is_partial_sum(self) -> bool:
+        return self.sharding.has_other_tokens or self.registry.is_used_by_other_stage(self)
 
     def _check_is_linear(self, run: Hook, like: Tensor, cause: str) -> None:
         if is_additive(self.registry.framework, self.hook, run=run, like=like):
@@ -150,7 +158,7 @@ def is_additive(
 ) -> bool:
     """Tries on noise whether the hook may be given the terms of a sum one by one.
 
-    `run` calls it on a gradient. One that `sees_sum` gets its own earlier result with each term.
+    `run` calls it on a gradient. With `sees_sum`, each term comes added to its earlier result.
     """
 
     def result_for(gradient: Tensor) -> Tensor:
@@ -183,16 +191,17 @@ def _largest(tensor: Tensor) -> float:
     return 0.0 if 0 in tensor.shape else float(tensor.detach().abs().max())
 
 
-def _has_values(tensor: Tensor) -> bool:
+def _is_nonzero(tensor: Tensor) -> bool:
     return _largest(tensor) != 0
 
 
 def needs_wrapping(sharding: ParamSharding) -> bool:
-    return needs_gathering(sharding) or may_be_a_term(sharding)
+    """Whether a hook on this parameter would see another gradient than in one process."""
+    return needs_gathering(sharding) or _may_be_partial_sum(sharding)
 
 
-def may_be_a_term(sharding: ParamSharding) -> bool:
-    """Whether even the gathered gradient may be another sum than a micro-batch's."""
+def _may_be_partial_sum(sharding: ParamSharding) -> bool:
+    """Whether even the gathered gradient may differ from a micro-batch's."""
     return sharding.has_other_tokens or len(sharding.stages) > 1
 
 
@@ -201,14 +210,16 @@ def needs_gathering(sharding: ParamSharding) -> bool:
     return bool(sharding.gradient_axes)
 
 
-def call_on_whole(sharding: ParamSharding, hook: Hook, own: Tensor) -> Tensor:
-    """Returns this rank's part of what the hook makes of the whole gradient."""
+def call_on_whole(sharding: ParamSharding, hook: Hook, local: Tensor) -> Tensor:
+    """Runs the hook on the gathered gradient, and returns this rank's shard of the result."""
     if sharding.sp:
-        # Reduction takes the mean over sp, so each rank may return the same.
-        own = sharding.sp.sum(own) / sharding.sp.size
-    terms = sharding.tp if sharding.is_headwise and not sharding.tp_split else None
-    whole = sharding.whole(terms.sum(own) if terms else own)
+        # The reduction takes the mean over sp, so each rank may return the same.
+        local = sharding.sp.sum(local) / sharding.sp.size
+    summed_over = sharding.tp if sharding.is_headwise and not sharding.tp_split else None
+    if summed_over:
+        local = summed_over.sum(local)
+    whole = sharding.whole(local)
     changed = hook(whole)
     # A hook that returns nothing may have worked in place.
-    own = sharding.local_shard(whole if changed is None else changed)
-    return own / terms.size if terms else own
+    local = sharding.local_shard(whole if changed is None else changed)
+    return local / summed_over.size if summed_over else local

@@ -1,4 +1,4 @@
-"""Running one pipeline stage on the 1F1B schedule, in either framework.
+"""Runs one pipeline stage on the 1F1B schedule, in either framework.
 
 The frameworks' own schedules do not serve: torch's fixes the shapes at the first micro-batch, and
 Paddle's needs the model rewritten as a `PipelineLayer`. Here a header goes ahead of each
@@ -31,7 +31,7 @@ _INT64 = dtypes.BY_NAME["int64"]
 def one_forward_one_backward(
     stage: int, stages: int, micro_batches: int
 ) -> Iterator[tuple[Literal["forward", "backward"], int]]:
-    """The passes of one stage, in order.
+    """Yields the passes of one stage in order, each with its micro-batch's number.
 
     A stage runs ahead by as many forward passes as there are stages after it, and then alternates.
     So it holds the activations of at most `stages - stage` micro-batches.
@@ -68,7 +68,11 @@ class _InFlight:
 
 
 class Pipeline(ABC):
-    """The last layer's result passes between stages, first in a list that may have more."""
+    """Runs this rank's stage, and exchanges activations and gradients with its neighbours.
+
+    Stages pass a list of tensors, whose first is the last layer's result. A subclass supplies the
+    framework's tensor operations.
+    """
 
     tensor_type: ClassVar[type]
 
@@ -86,7 +90,7 @@ class Pipeline(ABC):
         self.is_check_due: Callable[[], bool] = lambda: False
         # Every stage calls these when it has run a step's passes.
         self.after_run: list[Callable[[], None]] = []
-        self._held_start: Callable[[], None] | None = None
+        self._deferred_start: Callable[[], None] | None = None
 
     def __deepcopy__(self, _: object) -> Self:
         return self
@@ -107,21 +111,24 @@ class Pipeline(ABC):
         _wait(gradient_sends)
 
     def pass_on(self, model: Callable[[], Any], counts: bool) -> Any:
-        """Runs forward only, while the other stages work on other micro-batches."""
-        return self._pass_on(model, counts, holds=self.is_check_due())
+        """Runs forward only, while the other stages work on other micro-batches.
 
-    def _pass_on(self, model: Callable[[], Any], counts: bool, holds: bool) -> Any:
-        with self._started([], trains=False, holds=holds):
+        `counts` is false for a padding micro-batch.
+        """
+        return self._run_forward_only(model, counts, defers=self.is_check_due())
+
+    def _run_forward_only(self, model: Callable[[], Any], counts: bool, defers: bool) -> Any:
+        with self._forward_pass([], trains=False, defers=defers):
             output = model()
             if counts:
-                self.stage.check_first_needs_no_more(self._tensors_in(output))
+                self.stage.check_for_nan(self._tensors_in(output))
         if not self._is_last:
-            self.hand_on(output)
+            self.send_to_next_stage(output)
         return output
 
     def _call_on_all_stages(self, model: Callable[[], Any]) -> Any:
         """Runs forward on one stage after another, and gives each the last one's output."""
-        return self._broadcast_from_last(self._pass_on(model, counts=False, holds=False))
+        return self._broadcast_from_last(self._run_forward_only(model, counts=False, defers=False))
 
     # Starting a forward pass
 
@@ -130,53 +137,54 @@ class Pipeline(ABC):
         return self.stage.is_running
 
     @property
-    def is_held(self) -> bool:
+    def is_start_deferred(self) -> bool:
         """Whether the model has been called, but the stage has not yet waited for its input."""
-        return self._held_start is not None
+        return self._deferred_start is not None
 
-    def release(self) -> None:
-        """Once the plan is checked. Before, the previous stage would send nothing."""
-        start = self._held_start
-        self._held_start = None
+    def start_deferred(self) -> None:
+        """Receives the stage's input. The previous stage sends none until the plan is checked."""
+        start = self._deferred_start
+        self._deferred_start = None
         if start:
             start()
 
     @contextmanager
-    def _started(self, inputs: list[Tensor], *, trains: bool, holds: bool) -> Iterator[None]:
-        """Around a call of the model. Adds what the previous stage sends to `inputs`."""
+    def _forward_pass(self, inputs: list[Tensor], *, trains: bool, defers: bool) -> Iterator[None]:
+        """Wraps a call of the model, and adds what the previous stage sends to `inputs`."""
         with ExitStack() as running:
 
             def start() -> None:
                 inputs.extend(self.receive_activations())
-                for tensor in inputs if trains else ():
-                    self._require_gradient(tensor)
+                if trains:
+                    for tensor in inputs:
+                        self._require_gradient(tensor)
                 running.enter_context(self.running(inputs))
 
-            self._held_start = start
-            if not holds:
-                self.release()
+            self._deferred_start = start
+            if not defers:
+                self.start_deferred()
             try:
                 yield
             finally:
-                self._held_start = None
+                self._deferred_start = None
 
     # Training
 
     def _forward(self, passes: Passes, number: int) -> _InFlight:
         inputs: list[Tensor] = []
-        with self._started(inputs, trains=True, holds=self.is_check_due()):
+        with self._forward_pass(inputs, trains=True, defers=self.is_check_due()):
             outputs = passes.forward(number, partial(self._finish_forward, passes))
         sends = [] if self._is_last else self._send_activations(outputs)
         return _InFlight(inputs, outputs, sends)
 
     def _finish_forward(self, passes: Passes, number: int, output: Any, batch: Any) -> list[Tensor]:
         outputs = [passes.loss(number, output, batch)] if self._is_last else output
-        if passes.shares[number] and outputs[0].is_floating_point():
-            self.stage.check_needs_no_more(outputs[0])
+        if passes.shares[number]:
+            self.stage.check_for_nan(outputs[:1])
         return outputs
 
     def _backward(self, passes: Passes, number: int, micro_batch: _InFlight) -> list[Work]:
-        """Returns the sends of the inputs' gradients, which it has started."""
+        """Runs backward, and starts sending the inputs' gradients. Returns those sends."""
         gradients = self._receive_gradients(micro_batch.outputs)
         _wait(micro_batch.sends)
         received = micro_batch.inputs[0] if micro_batch.inputs else None
@@ -189,7 +197,8 @@ class Pipeline(ABC):
 
     # Messages
 
-    def hand_on(self, activations: Sequence[Tensor]) -> None:
+    def send_to_next_stage(self, activations: Sequence[Tensor]) -> None:
+        """Sends the activations, and waits until they have gone."""
         _wait(self._send_activations(activations))
 
     def _send_activations(self, activations: Sequence[Tensor]) -> list[Work]:
@@ -201,6 +210,7 @@ class Pipeline(ABC):
         return [group.send(tensor, self._index + 1, blocking=False) for tensor in tensors]
 
     def receive_activations(self) -> list[Tensor]:
+        """Waits for the previous stage's activations. The first stage gets none."""
         if self._is_first:
             return []
         header = self._empty([_HEADER_BYTES], _UINT8)
@@ -220,7 +230,7 @@ class Pipeline(ABC):
         return gradients
 
     def _broadcast_from_last(self, output: Any) -> Any:
-        """The output is pickled without its tensors, which follow one by one."""
+        """Gives all stages the last one's output: a pickle, and then its tensors one by one."""
         group = self._mesh.group("pp")
         root = group.size - 1
         pickled, tensors = self._pickle_without_tensors(output) if self._is_last else (b"", [])
@@ -240,7 +250,7 @@ class Pipeline(ABC):
         return _TensorUnpickler(file, tensors).load()
 
     def _pickle_without_tensors(self, output: Any) -> tuple[bytes, list[Tensor]]:
-        """Two pickles in a row: the tensors' descriptions, and the output."""
+        """Returns two pickles in a row (the tensors' descriptions, the output) and the tensors."""
         file = io.BytesIO()
         pickler = _TensorPickler(file, self.tensor_type)
         pickler.dump(output)
@@ -261,7 +271,7 @@ class Pipeline(ABC):
     # What a framework supplies
 
     def running(self, inputs: list[Tensor]) -> AbstractContextManager[None]:
-        """Around the model's forward pass, in which a stub gives what has been received."""
+        """Wraps the model's forward pass, in which a stub returns the received activations."""
         return self.stage.running(inputs[0] if inputs else None)
 
     @abstractmethod
@@ -275,22 +285,22 @@ class Pipeline(ABC):
 
     @abstractmethod
     def _detached(self, tensor: Tensor) -> Tensor:
-        """Contiguous, on the job's device, and with no gradient."""
+        """Returns the tensor contiguous, on the job's device, and with no gradient."""
 
     @abstractmethod
     def _tensors_in(self, output: Any) -> list[Tensor]: ...
 
     @abstractmethod
     def _require_gradient(self, received: Tensor) -> None:
-        """If its dtype can have one."""
+        """Makes the tensor require a gradient, if its dtype can have one."""
 
     @abstractmethod
     def _run_backward(self, outputs: list[Tensor], gradients: list[Tensor | None]) -> None:
-        """Through those outputs that require a gradient."""
+        """Runs backward from those outputs that require a gradient."""
 
     @abstractmethod
     def _gradient_of(self, received: Tensor) -> Tensor:
-        """Ready to send. Zeros if backward has not reached it."""
+        """Returns the gradient ready to send, or zeros if backward has not reached the tensor."""
 
 
 class _TensorPickler(pickle.Pickler):
@@ -310,6 +320,8 @@ class _TensorPickler(pickle.Pickler):
 
 
 class _TensorUnpickler(pickle.Unpickler):
+    """Puts the tensors back in place of their indices."""
+
     def __init__(self, file: io.BytesIO, tensors: list[Tensor]) -> None:
         super().__init__(file)
         self._tensors = tensors

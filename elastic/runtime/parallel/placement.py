@@ -1,7 +1,8 @@
-"""Where each parameter goes: to which stages, and sharded along which axes."""
+"""Decides which stages hold each parameter, and which axes shard it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
@@ -13,28 +14,38 @@ from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
 
 
+class TpSplit(NamedTuple):
+    """How tp shards a parameter."""
+
+    dim: int
+    # How many equal weights are fused along `dim`. Each is sharded by itself.
+    fused: int = 1
+
+
 @dataclass(eq=False)
 class ParamPlacement:
-    """A tied parameter has one, with several names."""
+    """Where one parameter goes. A tied parameter has one placement, with several names."""
 
     original: Tensor
     number: int
     names: list[str] = field(default_factory=list)
     stages: set[int] = field(default_factory=set)
-    # The dimension that tp shards, and how many weights are fused along it.
-    tp_split: tuple[int, int] | None = None
+    tp_split: TpSplit | None = None
+    # Whether ep divides it, or gives it to only some ranks.
     is_expert: bool = False
-    # Of a module with the role experts, also where the mesh has no ep.
+    # Whether its module has the role experts, also where the mesh has no ep.
     is_routed: bool = False
-    # Of one expert among separate ones: the coordinate on ep of the ranks that have it.
+    # For one expert of a list: the coordinate on ep of the ranks that have it.
     owner: int | None = None
-    # Whole on every rank of tp, each of which has only a term of its gradient.
+    # Whether it is whole on every rank of tp, each of which has a partial sum of its gradient.
     is_headwise: bool = False
 
-    def is_held(self, at: Mapping[str, int]) -> bool:
-        return at["pp"] in self.stages and self.owner in (None, at["ep"])
+    def is_held(self, coordinates: Mapping[str, int]) -> bool:
+        """Whether the rank at those coordinates has any of it."""
+        return coordinates["pp"] in self.stages and self.owner in (None, coordinates["ep"])
 
     def spec(self, mesh: Mesh, use_fsdp: bool = False) -> ParamSpec:
+        """Returns its layout, and the scale that makes its summed gradient a mean."""
         shape = tuple(self.original.shape)
         grid = Grid.of_stages(mesh, tuple(sorted(self.stages)), self.is_expert)
         axis = grid.names.index
@@ -44,36 +55,43 @@ class ParamPlacement:
         elif self.is_expert:
             splits.append(Split(axis("ep"), 0))
         if self.tp_split:
-            dim, parts = self.tp_split
-            splits.append(Split(axis("tp"), dim, (shape[dim] // parts,) * parts * (parts > 1)))
-        # Ranks of tp get equal gradients, but averaging keeps them so on any device.
-        copies = mesh.dp * mesh.sharding * mesh.sp
-        copies *= 1 if self.tp_split or self.is_headwise else mesh.tp
-        spec = ParamSpec(self.number, shape, Layout(grid, tuple(splits)), 1 / copies)
-        if not (use_fsdp and shape and (sharding := grid.size_of("sharding")) > 1):
-            return spec
+            dim, fused = self.tp_split
+            lengths = (shape[dim] // fused,) * fused if fused > 1 else ()
+            splits.append(Split(axis("tp"), dim, lengths))
+        replicas = mesh.dp * mesh.sharding * mesh.sp
+        if not (self.tp_split or self.is_headwise):
+            # Ranks of tp get equal gradients, but averaging keeps them so on any device.
+            replicas *= mesh.tp
+        if not (use_fsdp and shape and grid.size_of("sharding") > 1):
+            return ParamSpec(self.number, shape, Layout(grid, tuple(splits)), scale=1 / replicas)
         layout = Layout(grid, (*splits, Split(axis("sharding"), 0)))
         # FSDP2 has already averaged over its own group.
-        return replace(spec, layout=layout, scale=sharding / copies, is_fully_sharded=True)
+        scale = grid.size_of("sharding") / replicas
+        return ParamSpec(self.number, shape, layout, scale=scale, is_fully_sharded=True)
 
 
 def place_parameters(
     model: Module,
     roles: Roles,
     mesh: Mesh,
+    *,
     stages: dict[str, int],
-    tp_splits: Mapping[str, tuple[int, int]],
+    tp_splits: Mapping[str, TpSplit],
+    owners: Mapping[Tensor, int],
 ) -> list[ParamPlacement]:
-    """`tp_splits` go by the names of parameters."""
-    headwise = {it for role in roles["headwise"] for it in role.module.parameters()}
-    of_experts = {it for role in roles["experts"] for it in role.module.parameters()}
-    found: dict[Tensor, ParamPlacement] = {}
+    """Returns a placement for each distinct parameter.
+
+    `stages` go by the names of modules, and `tp_splits` by those of parameters.
+    """
+    headwise = _parameters_in(roles, "headwise")
+    of_experts = _parameters_in(roles, "experts")
+    placements: dict[Tensor, ParamPlacement] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        placement = found.setdefault(parameter, ParamPlacement(parameter, len(found)))
+        placement = placements.setdefault(parameter, ParamPlacement(parameter, len(placements)))
         if placement.names and placement.tp_split != tp_splits.get(name):
             raise TrainingError(
-                f"{name} is tied to {placement.names[0]}, so tp must shard both alike. Give them the "
-                "roles embedding and head, or neither a role."
+                f"{name} is tied to {placement.names[0]}, so tp must shard both alike. Give them "
+                "the roles embedding and head, or neither a role."
             )
         stage = stage_of(name, stages)
         placement.names.append(name)
@@ -82,11 +100,16 @@ def place_parameters(
         placement.is_headwise = parameter in headwise
         placement.is_routed = parameter in of_experts
         placement.is_expert = mesh.ep > 1 and parameter in of_experts
-    return list(found.values())
+        placement.owner = owners.get(parameter)
+    return list(placements.values())
+
+
+def _parameters_in(roles: Roles, role: str) -> set[Tensor]:
+    return {parameter for found in roles[role] for parameter in found.module.parameters()}
 
 
 def check_share_no_memory(addresses: Mapping[ParamPlacement, int], use_fsdp: bool) -> None:
-    """Two parameters on one piece of memory are tied in one process, and no longer once sharded."""
+    """Refuses two parameters on the same memory, a tie that sharding would silently break."""
     first_at: dict[int, ParamPlacement] = {}
     for placement, address in addresses.items():
         first = first_at.setdefault(address, placement)

@@ -1,4 +1,4 @@
-"""First weights from a file, which are read piece by piece."""
+"""Finds a model's initial weights in a file, from which each rank reads only its shards."""
 
 import logging
 import os
@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class PretrainedWeights:
+    """The lazy tensors of the model that `weights=` names."""
+
     def __init__(self, path: str | os.PathLike[str], opened: ExitStack) -> None:
         from elastic.checkpoint.formats.source import open_source
 
@@ -31,16 +33,21 @@ class PretrainedWeights:
         }
 
     def find(self, names: list[str], shape: Shape) -> LazyTensor | None:
-        found = next(filter(None, (self._under(name, shape) for name in names)), None)
-        if found and found.shape != shape:
-            raise TrainingError(
-                f"{names[0]} has shape {list(shape)} in the model and {list(found.shape)} in "
-                f"{self._path}. Build the model from the config of those weights."
-            )
-        return found
+        """Returns the tensor saved under any of a parameter's names, and checks its shape."""
+        for name in names:
+            found = self._lookup(name, shape)
+            if not found:
+                continue
+            if found.shape != shape:
+                raise TrainingError(
+                    f"{names[0]} has shape {list(shape)} in the model and {list(found.shape)} in "
+                    f"{self._path}. Build the model from the config of those weights."
+                )
+            return found
+        return None
 
     def report_absent(self, absent: list[str], needed: list[str], rank: int) -> None:
-        """`needed` are those of them that cannot start afresh."""
+        """Warns of the weights that the file lacks, and raises if any of them is `needed`."""
         if needed:
             raise TrainingError(
                 f"{self._path} lacks {listed(needed)}. Build the model from the weights' own "
@@ -49,5 +56,5 @@ class PretrainedWeights:
         if absent and rank == 0:
             log.warning("%s lacks %s, which will start afresh", self._path, listed(absent))
 
-    def _under(self, name: str, shape: Shape) -> LazyTensor | None:
+    def _lookup(self, name: str, shape: Shape) -> LazyTensor | None:
         return self._saved.get(name)

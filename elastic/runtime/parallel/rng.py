@@ -1,24 +1,26 @@
-"""Random numbers under tp: each rank's own where activations are sharded, and shared elsewhere.
+"""Seeds under tp: each rank has its own where activations are sharded, and all share one elsewhere.
 
-All is kept in the generator's seed, so that recomputation, which restores that, replays it.
+All state is kept in the generator's seed, so that recomputation, which restores that, replays it.
 """
 
 from elastic.runtime.data.sampler import derive_seed
 
-# A seed that starts with these bits belongs to one rank of a tensor-parallel group.
-_OWN = 0x7E1A57
-_REST_BITS = 40
+# A rank's own seed is this tag, then bits that the ranks share, then the rank.
+_TAG = 0x7E1A57
+_BITS_AFTER_TAG = 40
 _RANK_BITS = 10
 
 
 def diverged(seed: int, rank: int) -> int | None:
-    """The seed for where activations become sharded, or None if this is one."""
-    if seed >> _REST_BITS == _OWN:
+    """Returns this rank's own seed, or None if `seed` is one already."""
+    if seed >> _BITS_AFTER_TAG == _TAG:
         return None
-    shared = derive_seed(seed, "sharded") % (1 << (_REST_BITS - _RANK_BITS))
-    return _OWN << _REST_BITS | shared << _RANK_BITS | rank
+    shared = derive_seed(seed, "sharded") % (1 << (_BITS_AFTER_TAG - _RANK_BITS))
+    return _TAG << _BITS_AFTER_TAG | shared << _RANK_BITS | rank
 
 
 def converged(seed: int) -> int | None:
-    """The seed for where they are replicated again, or None if this is one."""
-    return derive_seed(seed >> _RANK_BITS, "replicated") if seed >> _REST_BITS == _OWN else None
+    """Returns a seed that all ranks share again, or None if `seed` is one already."""
+    if seed >> _BITS_AFTER_TAG != _TAG:
+        return None
+    return derive_seed(seed >> _RANK_BITS, "replicated")

@@ -1,4 +1,4 @@
-"""The running statistics of a module that has no role, and so is on every pipeline stage.
+"""Keeps the running statistics of a module with no role equal on all pipeline stages.
 
 A stage that ends before the module never runs it, and one that begins after it gives it NaN. The
 first stage that runs it has the real input, and shares its statistics after each step.
@@ -15,8 +15,10 @@ from elastic.runtime.parallel.stages import stage_of
 
 
 class SharedStatistics:
+    """Notes which of those modules this stage has run, and broadcasts their statistics."""
+
     def __init__(
-        self, framework: Framework, model: Module, mesh: JobMesh, stages: dict[str, int]
+        self, framework: Framework, model: Module, mesh: JobMesh, *, stages: dict[str, int]
     ) -> None:
         self._framework = framework
         self._mesh = mesh
@@ -33,7 +35,7 @@ class SharedStatistics:
         return self
 
     def share(self) -> None:
-        """Every stage calls it."""
+        """Broadcasts from the first stage that has run each module. Every stage calls it."""
         if not self._modules:
             return
         group = self._mesh.group("pp")
@@ -43,7 +45,9 @@ class SharedStatistics:
         first_stages: Tensor = self._framework.doubles(own)
         group.all_reduce(first_stages, "min")
         for module, stage in zip(self._modules, first_stages.tolist(), strict=True):
-            for statistic in self._framework.statistics_of(module) if stage < group.size else ():
+            if stage == group.size:
+                continue  # No stage has run it.
+            for statistic in self._framework.statistics_of(module):
                 group.broadcast(statistic.detach(), int(stage))
 
     def _note(self, number: int, *_: object) -> None:

@@ -108,7 +108,7 @@ REFUSED = [
         for kind in ("behind zeros", "behind dropout", "thawed")
     ),
     case("pp=2,tp=2", "hook_across_features", says="blocks.1.down gives another result"),
-    case("tp=2", "fixed_size", says="blocks.1.gain runs uncut, but raises RuntimeError"),
+    case("tp=2", "fixed_size", says="blocks.1.gain runs unsharded, but raises RuntimeError"),
     case("tp=2", "changed_llama", says="model.layers.1.mlp.down_proj gives another result"),
     case("tp=2", "hook_on_cut_logits", says="the model gives another result"),
     case("sp=2", "batch_statistics", says="blocks.1.after gives another result"),

@@ -1,1 +1,5 @@
-"""Sharding a Paddle model over the mesh, one file for each kind of parallelism."""
+"""`elastic.parallelize` for Paddle. Start at `parallelize.py`.
+
+`plans` has the built-in plan. Each kind of parallelism has a file: `tensor`, `sequence`, `experts`
+and `pipeline`. `init` fills in the weights.
+"""

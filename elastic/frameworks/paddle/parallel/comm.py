@@ -1,4 +1,4 @@
-"""Moving activations along one axis of the mesh, forward and backward.
+"""Collectives on activations along one axis of the mesh, each with its backward pass.
 
 Paddle's own parallel layers find a C++ group by its id, so they cannot run on ours.
 """
@@ -20,18 +20,20 @@ Collective = Callable[[Tensor], Tensor]
 
 
 class _LinearCollective(PyLayer):
+    """Runs `operation` forward, and its `adjoint` backward."""
+
     @staticmethod
-    def forward(context: Any, values: Tensor, operation: Collective, adjoint: Collective) -> Tensor:
-        context.operation = operation
-        context.adjoint = adjoint
+    def forward(ctx: Any, values: Tensor, operation: Collective, adjoint: Collective) -> Tensor:
+        ctx.operation = operation
+        ctx.adjoint = adjoint
         return operation(values.detach())
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        adjoint: Collective = context.adjoint
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        adjoint: Collective = ctx.adjoint
         if paddle.is_grad_enabled() and not gradient.stop_gradient:
-            # Under `create_graph`. Each move is linear, and the other's adjoint.
-            return _differentiable(gradient, adjoint, context.operation)
+            # Under `create_graph`. Each collective is linear, and the other's adjoint.
+            return _differentiable(gradient, adjoint, ctx.operation)
         return adjoint(gradient.detach())
 
 
@@ -42,39 +44,46 @@ def _differentiable(values: Tensor, operation: Collective, adjoint: Collective) 
 
 
 class AxisComm(ChunkSizes):
+    """The differentiable collectives of one axis. It implements `Axis`."""
+
     def __init__(self, group: Group) -> None:
         super().__init__(group.size, group.rank)
         self._group = group
 
     def fan_out(self, replicated: Tensor) -> Tensor:
-        """The same values, for each rank to use in its own way. Their gradients are summed."""
+        """Returns the same values for each rank to use its own way, and sums their gradients."""
         if replicated.stop_gradient:
             return replicated
         return _differentiable(replicated, _unchanged, self._reduced)
 
     def sum(self, term: Tensor) -> Tensor:
-        """For all ranks to use alike."""
+        """All-reduces, for all ranks to use alike."""
         return _differentiable(term, self._reduced, _unchanged)
 
     def max(self, values: Tensor) -> Tensor:
+        """All-reduces to the maximum, with no gradient."""
         return self._reduced(values.detach(), "max")
 
     def total(self, own: int) -> int:
+        """Sums a number over the ranks."""
         return int(self._reduced(paddle.full([1], own, "int64"))[0])
 
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
-        """For all ranks to use alike."""
+        """All-gathers along `dim`, which is `length` long in all, for all ranks to use alike."""
         return _differentiable(
             part, partial(self._gathered, dim, length), partial(self.local_shard, dim=dim)
         )
 
-    def exchange(self, rows: Tensor, taken: Sequence[int], given: Sequence[int]) -> Tensor:
-        """An all-to-all, with so many rows from and to each rank."""
-        operation = partial(self._exchanged, taken, given)
-        adjoint = partial(self._exchanged, given, taken)
+    def exchange(
+        self, rows: Tensor, receive_counts: Sequence[int], send_counts: Sequence[int]
+    ) -> Tensor:
+        """Runs an all-to-all, with so many rows from and to each rank."""
+        operation = partial(self._exchanged, receive_counts, send_counts)
+        adjoint = partial(self._exchanged, send_counts, receive_counts)
         return _differentiable(rows, operation, adjoint)
 
     def local_shard(self, whole: Tensor, dim: int) -> Tensor:
+        """Returns a copy of this rank's shard along `dim`."""
         start, length = self.local_range(whole.shape[dim])
         return paddle.slice(whole, [dim % whole.ndim], [start], [start + length]).contiguous()
 
@@ -91,21 +100,27 @@ class AxisComm(ChunkSizes):
         self._group.all_gather(parts, part.contiguous())
         return paddle.concat(parts, dim)
 
-    def _exchanged(self, taken: Sequence[int], given: Sequence[int], rows: Tensor) -> Tensor:
-        received = paddle.empty([sum(taken), *rows.shape[1:]], rows.dtype)
-        self._group.all_to_all(_runs(received, taken), _runs(rows.contiguous(), given))
+    def _exchanged(
+        self, receive_counts: Sequence[int], send_counts: Sequence[int], rows: Tensor
+    ) -> Tensor:
+        received = paddle.empty([sum(receive_counts), *rows.shape[1:]], rows.dtype)
+        self._group.all_to_all(
+            _row_views(received, receive_counts), _row_views(rows.contiguous(), send_counts)
+        )
         return received
 
 
 class SequenceAxisComm(AxisComm, EvenChunkSizes):
+    """The axis sp, whose ranks each go on to compute their own part of the loss."""
+
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
-        """For each rank to use in its own way. Their gradients are summed."""
+        """All-gathers for each rank to use its own way, and so sums the gradients."""
         return _differentiable(
             part, partial(self._gathered, dim, length), partial(self._scattered, dim)
         )
 
     def with_mean_gradient(self, replicated: Tensor) -> Tensor:
-        """The same values. The true gradient is the mean of the ranks', and each then gets it."""
+        """Returns the same values, and averages their gradient over the ranks."""
         if replicated.stop_gradient:
             return replicated
         # Going forward needs no mean, since every rank has the same values and the same loss.
@@ -114,18 +129,19 @@ class SequenceAxisComm(AxisComm, EvenChunkSizes):
         )
 
     def _scattered(self, dim: int, whole: Tensor) -> Tensor:
-        parts = [it.contiguous() for it in whole.split(self.lengths(whole.shape[dim]), dim)]
-        self._group.reduce_scatter(own := paddle.empty_like(parts[self.rank]), parts)
-        return own
+        parts = [part.contiguous() for part in whole.split(self.lengths(whole.shape[dim]), dim)]
+        local = paddle.empty_like(parts[self.rank])
+        self._group.reduce_scatter(local, parts)
+        return local
 
 
 def _unchanged(values: Tensor) -> Tensor:
-    """A view, since a PyLayer that returns its own input counts as working in place."""
+    """Returns a view, since a PyLayer that returns its own input counts as working in place."""
     return values.unsqueeze(0).squeeze(0)
 
 
-def _runs(rows: Tensor, lengths: Sequence[int]) -> list[Tensor]:
-    """Views, also on a device where indexing would copy."""
+def _row_views(rows: Tensor, lengths: Sequence[int]) -> list[Tensor]:
+    """Splits the rows into views, also on a device where indexing would copy."""
     nothing = paddle.empty([0, *rows.shape[1:]], rows.dtype)
     bounds = pairwise(accumulate(lengths, initial=0))
     return [_compat.rows(rows, start, stop) if start < stop else nothing for start, stop in bounds]

@@ -1,4 +1,4 @@
-"""What the parts of a sharded model share while it runs, and how its parameters say they are sharded."""
+"""What the layers of a sharded model share while it runs, and the layouts of its parameters."""
 
 import contextlib
 import copy
@@ -15,15 +15,17 @@ if TYPE_CHECKING:
     from elastic.frameworks.paddle.parallel.comm import AxisComm, SequenceAxisComm
     from elastic.frameworks.paddle.parallel.pipeline import PaddlePipeline
 
-_MARK = "_elastic_cut"
+_LAYOUT = "_elastic_layout"
 
 
 @dataclass(eq=False)
 class ParallelContext:
+    """The axes and the state of one sharded model."""
+
     # None where the mesh has size 1.
     tp: "AxisComm | None"
     sp: "SequenceAxisComm | None"
-    # Of a head that tp has sharded.
+    # The size of the vocabulary, if tp shards the head.
     vocabulary: int | None = None
     pipeline: "PaddlePipeline | None" = None
     # Whether the model's criterion can score logits that are still sharded.
@@ -37,7 +39,7 @@ class ParallelContext:
 
     @contextlib.contextmanager
     def leaving_outputs_sharded(self) -> Iterator[None]:
-        """While nothing but the model's own loss is read from its output."""
+        """Leaves the logits sharded, while only the model's own loss is read from its output."""
         self.gathers_outputs = not self.has_sharded_loss
         try:
             yield
@@ -46,29 +48,32 @@ class ParallelContext:
 
 
 def layout_of(parameter: Tensor) -> tuple[Shape, Layout] | None:
-    """Its whole shape and its layout, if `parallelize` has left this rank only a part of it."""
-    found: tuple[Shape, Layout] | None = getattr(parameter, _MARK, None)
+    """Returns the whole shape and the layout of a parameter that `parallelize` has sharded."""
+    found: tuple[Shape, Layout] | None = getattr(parameter, _LAYOUT, None)
     return found
 
 
-def mark(parameter: Tensor, shape: Shape, layout: Layout) -> None:
-    setattr(parameter, _MARK, (shape, layout))
+def set_layout(parameter: Tensor, shape: Shape, layout: Layout) -> None:
+    """Notes on a shard what `layout_of` returns for it."""
+    setattr(parameter, _LAYOUT, (shape, layout))
 
 
-def keep_marks_in_copies(model: nn.Layer) -> None:
+def keep_layouts_in_copies(model: nn.Layer) -> None:
+    """Makes a deep copy of the model keep its parameters' layouts."""
     for layer in model.sublayers(include_self=True):
-        if marked := [it for it in layer.parameters(include_sublayers=False) if layout_of(it)]:
-            vars(layer)[_MARK] = _Marked(marked)
+        sharded = list(filter(layout_of, layer.parameters(include_sublayers=False)))
+        if sharded:
+            vars(layer)[_LAYOUT] = _LayoutCopier(sharded)
 
 
 @dataclass(eq=False)
-class _Marked:
-    """Paddle's copy of a parameter has none of the attributes that others have put on it."""
+class _LayoutCopier:
+    """Sets the layouts in a deep copy, since Paddle's copy of a parameter drops attributes."""
 
     parameters: list[Tensor]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         copies = copy.deepcopy(self.parameters, memo)
         for original, copied in zip(self.parameters, copies, strict=True):
-            setattr(copied, _MARK, layout_of(original))
+            setattr(copied, _LAYOUT, layout_of(original))
         return type(self)(copies)

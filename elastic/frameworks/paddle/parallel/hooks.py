@@ -1,4 +1,4 @@
-"""The script's gradient hooks on a parameter of whose gradient a rank has only a part."""
+"""Wraps the script's gradient hooks on parameters whose gradient is sharded or a partial sum."""
 
 import weakref
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat
 from elastic.runtime.parallel import gradient_hooks
 from elastic.runtime.parallel.framework import Hook, package_of
-from elastic.runtime.parallel.gradient_hooks import HookRegistry, Registration
+from elastic.runtime.parallel.gradient_hooks import HookRegistry, RegisteredHook
 from elastic.runtime.parallel.param_sharding import ParamSharding
 from elastic.runtime.parallel.placement import ParamPlacement
 
@@ -19,7 +19,7 @@ _PROBES = "_elastic_hook_probes"
 
 
 def check_has_none_yet(placements: Sequence[ParamPlacement], sp: int) -> None:
-    """Paddle keeps hooks where nothing can wrap them, so an earlier one would get only a part."""
+    """Refuses hooks from before `parallelize`, which Paddle keeps where nothing can wrap them."""
     for placement in placements:
         is_sharded = placement.tp_split or placement.is_expert
         # With sp, a rank's gradient is from only some of the tokens.
@@ -33,12 +33,14 @@ def check_has_none_yet(placements: Sequence[ParamPlacement], sp: int) -> None:
 
 
 def show_whole_gradients(shardings: Mapping[Tensor, ParamSharding], registry: HookRegistry) -> None:
+    """Makes the hooks that are registered from now on get whole gradients."""
     for parameter, sharding in shardings.items():
         if gradient_hooks.needs_wrapping(sharding):
             vars(parameter)["register_hook"] = _RegisterHook(parameter, sharding, registry)
 
 
 def _has_had_a_hook(parameter: Any) -> bool:
+    """Whether the script has ever hooked it. Counting the hooks counts as one too."""
     # A frozen one takes no hook.
     is_frozen = parameter.stop_gradient
     parameter.stop_gradient = False
@@ -50,7 +52,7 @@ def _has_had_a_hook(parameter: Any) -> bool:
 
 
 class _RegisterHook:
-    """In place of one parameter's method."""
+    """Replaces one parameter's `register_hook`."""
 
     def __init__(self, parameter: Tensor, sharding: ParamSharding, registry: HookRegistry) -> None:
         # The collector cannot see what a parameter holds.
@@ -68,17 +70,17 @@ class _RegisterHook:
         return type(parameter).register_hook(parameter, hook)
 
 
-def _on_gradient(registration: Registration, gradient: Tensor) -> Any:
+def _on_gradient(registered: RegisteredHook, gradient: Tensor) -> Any:
     # A sparse gradient has other rows on each rank.
     if not gradient.is_dense():
-        changed = registration.hook(gradient)
+        changed = registered.hook(gradient)
         if changed is not None and changed is not gradient:
-            registration.registry.refuse(
-                f"the gradient hook {registration.name} replaces the sparse gradient of "
-                f"{registration.sharding.name}, of which a rank has only a term on "
-                f"{registration.registry.mesh}. Make the embedding with sparse=False."
+            registered.registry.refuse(
+                f"the gradient hook {registered.name} replaces the sparse gradient of "
+                f"{registered.sharding.name}, of which a rank has only a term on "
+                f"{registered.registry.mesh}. Make the embedding with sparse=False."
             )
         return changed
-    if not registration.gets_whole():
-        return registration.call(gradient)
-    return gradient_hooks.call_on_whole(registration.sharding, registration.call, gradient)
+    if not registered.gets_whole():
+        return registered.call(gradient)
+    return gradient_hooks.call_on_whole(registered.sharding, registered.call, gradient)

@@ -1,4 +1,4 @@
-"""A model's first values, which never depend on the mesh, sharded down to this rank's part."""
+"""Fills a sharded model with initial weights that do not depend on the mesh."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +30,8 @@ class WeightInitializer:
         model: nn.Layer,
         mesh: JobMesh,
         placements: Sequence[ParamPlacement],
-        stored: PretrainedWeights | None,
+        *,
+        pretrained: PretrainedWeights | None,
     ) -> None:
         self._mesh = mesh
         self._placements = placements
@@ -40,18 +41,19 @@ class WeightInitializer:
         for name, buffer in model.named_buffers(remove_duplicate=False):
             if name in saved or not _is_workspace(buffer):
                 self._buffers.setdefault(buffer, []).append(name)
-        self._names = {it.original: it.names for it in placements} | self._buffers
-        self._seed = self._agree()
-        self._stored = self._find(stored, model) if stored else {}
+        self._names = {placement.original: placement.names for placement in placements}
+        self._names |= self._buffers
+        self._seed = self._compare_ranks()
+        self._saved = self._find(pretrained, model) if pretrained else {}
         for tensor, names in self._names.items():
-            if _is_lazy(tensor) and not (tensor in self._stored or _compat.has_initializer(tensor)):
+            if _is_lazy(tensor) and not (tensor in self._saved or _compat.has_initializer(tensor)):
                 raise TrainingError(
                     f"{names[0]} has no values, and no initializer. Pass weights=, or build the "
                     "model outside paddle.LazyGuard."
                 )
 
     def fill(self) -> None:
-        """One at a time, so that a lazy model is never whole."""
+        """Writes this rank's shards one at a time, so that a lazy model is never whole."""
         mesh = self._mesh
         for placement in self._placements:
             spec = placement.spec(mesh.sizes)
@@ -62,7 +64,7 @@ class WeightInitializer:
 
     def _fill(self, tensor: Any, is_held: bool, layout: Layout | None) -> None:
         mesh = self._mesh
-        source = self._stored.get(tensor)
+        source = self._saved.get(tensor)
         whole = tensor
         if not (source or _is_lazy(tensor)):
             whole = tensor.detach().contiguous()
@@ -79,9 +81,11 @@ class WeightInitializer:
             _replace(tensor, whole)
 
     def _read(self, source: LazyTensor, tensor: Any, layout: Layout | None) -> None:
-        if layout and (shard := layout.shard(source.shape, self._mesh.rank)):
-            source.read_shard(shard, array := np.empty(shard.shape, source.dtype.numpy))
-            context.mark(tensor, source.shape, layout)
+        shard = layout.shard(source.shape, self._mesh.rank) if layout else None
+        if layout and shard:
+            array = np.empty(shard.shape, source.dtype.numpy)
+            source.read_shard(shard, array)
+            context.set_layout(tensor, source.shape, layout)
         else:
             array = source.array()
         values = from_numpy(array).astype(tensor.dtype)
@@ -89,28 +93,39 @@ class WeightInitializer:
         # Or a script's `initialize` would make it whole again.
         _compat.drop_initializer(tensor)
 
-    def _find(self, stored: PretrainedWeights, model: nn.Layer) -> dict[Tensor, LazyTensor]:
-        """Only a classifier's new head may be absent."""
-        saved = model.state_dict()
-        names = {it: names for it, names in self._names.items() if names[0] in saved}
-        found = {it: stored.find(names[it], tuple(it.shape)) for it in names}
-        absent = [names[it][0] for it in names if not found[it]]
+    def _find(self, pretrained: PretrainedWeights, model: nn.Layer) -> dict[Tensor, LazyTensor]:
+        """Returns what the file has for each tensor. Only a classifier's new head may be absent."""
+        state = model.state_dict()
+        found = {}
+        absent = []
+        for tensor, names in self._names.items():
+            if names[0] not in state:
+                continue
+            if source := pretrained.find(names, tuple(tensor.shape)):
+                found[tensor] = source
+            else:
+                absent.append(names[0])
         needed = [name for name in absent if name.split(".")[-2:-1] != ["score"]]
-        stored.report_absent(absent, needed, self._mesh.rank)
-        return {it: source for it, source in found.items() if source}
+        pretrained.report_absent(absent, needed, self._mesh.rank)
+        return found
 
-    def _agree(self) -> int:
-        """On the model, and on rank 0's seed."""
+    def _compare_ranks(self) -> int:
+        """Refuses ranks that have built different models, and returns rank 0's seed."""
         mesh = self._mesh
-        described = repr([(n, it.shape, it.dtype, _is_lazy(it)) for it, n in self._names.items()])
+        described = repr(
+            [
+                (names, tensor.shape, tensor.dtype, _is_lazy(tensor))
+                for tensor, names in self._names.items()
+            ]
+        )
         # Drawn on every mesh, so that what the script draws next does not depend on it.
         seed = int(paddle.randint(0, 2**31 - 1)[0])
         own = paddle.to_tensor([xxh3_64_intdigest(described.encode()) >> 1, seed], "int64")
         everyone = [own.clone() for _ in range(mesh.sizes.world_size)]
         if len(everyone) > 1:
             mesh.group().all_gather(everyone, own)
-        kinds, drawn = paddle.stack(everyone, 1).numpy().tolist()
-        validate.check_alike(kinds, "under paddle.LazyGuard or outside it")
+        model_hashes, drawn = paddle.stack(everyone, 1).numpy().tolist()
+        validate.check_same_model(model_hashes, "under paddle.LazyGuard or outside it")
         if mesh.tp > 1:
             seeds.reseed(drawn[mesh.sizes.group("tp", mesh.rank)[0]], mesh.backend.device)
         return int(drawn[0])
@@ -130,6 +145,6 @@ def _in_memory(whole: Tensor) -> LazyTensor:
 
 
 def _replace(tensor: Any, values: Any) -> None:
-    """It stays the same object, with its name, its ties and its settings."""
+    """Gives a tensor new values. It stays the same object, with its name, ties and settings."""
     if 0 not in values.shape:
         _compat.become_view(tensor, of=values)

@@ -1,4 +1,4 @@
-"""A language model's loss, with each rank's own tokens against its own part of the vocabulary."""
+"""Computes a language model's loss on logits that tp and sp have sharded."""
 
 from collections.abc import Callable
 from functools import partial
@@ -32,6 +32,7 @@ def is_plain(criterion: Any) -> bool:
 
 
 def apply(roles: Roles, context: ParallelContext) -> None:
+    """Replaces the `forward` of each layer with the role loss."""
     for _, criterion, _ in roles["loss"]:
         criterion.forward = partial(_loss, criterion, criterion.forward, context)
         context.has_sharded_loss = True
@@ -44,7 +45,7 @@ def _loss(
     *given: Any,
     **named: Any,
 ) -> Tensor:
-    """Its mean over sp is the mean over all the tokens."""
+    """Returns a cross entropy whose mean over sp is that of all the tokens."""
     if context.gathers_outputs:
         return forward(*given, **named)
     logits, labels = (*given, *named.values())
@@ -59,7 +60,9 @@ def _loss(
         labels = labels.flatten()
         logits = logits if logits.dtype == paddle.float64 else logits.astype("float32")
         if context.tp and context.vocabulary:
-            loss = _summed_cross_entropy(logits, labels, ignored, context.tp, context.vocabulary)
+            loss = _summed_cross_entropy(
+                logits, labels, ignored=ignored, tp=context.tp, vocabulary=context.vocabulary
+            )
         else:
             loss = functional.cross_entropy(logits, labels, ignore_index=ignored, reduction="sum")
         mean: Tensor = loss * (context.sp.size if context.sp else 1) / tokens.astype(loss.dtype)
@@ -67,9 +70,9 @@ def _loss(
 
 
 def _summed_cross_entropy(
-    logits: Tensor, labels: Tensor, ignored: int, tp: AxisComm, vocabulary: int
+    logits: Tensor, labels: Tensor, *, ignored: int, tp: AxisComm, vocabulary: int
 ) -> Tensor:
-    """Only three numbers for each token pass between the ranks."""
+    """Sums the tokens' losses. Only three numbers for each token pass between the ranks."""
     is_ignored = labels == ignored
     places, is_foreign = to_local_vocabulary(zeroed_where(is_ignored, labels), tp, vocabulary)
     logits = logits - tp.max(logits.detach().max(-1, keepdim=True))

@@ -1,5 +1,6 @@
-"""`elastic.parallelize`: from a Paddle model for one device to this rank's part of it."""
+"""`elastic.parallelize` for Paddle: turns a model for one device into this rank's shard of it."""
 
+import logging
 import os
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -14,14 +15,14 @@ from elastic.frameworks.paddle.parallel import experts, heads, hooks, loss, plan
 from elastic.frameworks.paddle.parallel.comm import AxisComm, SequenceAxisComm
 from elastic.frameworks.paddle.parallel.context import (
     ParallelContext,
-    keep_marks_in_copies,
+    keep_layouts_in_copies,
     layout_of,
 )
 from elastic.frameworks.paddle.parallel.framework import PaddleFramework
 from elastic.frameworks.paddle.parallel.init import WeightInitializer
 from elastic.frameworks.paddle.parallel.pipeline import PaddlePipeline, PaddleStage, RootForward
-from elastic.frameworks.paddle.parallel.plans import check_fit
 from elastic.runtime.export.shard_sizes import absent_weights
+from elastic.frameworks.paddle.parallel.validate import check_fit
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import stages, validate
 from elastic.runtime.parallel.check.plan_check import PlanCheck
@@ -37,6 +38,8 @@ from elastic.runtime.parallel.plan import Plan, Role, Roles
 from elastic.runtime.parallel.pretrained import PretrainedWeights
 from elastic.runtime.parallel.statistics import SharedStatistics
 
+log = logging.getLogger(__name__)
+
 Model = TypeVar("Model", bound=nn.Layer)
 
 
@@ -50,79 +53,88 @@ def parallelize(
     expert_capacity: float | None = None,
     check_plan: bool = True,
 ) -> Model:
-    """Changes the model in place, and returns it. Every rank calls it, with the same model."""
+    """Shards the model in place, and returns it. Every rank calls it, with the same model."""
     if problem := _compat.problem("elastic.parallelize"):
         raise TrainingError(problem)
     _check_arguments(model, mesh, shard_parameters)
-    known = plan if plan is not None else plans.known_plan(model)
-    roles = Roles(model, {} if known is None else known, plan is not None, extra="loss")
-    check_fit(roles, mesh.sizes, has_plan=known is not None)
+
+    # Decide what goes where.
+    built_in = plans.built_in_plan(model) if plan is None else None
+    followed = plan if plan is not None else built_in or {}
+    roles = Roles(model, followed, is_user_plan=plan is not None, extra_role="loss")
+    check_fit(roles, mesh.sizes, has_plan=plan is not None or built_in is not None)
     validate.check_capacity(expert_capacity, roles, mesh.sp)
-    stage_of = stages.stages_of_modules(roles, mesh.pp) if mesh.pp > 1 else {}
-    placements = _placements(model, roles, mesh, stage_of)
-    held = {it.original: it.spec(mesh.sizes) for it in placements if it.is_held(mesh.coordinates)}
+    stage_of = stages.assign_stages(roles, mesh.pp)
+    log.debug("parallelizing on %s: built-in plan %s, stages %s", mesh, bool(built_in), stage_of)
+    placements = _placements(model, roles, mesh, stages=stage_of)
+    held = [placement for placement in placements if placement.is_held(mesh.coordinates)]
+    specs = {placement.original: placement.spec(mesh.sizes) for placement in held}
     context = ParallelContext(
-        AxisComm(mesh.group("tp")) if mesh.tp > 1 else None,
-        SequenceAxisComm(mesh.group("sp")) if mesh.sp > 1 else None,
+        tp=AxisComm(mesh.group("tp")) if mesh.tp > 1 else None,
+        sp=SequenceAxisComm(mesh.group("sp")) if mesh.sp > 1 else None,
     )
     ep = AxisComm(mesh.group("ep")) if mesh.ep > 1 else None
     shardings = {
         placement.original: ParamSharding.of(placement, tp=context.tp, sp=context.sp, ep=ep)
-        for placement in placements
-        if placement.original in held
+        for placement in held
     }
     hooks.check_has_none_yet(placements, mesh.sp)
     framework = PaddleFramework(mesh.backend.device)
     absent = absent_weights(placements, mesh.coordinates, framework.requires_grad)
-    is_built_in = plan is None and known is not None
     # With no layers in the plan, the check would hold the whole model at once.
-    units = roles["layer"] or _listed_layers(model)
-    record = ShardedModel(
-        framework, model, mesh, roles=roles, layers=units, is_built_in=is_built_in
+    layers = roles["layer"] or _listed_layers(model)
+    sharded = ShardedModel(
+        framework, model, mesh, roles=roles, layers=layers, is_built_in=built_in is not None
     )
 
+    # Shard the layers, and fill in their weights.
     with ExitStack() as opened:
-        first = WeightInitializer(
-            model, mesh, placements, PretrainedWeights(weights, opened) if weights else None
-        )
-        with record.changes.recording(model):
-            for role in roles.distinct("experts") if ep or expert_capacity else ():
-                experts.apply(role, ep, expert_capacity)
-                record.routed.append(role.module.forward)
-            _shard_layers(model, roles, mesh, context)
+        pretrained = PretrainedWeights(weights, opened) if weights else None
+        initializer = WeightInitializer(model, mesh, placements, pretrained=pretrained)
+        with sharded.changes.recording(model):
+            if ep or expert_capacity:
+                for role in roles.distinct("experts"):
+                    experts.apply(role, ep, expert_capacity)
+                    sharded.dispatchers.append(role.module.forward)
+            _shard_layers(model, roles, mesh, context=context)
         if mesh.pp > 1:
-            stage = PaddleStage(model, roles, stage_of, mesh.coordinates["pp"], set(held))
+            index = mesh.coordinates["pp"]
+            stage = PaddleStage(model, roles, stage_of, index=index, held=set(specs))
             stage.watch_last_layer()
             context.pipeline = PaddlePipeline(stage, mesh)
-            context.pipeline.after_run.append(
-                SharedStatistics(framework, model, mesh, stage_of).share
-            )
+            statistics = SharedStatistics(framework, model, mesh, stages=stage_of)
+            context.pipeline.after_run.append(statistics.share)
             vars(model)["forward"] = RootForward(model.forward, context.pipeline)
-        first.fill()
-
-    keep_marks_in_copies(model)
+        initializer.fill()
+    keep_layouts_in_copies(model)
     if mesh.pp * mesh.sp > 1:
         model.register_forward_pre_hook(_without_cache, with_kwargs=True)
-    grad_sync = PaddleGradSync(model, mesh, held, len(placements), absent=absent)
+
+    # Set up the reduction of gradients, and the script's hooks on them.
+    grad_sync = PaddleGradSync(model, mesh, specs, len(placements), absent=absent)
     grad_sync.parallel_context = context
     registry = HookRegistry(mesh, framework)
     registry.report_to(grad_sync.review)
     hooks.show_whole_gradients(shardings, registry)
+
     if mesh.tp * mesh.sp * mesh.pp * mesh.ep > 1:
-        listed = [role.module for role in roles["experts"] if experts.is_listed(role)]
-        record.finish(context, shardings, listed)
-        PlanCheck(record, grad_sync, compares=check_plan)
+        expert_lists = [role.module for role in roles["experts"] if experts.is_listed(role)]
+        sharded.finish(context, shardings, expert_lists)
+        PlanCheck(sharded, grad_sync, compares=check_plan)
     return model
 
 
 def _placements(
-    model: nn.Layer, roles: Roles, mesh: JobMesh, stage_of: dict[str, int]
+    model: nn.Layer, roles: Roles, mesh: JobMesh, *, stages: dict[str, int]
 ) -> list[ParamPlacement]:
-    dimensions = tensor.dimensions(roles) if mesh.tp > 1 else {}
-    placements = place_parameters(model, roles, mesh.sizes, stage_of, dimensions)
-    owners = experts.owners(roles, mesh.ep) if mesh.ep > 1 else {}
-    for placement in placements:
-        placement.owner = owners.get(placement.original)
+    placements = place_parameters(
+        model,
+        roles,
+        mesh.sizes,
+        stages=stages,
+        tp_splits=tensor.tp_splits(roles) if mesh.tp > 1 else {},
+        owners=experts.owners(roles, mesh.ep) if mesh.ep > 1 else {},
+    )
     in_memory = [placement for placement in placements if _compat.has_memory(placement.original)]
     addresses = {placement: placement.original.data_ptr() for placement in in_memory}
     check_share_no_memory(addresses, use_fsdp=False)
@@ -138,8 +150,10 @@ def _listed_layers(model: nn.Layer) -> list[Role]:
     ]
 
 
-def _shard_layers(model: nn.Layer, roles: Roles, mesh: JobMesh, context: ParallelContext) -> None:
-    """Gives them the form that they have on this rank. The values come afterwards."""
+def _shard_layers(
+    model: nn.Layer, roles: Roles, mesh: JobMesh, *, context: ParallelContext
+) -> None:
+    """Applies tp and sp to the layers. Their weights are filled in afterwards."""
     if context.tp:
         tensor.apply(roles, context, mesh.backend.device)
     if context.sp:
@@ -150,7 +164,7 @@ def _shard_layers(model: nn.Layer, roles: Roles, mesh: JobMesh, context: Paralle
 
 
 def _without_cache(_: nn.Layer, arguments: Any, keywords: dict[str, Any]) -> Any:
-    """PaddleNLP's `generate` asks for one whatever it is told, and goes on if it gets none."""
+    """Turns the cache off. PaddleNLP's `generate` always asks for one, and can do without."""
     validate.check_has_no_cache(keywords)
     return arguments, (keywords | {"use_cache": False} if "use_cache" in keywords else keywords)
 

@@ -1,4 +1,4 @@
-"""A pipeline stage's tensors and backward passes, in Paddle."""
+"""The Paddle side of pipeline parallelism: stubs for other stages, and tensor operations."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -19,16 +19,15 @@ from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.parallel.pipeline import Pipeline
 from elastic.runtime.parallel.stages import ONLY_A_STAGE, Forward, Stage, StageEnded, check_is_local
 
-# MERGED
-# Paddle's stubs for the layers of other pipeline stages.
-
 
 class PaddleStage(Stage):
+    """A stage of a Paddle model."""
+
     _is_in_backward = False
 
     @contextlib.contextmanager
     def in_backward(self, received: Tensor | None) -> Iterator[None]:
-        """`recompute` may call the stubs again."""
+        """Wraps a backward pass, in which `recompute` may call the stubs again."""
         self._is_in_backward = True
         try:
             with self.running(received):
@@ -36,10 +35,13 @@ class PaddleStage(Stage):
         finally:
             self._is_in_backward = False
 
-    def _make_stub(self, name: str, absent: Any, forward: Forward, held: set[Tensor]) -> nn.Layer:
-        return _RemoteModuleStub(name, absent, partial(PaddleStage._call, self, forward), held)
+    def _make_stub(
+        self, name: str, absent: Any, forward: Forward, *, held: set[Tensor]
+    ) -> nn.Layer:
+        return _RemoteModuleStub(name, absent, partial(PaddleStage._call, self, forward), held=held)
 
     def _call(self, forward: Forward, /, *arguments: Any, **keywords: Any) -> Tensor:
+        """Runs a stub, in a way that is safe under `recompute`."""
         result: Tensor = forward(*arguments, **keywords)
         for given in nested.tensors_in((arguments, keywords)):
             if given.stop_gradient:
@@ -64,10 +66,12 @@ class PaddleStage(Stage):
 
 
 class _RemoteModuleStub(nn.Layer):
-    def __init__(self, name: str, absent: Any, forward: Forward, held: set[Tensor]) -> None:
+    """Takes the place of another stage's layer, with its settings and any tied weights."""
+
+    def __init__(self, name: str, absent: Any, forward: Forward, *, held: set[Tensor]) -> None:
         super().__init__()
         # The model's forward pass may read its layers' settings.
-        vars(self).update({k: v for k, v in vars(absent).items() if not k.startswith("_")})
+        vars(self).update({key: value for key, value in vars(absent).items() if key[0] != "_"})
         vars(self)["forward"] = forward
         self._remote_name = name
         parameters = _compat.own_parameters(absent)
@@ -90,10 +94,12 @@ def _skip_embedding(dtype: Any, width: int, x: Tensor) -> Tensor:
 
 
 class PaddlePipeline(Pipeline):
+    """A pipeline of Paddle tensors."""
+
     tensor_type = Tensor
 
     def call(self, model: Callable[[], Any]) -> Any:
-        """For evaluation: one stage after another, and each gets the last one's output."""
+        """Evaluates the model one stage after another, and gives each the last one's output."""
         if paddle.is_grad_enabled():
             raise TrainingError(ONLY_A_STAGE.format("paddle"))
         # All stages draw once, so that they go on to sample the same tokens from the output.
@@ -132,7 +138,7 @@ class PaddlePipeline(Pipeline):
 
 @dataclass(eq=False)
 class RootForward:
-    """The model's own forward pass, which ends early on a stage before the last."""
+    """Replaces the model's `forward`, to end the pass early on a stage before the last."""
 
     # Under this name, `inspect.signature` finds it.
     __wrapped__: Callable[..., Any]

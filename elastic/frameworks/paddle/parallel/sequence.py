@@ -18,6 +18,7 @@ from elastic.runtime.parallel.plan import Role, Roles
 
 
 def apply(model: nn.Layer, roles: Roles, context: ParallelContext) -> None:
+    """Shards the tokens at the first layer, gathers them after the last, and hooks attention."""
     assert context.sp is not None
     model.register_forward_pre_hook(partial(_with_whole_gradients, context.sp), with_kwargs=True)
     first = roles["layer"][0]
@@ -27,11 +28,11 @@ def apply(model: nn.Layer, roles: Roles, context: ParallelContext) -> None:
     )
     last.module.register_forward_post_hook(partial(_gather_tokens, context, last.name))
     for attention in roles.distinct("attention"):
-        _Attention(attention, roles, context.sp)
+        _AttentionExchange(attention, roles, context.sp)
 
 
 def _with_whole_gradients(sp: SequenceAxisComm, _: nn.Layer, arguments: Any, keywords: Any) -> Any:
-    """A script may ask for an input's gradient, as for a penalty. A rank has only its tokens'."""
+    """Averages an input's gradient over sp, for a script that asks for it, as for a penalty."""
     if all(given.stop_gradient for given in nested.tensors_in((arguments, keywords))):
         return None
     return nested.map_tensors(sp.with_mean_gradient, (arguments, keywords))
@@ -48,13 +49,15 @@ def _split_tokens(
 def _gather_tokens(
     context: ParallelContext, name: str, _: nn.Layer, arguments: Any, output: Any
 ) -> Tensor:
-    part: Tensor = stages.checked(output, name)
+    part: Tensor = stages.require_tensor(output, name)
     if not (context.sp and context.gathers_outputs):
         return part
     return context.sp.gather(part, 1, context.sp.total(part.shape[1]))
 
 
-class _Attention:
+class _AttentionExchange:
+    """Hooks an attention's columns to trade heads for tokens, and its row to trade them back."""
+
     def __init__(self, attention: Role, roles: Roles, sp: SequenceAxisComm) -> None:
         self._name = attention.name
         self._sp = sp
@@ -62,32 +65,33 @@ class _Attention:
         # Each rank's tokens, once a column has asked, and until the row.
         self._lengths: list[int] | None = None
         attention.module.register_forward_pre_hook(self._begin)
-        for _, column, parts in heads.inside(attention, roles, "column"):
-            column.register_forward_post_hook(partial(self._to_heads, parts))
+        for _, column, fused in heads.inside(attention, roles, "column"):
+            column.register_forward_post_hook(partial(self._to_heads, fused))
         for _, row, _ in heads.inside(attention, roles, "row"):
             row.register_forward_pre_hook(self._to_tokens, with_kwargs=True)
 
     def _begin(self, _: nn.Layer, arguments: Any) -> None:
         self._lengths = None
 
-    def _to_heads(self, parts: int, _: nn.Layer, arguments: Any, states: Tensor) -> Tensor:
-        """From [batch, own tokens, features] to [batch, tokens, own features]."""
+    def _to_heads(self, fused: int, _: nn.Layer, arguments: Any, states: Tensor) -> Tensor:
+        """Turns [batch, local tokens, features] into [batch, tokens, local features]."""
         sp = self._sp
-        (batch, tokens, features) = self._shape_of(states)
+        batch, tokens, features = self._shape_of(states)
         self._lengths = self._lengths or sp.lengths(sp.total(tokens))
-        if self._width and (times := heads.repeats(features // parts // self._width, sp.size)) > 1:
+        times = heads.repeats(features // fused // self._width, sp.size) if self._width else 1
+        if self._width and times > 1:
             states = states.reshape([batch, tokens, -1, self._width]).repeat_interleave(times, 2)
-        rows = states.reshape([batch, tokens, parts, sp.size, -1]).transpose([3, 1, 0, 2, 4])
+        rows = states.reshape([batch, tokens, fused, sp.size, -1]).transpose([3, 1, 0, 2, 4])
         rows = rows.reshape([sp.size * tokens, batch, -1])
         return (
             sp.exchange(rows, self._lengths, [tokens] * sp.size).transpose([1, 0, 2]).contiguous()
         )
 
     def _to_tokens(self, _: nn.Layer, arguments: Any, keywords: Any) -> Any:
-        """The other way."""
+        """Inverts `_to_heads`."""
         states = stages.input_of(arguments, keywords, self._name)
         sp = self._sp
-        (batch, tokens, _features) = self._shape_of(states)
+        batch, tokens, _features = self._shape_of(states)
         lengths = sp.lengths(tokens)
         rows = sp.exchange(states.transpose([1, 0, 2]), [lengths[sp.rank]] * sp.size, lengths)
         rows = rows.reshape([sp.size, lengths[sp.rank], batch, -1]).transpose([2, 1, 0, 3])

@@ -1,4 +1,4 @@
-"""Tensor parallelism. Each rank computes on its own part of a weight, which is [in, out]."""
+"""Tensor parallelism. Each rank computes on its shard of a weight, which is [in, out]."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,35 +15,39 @@ from elastic.frameworks.paddle.parallel.context import ParallelContext
 from elastic.frameworks.paddle.training import seeds
 from elastic.runtime.parallel import rng, validate
 from elastic.runtime.parallel.param_sharding import local_features
+from elastic.runtime.parallel.placement import TpSplit
 from elastic.runtime.parallel.plan import Role, Roles
 
 
-def dimensions(roles: Roles) -> dict[str, tuple[int, int]]:
-    """By a parameter's name: the dimension that tp shards, and how many weights are fused in it."""
-    found = {f"{it.name}.weight": (0, 1) for it in (*roles["row"], *roles["embedding"])}
-    for name, _, parts in roles["column"]:
-        found |= {f"{name}.weight": (1, parts), f"{name}.bias": (0, parts)}
+def tp_splits(roles: Roles) -> dict[str, TpSplit]:
+    """Returns how tp shards each parameter, by name."""
+    splits = {}
+    for name, _, _ in (*roles["row"], *roles["embedding"]):
+        splits[f"{name}.weight"] = TpSplit(dim=0)
+    for name, _, fused in roles["column"]:
+        splits[f"{name}.weight"] = TpSplit(1, fused)
+        splits[f"{name}.bias"] = TpSplit(0, fused)
     for head in roles["head"]:
-        found[f"{head.name}.weight"] = vocabulary_dim(head, roles), 1
-        found[f"{head.name}.bias"] = 0, 1
-    return found
+        splits[f"{head.name}.weight"] = TpSplit(vocabulary_dim(head, roles))
+        splits[f"{head.name}.bias"] = TpSplit(dim=0)
+    return splits
 
 
 def features_of(linear: Any) -> tuple[int, int]:
-    """How many go in and come out."""
+    """Returns the input and output features of a linear layer."""
     return linear.weight.shape[0], linear.weight.shape[1]
 
 
 def vocabulary_dim(head: Role, roles: Roles) -> int:
-    """A head that is tied to the embedding multiplies by the transposed weight."""
+    """Returns the dimension of a head's words. One that is tied to the embedding is transposed."""
     if isinstance(head.module, nn.Linear):
         return 1
-    is_tied = any(head.module.weight is it.module.weight for it in roles["embedding"])
+    is_tied = any(head.module.weight is table.module.weight for table in roles["embedding"])
     return 0 if is_tied or getattr(head.module, "transpose_y", False) else 1
 
 
 def apply(roles: Roles, context: ParallelContext, device: str) -> None:
-    """While the weights are whole."""
+    """Replaces the `forward` of each layer that tp shards. The weights must still be whole."""
     assert context.tp is not None
     for _, layer, fused in roles["column"]:
         layer.forward = partial(
@@ -54,12 +58,16 @@ def apply(roles: Roles, context: ParallelContext, device: str) -> None:
     for _, layer, _ in roles["embedding"]:
         layer.forward = partial(_embedding, layer, context.tp, layer.weight.shape[0])
     for head in roles.distinct("head"):
-        context.vocabulary = words = head.module.weight.shape[vocabulary_dim(head, roles)]
+        words = head.module.weight.shape[vocabulary_dim(head, roles)]
+        context.vocabulary = words
         head.module.forward = partial(_head, head.name, head.module.forward, context, words)
 
 
 def to_local_vocabulary(words: Tensor, tp: AxisComm, vocabulary: int) -> tuple[Tensor, Tensor]:
-    """And which are another rank's. One that is nobody's stays out of range, and so raises."""
+    """Returns the words as rows of this rank's shard, and a mask of those that another has.
+
+    A word outside the vocabulary stays out of range, and so raises.
+    """
     start, length = tp.local_range(vocabulary)
     is_own = (words >= start) & (words < start + length)
     is_foreign = (words >= 0) & (words < vocabulary) & ~is_own
@@ -67,6 +75,7 @@ def to_local_vocabulary(words: Tensor, tp: AxisComm, vocabulary: int) -> tuple[T
 
 
 def zeroed_where(is_zero: Tensor, values: Tensor) -> Tensor:
+    """Returns the values with zeros where the mask is set."""
     return paddle.where(is_zero, paddle.zeros([], values.dtype), values)
 
 
@@ -78,6 +87,7 @@ def _column(
     fused: int,
     input: Tensor,
 ) -> Tensor:
+    """Computes this rank's output features from the whole input."""
     assert context.tp is not None
     weight = layer.weight
     bias = layer.bias
@@ -96,6 +106,7 @@ def _column(
 def _row(
     layer: nn.Linear, context: ParallelContext, device: str, computed: set[str], input: Tensor
 ) -> Tensor:
+    """Computes the whole output from this rank's input features."""
     assert context.tp is not None
     context.fanned_out.clear()
     _reseed(rng.converged, device)
@@ -109,13 +120,15 @@ def _row(
 def _reseed(change: Callable[[int], int | None], device: str) -> None:
     # The device's own generator, since `recompute` restores no other.
     *_, generator = seeds.generators(device).values()
-    if (seed := change(generator.initial_seed())) is not None:
+    seed = change(generator.initial_seed())
+    if seed is not None:
         generator.manual_seed(seed)
 
 
 def _embedding(layer: Any, tp: AxisComm, vocabulary: int, x: Tensor) -> Tensor:
     places, is_zero = to_local_vocabulary(x, tp, vocabulary)
-    if (padding := _compat.padding_index(layer)) is not None:
+    padding = _compat.padding_index(layer)
+    if padding is not None:
         # In Paddle, padding looks up zeros, whatever its row holds.
         is_zero = is_zero | (x == padding % vocabulary)
     return tp.sum(zeroed_where(is_zero.unsqueeze(-1), functional.embedding(places, layer.weight)))

@@ -17,50 +17,58 @@ from elastic.runtime.parallel.axis import ChunkSizes, EvenChunkSizes
 
 
 class AxisComm(ChunkSizes):
+    """The differentiable collectives of one axis. It implements `Axis`."""
+
     def __init__(self, mesh: DeviceMesh) -> None:
         super().__init__(mesh.size(), mesh.get_local_rank())
         self.group = mesh.get_group()
 
     def fan_out(self, replicated: Tensor) -> Tensor:
-        """The same values, for each rank to use in its own way. Their gradients are summed."""
+        """Returns the same values for each rank to use its own way, and sums their gradients."""
         if not replicated.requires_grad:
             return replicated
         return _FanOut.apply(replicated, self)  # type: ignore[no-untyped-call,no-any-return]
 
     def sum(self, term: Tensor) -> Tensor:
-        """An all-reduce, for all ranks to use alike."""
+        """All-reduces, for all ranks to use alike."""
         return _Sum.apply(term, self)  # type: ignore[no-untyped-call,no-any-return]
 
     def max(self, values: Tensor) -> Tensor:
-        """An all-reduce with no gradient."""
+        """All-reduces to the maximum, with no gradient."""
         largest = values.detach().clone(memory_format=torch.contiguous_format)
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.group)
         return largest
 
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
-        """An all-gather along `dim`, of that `length` in all, for all ranks to use alike."""
+        """All-gathers along `dim`, which is `length` long in all, for all ranks to use alike."""
         return _Gather.apply(part, self, dim, length)  # type: ignore[no-untyped-call,no-any-return]
 
-    def exchange(self, rows: Tensor, taken: Sequence[int], given: Sequence[int]) -> Tensor:
-        """An all-to-all, with so many rows from and to each rank."""
-        return _Exchange.apply(rows, self, list(taken), list(given))  # type: ignore[no-untyped-call,no-any-return]
+    def exchange(
+        self, rows: Tensor, receive_counts: Sequence[int], send_counts: Sequence[int]
+    ) -> Tensor:
+        """Runs an all-to-all, with so many rows from and to each rank."""
+        return _Exchange.apply(rows, self, list(receive_counts), list(send_counts))  # type: ignore[no-untyped-call,no-any-return]
 
     def total(self, own: int, device: torch.device) -> int:
+        """Sums a number over the ranks."""
         return int(self.sum(torch.tensor([own], device=device)))
 
     def local_shard(self, whole: Tensor, dim: int) -> Tensor:
+        """Returns a view of this rank's shard along `dim`."""
         return whole.narrow(dim, *self.local_range(whole.shape[dim]))
 
 
 class SequenceAxisComm(AxisComm, EvenChunkSizes):
+    """The axis sp, whose ranks each go on to compute their own part of the loss."""
+
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
-        """For each rank to use in its own way. Their gradients are summed."""
+        """All-gathers for each rank to use its own way, and so sums the gradients."""
         copies = torch.cat([part.transpose(0, dim)] * self.size)
         rows = self.exchange(copies, self.lengths(length), [part.shape[dim]] * self.size)
         return rows.transpose(0, dim).clone(memory_format=torch.contiguous_format)
 
     def with_mean_gradient(self, replicated: Tensor) -> Tensor:
-        """The same values. The true gradient is the mean of the ranks', and each then gets it."""
+        """Returns the same values, and averages their gradient over the ranks."""
         if not replicated.requires_grad:
             return replicated
         return _MeanGradient.apply(replicated, self)  # type: ignore[no-untyped-call,no-any-return]
@@ -68,45 +76,45 @@ class SequenceAxisComm(AxisComm, EvenChunkSizes):
 
 class _MeanGradient(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, replicated: Tensor, axis: AxisComm) -> Tensor:
-        context.axis = axis
+    def forward(ctx: Any, replicated: Tensor, axis: AxisComm) -> Tensor:
+        ctx.axis = axis
         return replicated.clone()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        axis: AxisComm = context.axis
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        axis: AxisComm = ctx.axis
         return axis.fan_out(axis.sum(gradient)) / axis.size, None
 
 
 class _FanOut(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, replicated: Tensor, axis: AxisComm) -> Tensor:
-        context.axis = axis
+    def forward(ctx: Any, replicated: Tensor, axis: AxisComm) -> Tensor:
+        ctx.axis = axis
         return replicated.view_as(replicated)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return context.axis.sum(gradient), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.axis.sum(gradient), None
 
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, term: Tensor, axis: AxisComm) -> Tensor:
-        context.axis = axis
+    def forward(ctx: Any, term: Tensor, axis: AxisComm) -> Tensor:
+        ctx.axis = axis
         total = term.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=axis.group)
         return total
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return context.axis.fan_out(gradient), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.axis.fan_out(gradient), None
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, part: Tensor, axis: AxisComm, dim: int, length: int) -> Tensor:
-        context.axis = axis
-        context.dim = dim
+    def forward(ctx: Any, part: Tensor, axis: AxisComm, dim: int, length: int) -> Tensor:
+        ctx.axis = axis
+        ctx.dim = dim
         # gloo gathers only parts of one size, and the first rank's is the longest.
         lengths = axis.lengths(length)
         shape = list(part.shape)
@@ -118,23 +126,25 @@ class _Gather(torch.autograd.Function):
         return torch.cat([parts[rank].narrow(dim, 0, n) for rank, n in enumerate(lengths)], dim)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        axis: AxisComm = context.axis
-        return axis.local_shard(axis.fan_out(gradient), context.dim), None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        axis: AxisComm = ctx.axis
+        return axis.local_shard(axis.fan_out(gradient), ctx.dim), None, None, None
 
 
 class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, rows: Tensor, axis: AxisComm, taken: list[int], given: list[int]
+        ctx: Any, rows: Tensor, axis: AxisComm, receive_counts: list[int], send_counts: list[int]
     ) -> Tensor:
-        context.axis = axis
-        context.taken = taken
-        context.given = given
-        received = rows.new_empty(sum(taken), *rows.shape[1:])
-        dist.all_to_all_single(received, rows.contiguous(), taken, given, group=axis.group)
+        ctx.axis = axis
+        ctx.receive_counts = receive_counts
+        ctx.send_counts = send_counts
+        received = rows.new_empty(sum(receive_counts), *rows.shape[1:])
+        dist.all_to_all_single(
+            received, rows.contiguous(), receive_counts, send_counts, group=axis.group
+        )
         return received
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return context.axis.exchange(gradient, context.given, context.taken), None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.axis.exchange(gradient, ctx.send_counts, ctx.receive_counts), None, None, None

@@ -1,4 +1,4 @@
-"""What the parts of a sharded model share while it runs."""
+"""What the modules of a sharded model share while it runs, and its vocabulary-parallel loss."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,13 +18,16 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class ParallelContext:
+    """The axes and the state of one sharded model."""
+
     # None where the mesh has size 1.
     tp: AxisComm | None
     sp: SequenceAxisComm | None
-    # Of a head that tp has sharded.
+    # The size of the vocabulary, if tp shards the head.
     vocabulary: int | None = None
     pipeline: "TorchPipeline | None" = None
-    routers: "Routers | None" = None
+    routers: "RouterLoss | None" = None
+    # False while only our own loss reads the logits, which can then stay sharded.
     gathers_outputs: bool = True
     # The input of the latest columns, before and after `fan_out`.
     fanned_out: list[Tensor] = field(default_factory=list)
@@ -34,6 +37,7 @@ class ParallelContext:
 
     @contextlib.contextmanager
     def leaving_outputs_sharded(self) -> Iterator[None]:
+        """Leaves the logits sharded while the block runs, for `language_loss`."""
         self.gathers_outputs = False
         try:
             yield
@@ -41,7 +45,7 @@ class ParallelContext:
             self.gathers_outputs = True
 
     def language_loss(self, output: Any, targets: Tensor) -> Tensor:
-        """Its mean over sp is the mean over all the tokens."""
+        """Returns a cross entropy on sharded logits, whose mean over sp is that of all tokens."""
         tokens = (targets != IGNORED).sum().clamp(min=1) / (self.sp.size if self.sp else 1)
         if self.sp:
             targets = self.sp.local_shard(targets, 1)
@@ -59,7 +63,7 @@ class ParallelContext:
 
 
 def _summed_cross_entropy(logits: Tensor, targets: Tensor, tp: AxisComm, vocabulary: int) -> Tensor:
-    """Only three numbers for each token pass between the ranks."""
+    """Sums the tokens' losses. Only three numbers for each token pass between the ranks."""
     counts = targets != IGNORED
     places, is_foreign = to_local_vocabulary(targets.where(counts, 0), tp, vocabulary)
     logits = logits - tp.max(logits.amax(-1, keepdim=True))
@@ -70,7 +74,10 @@ def _summed_cross_entropy(logits: Tensor, targets: Tensor, tp: AxisComm, vocabul
 
 
 def to_local_vocabulary(words: Tensor, tp: AxisComm, vocabulary: int) -> tuple[Tensor, Tensor]:
-    """And which are another rank's. One that is nobody's stays out of range, and so raises."""
+    """Returns the words as rows of this rank's shard, and a mask of those that another has.
+
+    A word outside the vocabulary stays out of range, and so raises.
+    """
     start, length = tp.local_range(vocabulary)
     is_own = (start <= words) & (words < start + length)
     is_foreign = (words >= 0) & (words < vocabulary) & ~is_own

@@ -1,4 +1,4 @@
-"""Sharding a unit's parameters with FSDP2, and mending what FSDP2 alone would get wrong."""
+"""Shards a module's parameters with FSDP2, and corrects what FSDP2 alone would get wrong."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,7 +16,8 @@ _PHASES = ("runs {}", "starts backward in {}", "ends backward in {}", "has left 
 _FORWARD, _BACKWARD, _REDUCE, _END = range(len(_PHASES))
 
 
-def shard(unit: nn.Module, device_mesh: DeviceMesh, ignored: set[Any], is_root: bool) -> None:
+def shard(unit: nn.Module, device_mesh: DeviceMesh, *, ignored: set[Any], is_root: bool) -> None:
+    """Applies `fully_shard` to a module, except to the `ignored` parameters."""
     from torch.distributed.fsdp import fully_shard
 
     if not is_root:
@@ -34,7 +35,7 @@ def shard(unit: nn.Module, device_mesh: DeviceMesh, ignored: set[Any], is_root: 
 
 
 def share_hooks(model: nn.Module) -> None:
-    """For a model that the script has sharded itself, where FSDP2 would ignore gradient hooks."""
+    """Makes gradient hooks work on a model that the script has given to FSDP2 itself."""
     units = list(filter(_compat.is_fully_sharded, model.modules()))
     seen: set[nn.Module] = set()
     # The innermost first, since a parameter belongs to the nearest unit around it.
@@ -60,13 +61,16 @@ def _refuse_second_order() -> None:
 
 
 def _without_view(_: nn.Module, arguments: Any, output: Any) -> Any:
-    """FSDP2 loses its hook on a view that is changed in place, as by `ReLU(inplace=True)`."""
+    """Copies a view: FSDP2 loses its hook on one that is changed in place, as by a ReLU."""
     return output.clone() if isinstance(output, Tensor) and _compat.is_view(output) else output
 
 
 @_compat.never_compiled
 def _share_hooks_and_attributes(shards: list[tuple[Any, str, Any]], *_: object) -> None:
-    """The script knows the shard, but it is the whole parameter that runs and gets gradients."""
+    """Gives each gathered parameter the hooks and attributes of its shard.
+
+    The script knows the shard, but it is the whole parameter that runs and gets gradients.
+    """
     for table, key, sharded in shards:
         whole = table.get(key)
         if whole is None or whole is sharded:
@@ -77,14 +81,17 @@ def _share_hooks_and_attributes(shards: list[tuple[Any, str, Any]], *_: object) 
         vars(whole).update((name, value) for name, value in vars(sharded).items() if name[0] != "_")
 
 
-class Lockstep:
-    """FSDP2 pairs the ranks' collectives by their order, whatever weights they are of.
+class LockstepCheck:
+    """Refuses data ranks that run different layers, before FSDP2 would mix their weights up.
 
-    So before each, the ranks compare where they are. A parameter that only some of them have used
-    gets zeros on the others.
+    FSDP2 pairs the ranks' collectives by their order, whatever weights they are of. So before each,
+    the ranks compare where they are. A parameter that only some of them have used gets a zero
+    gradient on the others.
     """
 
-    def __init__(self, model: nn.Module, units: Sequence[nn.Module], axis: AxisComm, device: Any):
+    def __init__(
+        self, model: nn.Module, units: Sequence[nn.Module], *, axis: AxisComm, device: torch.device
+    ) -> None:
         names = {module: name for name, module in model.named_modules()}
         self._names = [names[unit] or "the model" for unit in units]
         self._axis = axis
@@ -95,7 +102,9 @@ class Lockstep:
             for number, unit in enumerate(units)
             for group in _compat.fsdp_groups(unit)
         ]
-        self._width = max((len(_compat.fsdp_unsharded(group)) for _, group in groups), default=0)
+        self._max_flags = max(
+            (len(_compat.fsdp_unsharded(group)) for _, group in groups), default=0
+        )
         for number, group in groups:
             _compat.before_fsdp_phases(
                 group,
@@ -123,12 +132,13 @@ class Lockstep:
                 whole.grad = torch.zeros_like(whole)
 
     def _compare(self, unit: int, phase: int, flags: Sequence[bool] = ()) -> list[int]:
-        """Returns which of the flags are set on any rank."""
-        self._latest = place = unit * len(_PHASES) + phase
-        own = [place, -place, *flags] + [0] * (self._width - len(flags))
-        last, negated_first, *found = self._axis.max(
-            torch.tensor(own, device=self._device)
-        ).tolist()
+        """Checks that all ranks are at this point. Returns which flags are set on any rank."""
+        position = unit * len(_PHASES) + phase
+        self._latest = position
+        padding = [0] * (self._max_flags - len(flags))
+        # The maximum of the negated positions gives their minimum in the same all-reduce.
+        own = torch.tensor([position, -position, *flags, *padding], device=self._device)
+        last, negated_first, *found = self._axis.max(own).tolist()
         if last != -negated_first:
             raise TrainingError(
                 f"one data rank {self._describe(-negated_first)} while another "
@@ -138,6 +148,6 @@ class Lockstep:
             )
         return found
 
-    def _describe(self, place: int) -> str:
-        unit, phase = divmod(place, len(_PHASES))
+    def _describe(self, position: int) -> str:
+        unit, phase = divmod(position, len(_PHASES))
         return _PHASES[phase].format(self._names[unit])

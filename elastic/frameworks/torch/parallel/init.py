@@ -1,90 +1,33 @@
-"""First weights for a model on the meta device, from a seed for each module's name."""
+"""Fills a sharded model with initial weights that do not depend on the mesh.
+
+They come from a file, from rank 0, or on the meta device from a seed for each module's name.
+"""
 
 import logging
-import os
-import re
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from xxhash import xxh3_64, xxh3_64_intdigest
 
+from elastic.checkpoint.loading import fill_tensor
 from elastic.checkpoint.state.lazy import LazyTensor
+from elastic.dtypes import as_bytes
 from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face import _compat as hugging_face
-from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch import _compat, arrays
+from elastic.frameworks.torch.grad.data_parallel import broadcast_from_rank_0
 from elastic.frameworks.torch.parallel import meta_changes
+from elastic.frameworks.torch.parallel.pretrained import TorchPretrainedWeights
+from elastic.frameworks.torch.state import modules, tensors
 from elastic.frameworks.torch.training import seeds
-from elastic.frameworks.torch.training.pretrained import is_pretrained, prefix_of, pretrained_in
+from elastic.frameworks.torch.training.pretrained import is_pretrained
 from elastic.runtime.data.sampler import derive_seed
-from elastic.runtime.parallel.pretrained import PretrainedWeights
-
-# MERGED
-# First weights for a torch model, from a file that may spell their names otherwise.
-
-
-_STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
-# As Qwen and Mixtral call one expert's weights in their files.
-_OF_ONE_EXPERT = {
-    "gate_up": (("gate_proj", "up_proj"), ("w1", "w3")),
-    "down": (("down_proj",), ("w2",)),
-}
-
-
-class TorchPretrainedWeights(PretrainedWeights):
-    def __init__(self, path: str | os.PathLike[str], model: nn.Module, opened: ExitStack) -> None:
-        super().__init__(path, opened)
-        self._model = model
-        self._pretrained = pretrained_in(model)
-        self._prefix = prefix_of(self._pretrained, model) if self._pretrained else ""
-        self._saved = {_usual(name): tensor for name, tensor in self._saved.items()}
-
-    def check_absent(self, absent: list[str], rank: int) -> None:
-        """Only a new head may be, such as a classifier on a language model."""
-        saved = self._model.state_dict(keep_vars=True)
-        absent = [name for name in absent if name in saved]
-        needed = self._needed() if self._pretrained else set(saved.values())
-        self.report_absent(absent, [name for name in absent if saved[name] in needed], rank)
-
-    def _under(self, name: str, shape: tuple[int, ...]) -> LazyTensor | None:
-        candidates = (
-            self._saved.get(it) or self._stacked(it, shape) for it in self._spellings(_usual(name))
-        )
-        return next(filter(None, candidates), None)
-
-    def _needed(self) -> set[Tensor]:
-        owners = filter(
-            None, [self._pretrained.base_model, self._pretrained.get_output_embeddings()]
-        )
-        return {it for owner in owners for it in (*owner.parameters(), *owner.buffers())}
-
-    def _spellings(self, name: str) -> Iterator[str]:
-        """The file may be of the `transformers` model alone, with a head or without."""
-        yield name
-        if self._pretrained and name.startswith(self._prefix):
-            own = name.removeprefix(self._prefix)
-            base = f"{self._pretrained.base_model_prefix}."
-            yield from (own, base + own, own.removeprefix(base))
-
-    def _stacked(self, name: str, shape: tuple[int, ...]) -> LazyTensor | None:
-        from elastic.checkpoint.convert import ops
-
-        stacked = _STACKED.fullmatch(name)
-        for kinds in _OF_ONE_EXPERT[stacked[2]] if stacked else ():
-            assert stacked is not None
-            each = [[f"{stacked[1]}.{n}.{kind}.weight" for kind in kinds] for n in range(shape[0])]
-            if all(key in self._saved for keys in each for key in keys):
-                fused = [ops.concat([self._saved[key] for key in keys]) for keys in each]
-                return ops.stack(fused)
-        return None
-
-
-def _usual(name: str) -> str:
-    """Mixtral has another name for its experts' block in its files, and in transformers 4.57."""
-    return name.replace(".block_sparse_moe.", ".mlp.")
-
+from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.parallel import validate
+from elastic.runtime.parallel.placement import ParamPlacement
 
 log = logging.getLogger(__name__)
 
@@ -92,13 +35,118 @@ _CPU = torch.device("cpu")
 _META = torch.device("meta")
 
 
+class _Source(NamedTuple):
+    """Where the values of one parameter or buffer may come from."""
+
+    names: list[str]
+    # The tensor as the script has built it.
+    built: Tensor
+    saved: LazyTensor | None
+
+
+class WeightInitializer:
+    """Made while the model is whole, to fill it once it is sharded. Every rank makes one."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        mesh: JobMesh,
+        placements: list[ParamPlacement],
+        *,
+        pretrained: TorchPretrainedWeights | None,
+    ) -> None:
+        self._mesh = mesh
+        names_of = {placement.original: placement.names for placement in placements}
+        buffer_names: dict[Tensor, list[str]] = {}
+        for name, buffer in model.named_buffers(remove_duplicate=False):
+            buffer_names.setdefault(buffer, []).append(name)
+        self._sources: list[_Source] = []
+        for tensor, names in [*names_of.items(), *buffer_names.items()]:
+            saved = pretrained.find(names, tuple(tensor.shape)) if pretrained else None
+            self._sources.append(_Source(names, tensor.data, saved))
+        if pretrained:
+            absent = [source.names[0] for source in self._sources if not source.saved]
+            pretrained.check_absent(absent, mesh.rank)
+        seed, self._ranks_are_equal = self._compare_ranks()
+        has_meta = any(source.built.is_meta for source in self._sources)
+        self._seeded = SeededInit(model, seed) if has_meta else None
+
+    def fill(self, model: nn.Module) -> None:
+        """Writes this rank's shards, and lets go of each whole tensor as soon as it is used."""
+        targets = dict(modules.named_parameters(model))
+        targets |= dict(model.named_buffers(remove_duplicate=False))
+        self._sources.reverse()
+        while self._sources:
+            names, values, saved = self._sources.pop()
+            target = next((targets[name] for name in names if name in targets), None)
+            if saved is None and not values.is_meta and not self._ranks_are_equal:
+                values = self._broadcast_buffer(values, target)
+                broadcast_from_rank_0(values, self._mesh)
+            if target is None:
+                continue
+            if self._seeded and saved is None and values.is_meta:
+                values = self._seeded.whole(names[0])
+            if saved or not _is_same_memory(values, target):
+                local = tensors.local_tensor(target, is_buffer=False)
+                fill_tensor(local, saved or _in_memory(values), self._mesh.rank)
+
+    def _broadcast_buffer(self, values: Tensor, target: Tensor | None) -> Tensor:
+        """Returns the values on the device, in the target's own memory if that is unsharded."""
+        if target is not None and tensors.local_of(target) is target:
+            return target.data if _is_same_memory(values, target) else target.data.copy_(values)
+        return values.to(self._mesh.backend.device)
+
+    def _compare_ranks(self) -> tuple[int, bool]:
+        """Refuses different models. Returns rank 0's seed, and whether all have its values."""
+        mesh = self._mesh
+        device = mesh.backend.device
+        outline = [
+            (names, built.shape, built.dtype, built.is_meta) for names, built, _ in self._sources
+        ]
+        # Drawn on every mesh, so that what the script draws next does not depend on it.
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        model_hash = xxh3_64_intdigest(repr(outline).encode()) >> 1
+        own = torch.tensor([model_hash, seed, self._hash_of_values()], device=device)
+        everyone = own.repeat(mesh.sizes.world_size, 1)
+        if len(everyone) > 1:
+            mesh.group().all_gather(everyone.unbind(), own)
+        model_hashes, drawn, value_hashes = everyone.t().tolist()
+        validate.check_same_model(model_hashes, "on the meta device or off it")
+        if mesh.tp > 1:
+            seeds.reseed(drawn[mesh.sizes.group("tp", mesh.rank)[0]], device)
+        return int(drawn[0]), len(set(value_hashes)) == 1
+
+    def _hash_of_values(self) -> int:
+        """Hashes the weights. Most scripts seed all ranks alike, which saves the broadcast."""
+        built = [built for _, built, saved in self._sources if saved is None and not built.is_meta]
+        if self._mesh.sizes.world_size == 1 or not all(map(_is_plain_on_host, built)):
+            return self._mesh.rank
+        digest = xxh3_64()
+        for values in built:
+            digest.update(as_bytes(arrays.to_numpy(values, arrays.FROM_TORCH[values.dtype])))
+        return digest.intdigest() >> 1
+
+
+def _is_plain_on_host(values: Tensor) -> bool:
+    is_dense = type(values) is Tensor and values.layout is torch.strided
+    return is_dense and values.dtype in arrays.FROM_TORCH and arrays.is_packed_on_host(values)
+
+
+def _in_memory(whole: Tensor) -> LazyTensor:
+    return LazyTensor.of_array(tensors.local_tensor(whole, is_buffer=False).memory.read())
+
+
+def _is_same_memory(one: Tensor, other: Tensor) -> bool:
+    return tensors.identity_of(one) == tensors.identity_of(tensors.local_of(other))
+
+
 class SeededInit:
-    """It keeps a twin of the unsharded model, in which one module at a time has real tensors."""
+    """Runs a meta model's initializers on a twin, in which one module at a time has values."""
 
     def __init__(self, model: nn.Module, seed: int) -> None:
         self._seed = seed
         self._twins: dict[str, nn.Module] = {}
-        self._initialisers: dict[str, list[Callable[[], object]]] = {}
+        self._initializers: dict[str, list[Callable[[], object]]] = {}
         self._made: tuple[str, dict[str, Tensor]] | None = None
         # How often each parameter was changed as the model was built.
         self._versions: dict[str, int] = {}
@@ -108,15 +156,18 @@ class SeededInit:
         self._add_twin("", model, None)
 
     def whole(self, name: str) -> Tensor:
+        """Returns a tensor's initial values, and refuses one whose values cannot be reproduced."""
         owner, _, leaf = name.rpartition(".")
         if self._made is None or self._made[0] != owner:
+            # Frees the previous module's tensors first.
             self._made = None
-            self._made = owner, self._initialised(owner, 0)
+            self._made = owner, self._initialized(owner, 0)
         found = self._made[1][leaf]
         # Integers have no NaN, so what is left unset shows by differing between two tries.
-        if found.isnan().any() or not (
-            found.is_floating_point() or torch.equal(found, self._initialised(owner, 1)[leaf])
-        ):
+        is_set = not found.isnan().any()
+        if is_set and not found.is_floating_point():
+            is_set = torch.equal(found, self._initialized(owner, 1)[leaf])
+        if not is_set:
             raise TrainingError(
                 f"{name} is on the meta device, and nothing gives it values. Set it in "
                 f"{type(self._twins[owner]).__name__}.reset_parameters(), pass weights=, or build "
@@ -133,7 +184,7 @@ class SeededInit:
                 "it after elastic.parallelize, or in the model's _init_weights."
             )
         changes = self._versions.get(name, 0)
-        if changes and changes > self._changes_by_initialisers(owner, leaf, found):
+        if changes and changes > self._changes_by_initializers(owner, leaf, found):
             raise TrainingError(
                 f"{name} is on the meta device, and what the model's __init__ has done to it "
                 "cannot be repeated. Move that into the reset_parameters() of its module or of "
@@ -142,7 +193,7 @@ class SeededInit:
         return found
 
     def _add_twin(self, name: str, module: Any, pretrained: Any) -> nn.Module:
-        prefix = f"{name}." * bool(name)
+        prefix = f"{name}." if name else ""
         for key, value in vars(module).items():
             if isinstance(value, Tensor) and value.is_meta:
                 raise TrainingError(
@@ -161,25 +212,27 @@ class SeededInit:
                 _compat.own_children(twin)[key] = self._add_twin(prefix + key, child, pretrained)
         _replace_tensors(twin, partial(torch.empty_like, device="meta"))
         self._twins[name] = twin
-        self._initialisers[name] = _initialisers(twin, pretrained)
+        self._initializers[name] = _initializers(twin, pretrained)
         return self._twins[name]
 
-    def _initialised(self, owner: str, unset: int) -> dict[str, Tensor]:
+    def _initialized(self, owner: str, unset: int) -> dict[str, Tensor]:
+        """Returns a module's tensors on the CPU, with NaN or `unset` where nothing wrote."""
+
         def blank(like: Tensor) -> Tensor:
             value = torch.nan if like.is_floating_point() or like.is_complex() else unset
             return torch.full(like.shape, value, dtype=like.dtype, device=_CPU)
 
-        return self._run_initialisers(owner, blank, _CPU)
+        return self._run_initializers(owner, blank, _CPU)
 
-    def _changes_by_initialisers(self, owner: str, leaf: str, made: Tensor) -> int:
-        """Counts them on the meta device, where some functions do less and `data` is watched."""
+    def _changes_by_initializers(self, owner: str, leaf: str, made: Tensor) -> int:
+        """Counts their writes on the meta device, where some do less and `data` is watched."""
         try:
-            made = self._run_initialisers(owner, torch.empty_like, _META)[leaf]
+            made = self._run_initializers(owner, torch.empty_like, _META)[leaf]
         except RuntimeError as error:
-            log.debug("the initialisers of %s need values: %s", owner, error)
+            log.debug("the initializers of %s need values: %s", owner, error)
         return _compat.version_of(made)
 
-    def _run_initialisers(
+    def _run_initializers(
         self, owner: str, blank: Callable[[Tensor], Tensor], device: torch.device
     ) -> dict[str, Tensor]:
         twin = self._twins[owner]
@@ -188,22 +241,23 @@ class SeededInit:
         with torch.no_grad(), device, seeds.seeded(derive_seed(self._seed, owner), _CPU):
             # Its own first and then its ancestors', as when the model is built.
             for depth in reversed(range(len(steps) + 1)):
-                for initialise in self._initialisers[".".join(steps[:depth])]:
-                    initialise()
+                for initialize in self._initializers[".".join(steps[:depth])]:
+                    initialize()
         own = {**_compat.own_parameters(twin), **_compat.own_buffers(twin)}
         made = {key: tensor for key, tensor in own.items() if tensor is not None}
         _replace_tensors(twin, partial(torch.empty_like, device="meta"))
         return made
 
 
-def _initialisers(twin: nn.Module, pretrained: Any) -> list[Callable[[], object]]:
-    """transformers knows its own modules and torch's, but not one that the user has put in."""
+def _initializers(twin: nn.Module, pretrained: Any) -> list[Callable[[], object]]:
+    """Returns what initializes a module. transformers knows only its own modules and torch's."""
     found: list[Callable[[], object]] = []
     if pretrained:
         found.append(partial(hugging_face.initialize_weights, pretrained, twin))
     if not (pretrained and type(twin).__module__.startswith(("torch.", "transformers."))):
-        own = _compat.parameter_resetter(twin)
-        found += [own] if own else []
+        reset = _compat.parameter_resetter(twin)
+        if reset:
+            found.append(reset)
     return found
 
 

@@ -1,4 +1,4 @@
-"""Counting what a script does to parameters on the meta device, where it leaves no values.
+"""Counts what a script does to parameters on the meta device, where it leaves no values.
 
 torch counts changes in place. This adds those through `data`, and a parameter's replacement.
 """
@@ -21,16 +21,17 @@ _has_seen_any = False
 
 @functools.cache
 def start_counting() -> None:
+    """Starts watching the parameters that are registered from now on."""
     register_module_parameter_registration_hook(_on_registration)
 
 
 def has_seen_any() -> bool:
-    """False if the script built its model on the meta device before the counting began."""
+    """Whether a meta parameter was registered after the counting began."""
     return _has_seen_any
 
 
 def has_changed_since_post_init(parameter: nn.Parameter) -> bool:
-    """For a parameter of a `transformers` model, whose own initialisation ends there."""
+    """Whether a `transformers` model's parameter has changed since its own initialization."""
     version = _compat.version_of(parameter)
     return bool(version > vars(parameter).get(_BUILT_VERSION, version))
 

@@ -1,6 +1,6 @@
-"""What hangs on a parameter, when `parallelize` puts another tensor in its place or shards it.
+"""Moves a parameter's hooks and attributes to the shard that `parallelize` puts in its place.
 
-Attributes and hooks move to the new one. The old one raises when it is used.
+The old parameter raises when it is used.
 """
 
 from collections import OrderedDict
@@ -19,21 +19,21 @@ from elastic.frameworks.torch.state.tensors import local_of
 from elastic.frameworks.torch.training import nested
 from elastic.runtime.parallel import gradient_hooks
 from elastic.runtime.parallel.framework import Hook, package_of
-from elastic.runtime.parallel.gradient_hooks import HookRegistry, Registration
+from elastic.runtime.parallel.gradient_hooks import HookRegistry, RegisteredHook
 from elastic.runtime.parallel.param_sharding import ParamSharding
 
 _NAME = "_elastic_replaced_name"
 # What is still true of a replaced parameter.
-_DESCRIPTIONS = (
+_METADATA = (
     *("shape", "size", "dim", "ndim", "numel", "nelement", "__len__", "stride", "layout"),
     *("dtype", "element_size", "is_floating_point", "is_complex", "device", "is_meta", "is_leaf"),
 )
 
 
 def transfer(
-    original: Tensor, parameter: Tensor, sharding: ParamSharding, registry: HookRegistry
+    original: Tensor, parameter: Tensor, sharding: ParamSharding, *, registry: HookRegistry
 ) -> None:
-    """`parameter` is what this rank has of `original`, and may be the same object."""
+    """Moves hooks and attributes from `original` to `parameter`, which may be the same object."""
     is_replaced = parameter is not original
     # FSDP2's whole parameter shares this table, so it must exist before any hook does.
     if is_replaced or gradient_hooks.needs_wrapping(sharding):
@@ -44,18 +44,14 @@ def transfer(
         _compat.set_gradient_hooks(parameter, hooks)
     if not is_replaced:
         return
-    # Marks that the model has put on it, such as one for no weight decay.
+    # Attributes that the model has put on it, such as a flag for no weight decay.
     vars(parameter).update(vars(original))
-    if earlier := _compat.post_accumulate_hooks(original) or {}:
-        moved = OrderedDict(
-            (
-                key,
-                partial(
-                    _unless_removed, earlier, key, partial(_after_accumulation, sharding, hook)
-                ),
-            )
-            for key, hook in earlier.items()
-        )
+    earlier = _compat.post_accumulate_hooks(original) or {}
+    if earlier:
+        moved = OrderedDict()
+        for key, hook in earlier.items():
+            on_whole = partial(_after_accumulation, sharding, hook)
+            moved[key] = partial(_unless_removed, earlier, key, on_whole)
         _compat.set_post_accumulate_hooks(parameter, moved)
     # A frozen one still has the right values, as for a teacher that shares it.
     if original.requires_grad:
@@ -64,7 +60,7 @@ def transfer(
 
 
 def mark_as_absent(original: Tensor, name: str) -> None:
-    """For one that only other ranks train. A gradient that reached it here would be lost."""
+    """Refuses gradients for a parameter that only other ranks train, where they would be lost."""
     if original.requires_grad:
         message = (
             f"the loss uses {name} through a reference from before elastic.parallelize, and that "
@@ -78,7 +74,7 @@ def _refuse_gradient(message: str, _: Tensor) -> NoReturn:
 
 
 class ReplacedParameter(nn.Parameter):
-    """A parameter that is no longer the model's."""
+    """A parameter that is no longer the model's. It raises on any use but of its metadata."""
 
     @classmethod
     def __torch_function__(
@@ -86,7 +82,7 @@ class ReplacedParameter(nn.Parameter):
     ) -> Any:
         is_getter = function.__name__ == "__get__"
         name = function.__self__.__name__ if is_getter else function.__name__
-        if name in _DESCRIPTIONS or (is_getter and name == "requires_grad"):
+        if name in _METADATA or (is_getter and name == "requires_grad"):
             plain: Any = nn.Parameter
             return plain.__torch_function__(function, types, arguments, keywords or {})
         given = nested.tensors_in((arguments, keywords))
@@ -113,7 +109,7 @@ class _GradientHooks(OrderedDict[int, Hook]):
         self.add(key, hook, self)
 
     def add(self, key: int, hook: Hook, table: Mapping[int, Hook]) -> None:
-        """`table` is the one from which the hook's handle removes it."""
+        """Adds a hook, wrapped if need be. `table` is where the hook's handle removes it from."""
         if gradient_hooks.needs_wrapping(self._sharding) and package_of(hook) != "elastic":
             hook = partial(_on_gradient, self._registry.announce(self._sharding, hook))
         if table is not self:
@@ -125,34 +121,42 @@ def _unless_removed(table: Mapping[int, Hook], key: int, hook: Hook, given: Tens
     return hook(given) if key in table else None
 
 
-def _on_gradient(registration: Registration, gradient: Tensor | None) -> Any:
+def _on_gradient(registered: RegisteredHook, gradient: Tensor | None) -> Any:
+    """Runs the script's hook, on the gathered gradient where that is possible."""
     if gradient is None:
-        return registration.hook(gradient)
+        return registered.hook(gradient)
     # A sparse gradient has other rows on each rank.
     if gradient.is_sparse:
         rows = gradient.detach().coalesce()
-        on_values = partial(accumulation_hooks.run_on_values, registration.hook, rows)
-        registration.check_on_sparse(on_values, rows.values())
-        return registration.hook(gradient)
-    hook = registration.call
-    if not registration.gets_whole():
+        on_values = partial(accumulation_hooks.run_on_values, registered.hook, rows)
+        registered.check_on_sparse(on_values, rows.values())
+        return registered.hook(gradient)
+    hook = registered.call
+    if not registered.gets_whole():
         return hook(gradient)
-    sharding = registration.sharding
+    sharding = registered.sharding
     if not isinstance(gradient, DTensor):
         return gradient_hooks.call_on_whole(sharding, hook, gradient)
 
-    own = gradient.to_local()
+    local = gradient.to_local()
     # FSDP2's shard gets a gradient of its own from a loss that uses the weight directly.
-    sharding = sharding.fsdp if "sharding" in (gradient.device_mesh.mesh_dim_names or ()) else None
-    own = sharding.unsharded(own) if sharding else own
-    own = gradient_hooks.call_on_whole(sharding, partial(_beside_dtensors, hook), own)
-    own = sharding.local_shard(own, 0) if sharding else own
-    whole: Any = {"shape": gradient.shape, "stride": gradient.stride()}
-    return DTensor.from_local(own, gradient.device_mesh, gradient.placements, **whole)
+    fsdp = sharding.fsdp if "sharding" in (gradient.device_mesh.mesh_dim_names or ()) else None
+    if fsdp:
+        local = sharding.gather_fsdp(local)
+    local = gradient_hooks.call_on_whole(sharding, partial(_beside_dtensors, hook), local)
+    if fsdp:
+        local = fsdp.local_shard(local, 0)
+    return DTensor.from_local(
+        local,
+        gradient.device_mesh,
+        gradient.placements,
+        shape=gradient.shape,
+        stride=gradient.stride(),
+    )
 
 
 def _beside_dtensors(hook: Callable[[Tensor], Tensor | None], whole: Tensor) -> Tensor | None:
-    """The hook may combine the gradient with its parameter, which is a DTensor."""
+    """Runs a hook that may combine the plain gradient with its parameter, a DTensor."""
     from torch.distributed.tensor.experimental import implicit_replication
 
     with implicit_replication():
@@ -163,20 +167,18 @@ def _beside_dtensors(hook: Callable[[Tensor], Tensor | None], whole: Tensor) -> 
 
 
 def _after_accumulation(sharding: ParamSharding, hook: Hook, parameter: Tensor) -> None:
-    """It was written for the whole parameter, so it gets a whole copy of one that is sharded."""
+    """Runs a post-accumulate hook on a whole copy, and writes its changes back to the shard."""
     if not isinstance(parameter, DTensor):
         _call_with_parameter(sharding, hook, parameter)
         return
 
-    def gathered(sharded: Tensor) -> Tensor:
-        whole: Tensor = sharding.whole(sharding.unsharded(local_of(sharded).detach()))
+    def gathered(shard: Tensor) -> Tensor:
+        whole: Tensor = sharding.whole(sharding.gather_fsdp(local_of(shard).detach()))
         return whole
 
-    def put_back(sharded: Tensor, whole: Tensor) -> None:
+    def put_back(shard: Tensor, whole: Tensor) -> None:
         own = sharding.local_shard(whole.detach())
-        local_of(sharded).detach().copy_(
-            sharding.fsdp.local_shard(own, 0) if sharding.fsdp else own
-        )
+        local_of(shard).detach().copy_(sharding.fsdp.local_shard(own, 0) if sharding.fsdp else own)
 
     assert parameter.grad is not None
     copy = nn.Parameter(gathered(parameter))

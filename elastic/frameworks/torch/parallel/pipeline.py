@@ -1,4 +1,4 @@
-"""A pipeline stage's tensors and backward passes, in torch."""
+"""The torch side of pipeline parallelism: stubs for other stages, and tensor operations."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -17,15 +17,14 @@ from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.parallel.pipeline import Pipeline
 from elastic.runtime.parallel.stages import ONLY_A_STAGE, Forward, Stage, check_is_local
 
-# MERGED
-# torch's stubs for the modules of other pipeline stages.
-
 
 class TorchStage(Stage):
+    """A stage of a torch model."""
+
     def _make_stub(
-        self, name: str, absent: nn.Module, forward: Forward, held: set[Tensor]
+        self, name: str, absent: nn.Module, forward: Forward, *, held: set[Tensor]
     ) -> nn.Module:
-        return _RemoteModuleStub(name, absent, forward, held)
+        return _RemoteModuleStub(name, absent, forward, held=held)
 
     def _forward_hooks_of(self, model: nn.Module) -> dict[int, Callable[..., Any]]:
         return _compat.forward_hooks(model)
@@ -39,22 +38,26 @@ class TorchStage(Stage):
 
 
 class _NanLike(torch.autograd.Function):
-    """A reentrant `checkpoint` leads to no gradient unless its input and its output need one."""
+    """Gives NaN that needs a gradient: a reentrant `checkpoint` yields none otherwise."""
 
     @staticmethod
-    def forward(context: Any, given: Tensor) -> Tensor:
+    def forward(ctx: Any, given: Tensor) -> Tensor:
         return given.new_full((), float("nan")).expand(given.shape)
 
     @staticmethod
-    def backward(context: Any, *_: Tensor) -> None:
+    def backward(ctx: Any, *_: Tensor) -> None:
         return None
 
 
 class _RemoteModuleStub(nn.Module):
-    def __init__(self, name: str, absent: nn.Module, forward: Forward, held: set[Tensor]) -> None:
+    """Takes the place of another stage's module, with its settings and any tied weights."""
+
+    def __init__(
+        self, name: str, absent: nn.Module, forward: Forward, *, held: set[Tensor]
+    ) -> None:
         super().__init__()
         # The model's forward pass may read its layers' settings.
-        vars(self).update({k: v for k, v in vars(absent).items() if not k.startswith("_")})
+        vars(self).update({key: value for key, value in vars(absent).items() if key[0] != "_"})
         self.forward = forward
         self._remote_name = name
         self._remote_keys = {
@@ -71,18 +74,20 @@ class _RemoteModuleStub(nn.Module):
         return super().__getattr__(key)
 
 
-def _skip_embedding(dtype: Any, width: int, input: Tensor) -> Tensor:
+def _skip_embedding(dtype: torch.dtype, width: int, input: Tensor) -> Tensor:
     nan = input.new_full((), float("nan"), dtype=dtype, requires_grad=torch.is_grad_enabled())
     return nan.expand(*input.shape, width)
 
 
 class TorchPipeline(Pipeline):
+    """A pipeline of torch tensors."""
+
     tensor_type = Tensor
-    # Of the earlier stages' routers, which follow the last layer's result. Set while it runs.
+    # What the earlier stages' routers have summed, sent after the activations. Set while it runs.
     router_sums: Tensor | None = None
 
     def call(self, model: Callable[[], Any]) -> Any:
-        """For evaluation: one stage after another, and each gets the last one's output."""
+        """Evaluates the model one stage after another, and gives each the last one's output."""
         if torch.is_grad_enabled():
             raise TrainingError(ONLY_A_STAGE.format("torch"))
         # All stages draw once, so that they go on to sample the same tokens from the output.

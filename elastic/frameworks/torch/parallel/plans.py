@@ -1,34 +1,52 @@
-"""The plans that need not be written."""
+"""The built-in plans, for the families of `transformers` models.
+
+To add a family:
+
+1. Add an entry to `FAMILIES`, under the `model_type` of its config. If its modules have LLaMA's
+   names, the entry is `Family("Name")`. Otherwise give it its own `layer`, `base` or `top`.
+   docs/guides/parallelism.md explains the roles, and lists the families.
+2. Add a tiny config to `FAMILIES` in tests/integration/torch_jobs/models.py, under the same key.
+   `test_each_family` in test_meshes.py then trains it on several meshes, against one process:
+   `pytest tests/integration/torch_jobs/test_meshes.py --long -k "each_family and KEY"`.
+
+That test is the only proof: unlike a user's plan, a built-in one is not checked at run time. To
+develop a plan, pass it as `plan=` first, and the check names the module that it gets wrong.
+"""
+
+from typing import NamedTuple
 
 from torch import nn
 
-from elastic.errors import TrainingError
-from elastic.frameworks.hugging_face import _compat as hugging_face
-from elastic.frameworks.torch.parallel import experts, tensor
 from elastic.frameworks.torch.training.pretrained import prefix_of, pretrained_in
-from elastic.mesh import Mesh
-from elastic.runtime.parallel import validate
-from elastic.runtime.parallel.plan import Plan, Roles
+from elastic.runtime.parallel.plan import Plan
 
-NAMES = "transformers' LLaMA, Mistral, Mixtral and Qwen"
-_KNOWN = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
-_IN_A_LAYER = {
+_LLAMA_TOP = {"lm_head": "head", "score": "last"}
+_LLAMA_BASE = {"embed_tokens": "embedding", "layers.*": "layer", "norm": "last"}
+_LLAMA_LAYER = {
     "self_attn": "attention",
     "self_attn.[qkv]_proj": "column",
+    # Qwen3 has these, and a script may add them to any family.
     "self_attn.[qk]_norm": "headwise",
     "self_attn.o_proj": "row",
     "mlp.gate_proj": "column",
     "mlp.up_proj": "column",
     "mlp.down_proj": "row",
+}
+_QWEN_EXPERTS = {
+    "mlp.gate": "router",
+    "mlp.experts": "experts",
     "mlp.shared_expert.gate_proj": "column",
     "mlp.shared_expert.up_proj": "column",
     "mlp.shared_expert.down_proj": "row",
-    "mlp.gate": "router",
-    "mlp.experts": "experts",
-    # transformers 4.57 has a module for each expert, and other names in Mixtral.
+    # transformers 4.57 has a module for each expert.
     "mlp.experts.*.gate_proj": "column",
     "mlp.experts.*.up_proj": "column",
     "mlp.experts.*.down_proj": "row",
+}
+_MIXTRAL_EXPERTS = {
+    "mlp.gate": "router",
+    "mlp.experts": "experts",
+    # The names in transformers 4.57.
     "block_sparse_moe.gate": "router",
     "block_sparse_moe.experts": "experts",
     "block_sparse_moe.experts.*.w[13]": "column",
@@ -36,90 +54,60 @@ _IN_A_LAYER = {
 }
 
 
-def known_plan(model: nn.Module) -> Plan | None:
-    """Also for the user's own module around such a model."""
-    if (inner := pretrained_in(model)) is None or inner.config.model_type not in _KNOWN:
+class Family(NamedTuple):
+    """The plan of one model family, in three levels. A pattern that matches nothing is ignored."""
+
+    # As error messages name it.
+    name: str
+    # The modules within each layer.
+    layer: Plan = _LLAMA_LAYER
+    # The modules of the base model, such as `LlamaModel`.
+    base: Plan = _LLAMA_BASE
+    # The modules beside the base model, as in `LlamaForCausalLM`.
+    top: Plan = _LLAMA_TOP
+
+
+# By the `model_type` of the config.
+FAMILIES = {
+    "llama": Family("LLaMA"),
+    "mistral": Family("Mistral"),
+    "mixtral": Family("Mixtral", layer=_LLAMA_LAYER | _MIXTRAL_EXPERTS),
+    "qwen2": Family("Qwen"),
+    "qwen2_moe": Family("Qwen", layer=_LLAMA_LAYER | _QWEN_EXPERTS),
+    "qwen3": Family("Qwen"),
+    "qwen3_moe": Family("Qwen", layer=_LLAMA_LAYER | _QWEN_EXPERTS),
+}
+
+
+def family_names() -> str:
+    """Returns how an error message names the models that need no plan."""
+    *others, last = dict.fromkeys(family.name for family in FAMILIES.values())
+    return f"transformers' {', '.join(others)} and {last}"
+
+
+def built_in_plan(model: nn.Module) -> Plan | None:
+    """Returns the plan of a known family's model, or of a user's module around one."""
+    pretrained = pretrained_in(model)
+    if pretrained is None or pretrained.config.model_type not in FAMILIES:
         return None
-    top = prefix_of(inner, model)
-    base = prefix_of(inner.base_model, model)
-    plan = {f"{base}layers.*.{name}": role for name, role in _IN_A_LAYER.items()}
-    plan |= {f"{base}embed_tokens": "embedding", f"{base}layers.*": "layer", f"{base}norm": "last"}
-    return plan | {f"{top}lm_head": "head", f"{top}score": "last"}
+    family = FAMILIES[pretrained.config.model_type]
+    base_prefix = prefix_of(pretrained.base_model, model)
+    plan = _prefixed(base_prefix, family.base)
+    for pattern, role in family.base.items():
+        if role == "layer":
+            plan |= _prefixed(f"{base_prefix}{pattern}.", family.layer)
+    return plan | _prefixed(prefix_of(pretrained, model), family.top)
 
 
-def likely_layers(model: nn.Module) -> Plan:
-    """Good enough as units for FSDP2, to which a wrong guess costs only memory."""
+def guess_layers(model: nn.Module) -> Plan:
+    """Takes the items of the outermost lists as layers. For FSDP2 a wrong guess costs memory."""
     plan: dict[str, str] = {}
     for name, module in model.named_modules():
-        is_inside = any(name.startswith(pattern[:-1]) for pattern in plan)
+        is_inside = any(name.startswith(pattern.removesuffix("*")) for pattern in plan)
         if isinstance(module, nn.ModuleList | nn.Sequential) and not is_inside:
             plan[f"{name}.*".lstrip(".")] = "layer"
     return plan
 
 
-# MERGED
-# Refusing a torch model that does not fit the mesh.
-
-
-_PLAIN: dict[str, type[nn.Module]] = {
-    "column": nn.Linear,
-    "row": nn.Linear,
-    "embedding": nn.Embedding,
-    "head": nn.Linear,
-}
-
-
-def check_fit(model: nn.Module, roles: Roles, mesh: Mesh, has_plan: bool) -> None:
-    is_sharded = mesh.tp * mesh.sp * mesh.pp * mesh.ep > 1
-    if (
-        is_sharded
-        and pretrained_in(model)
-        and (problem := hugging_face.problem_with_cutting_models())
-    ):
-        raise TrainingError(problem)
-    validate.check_roles(roles, mesh, None if has_plan else NAMES)
-    if mesh.tp > 1:
-        _check_tensor(roles, mesh.tp)
-    if mesh.sp > 1:
-        validate.check_sequence(roles, mesh)
-    if mesh.pp * mesh.sp > 1:
-        _check_routers(model, roles)
-    if mesh.pp > 1:
-        validate.check_stages(roles, mesh.pp, nn.Embedding, "torch")
-    if mesh.ep > 1:
-        validate.check_experts({experts.count_of(role) for role in roles["experts"]}, mesh.ep)
-
-
-def _check_tensor(roles: Roles, tp: int) -> None:
-    for role, plain in _PLAIN.items():
-        for found in roles[role]:
-            if not _is_like_plain(found.module, role):
-                validate.check_plain(found, role, plain, "torch")
-    for role in ("embedding", "head"):
-        for found in roles[role]:
-            validate.check_holds_its_weight(found, role)
-    sizes = validate.features(roles, tensor.features_of)
-    for name, module, _ in filter(experts.is_gated, roles["experts"]):
-        width = module.get_parameter("down_proj").shape[2]
-        sizes[f"the {width} features of {name}"] = width
-    validate.check_divides(sizes, tp)
-    for name, module, _ in (*roles["embedding"], *roles["head"]):
-        validate.check_vocabulary(name, module.weight.shape[0], tp)
-        if getattr(module, "max_norm", None) or getattr(module, "scale_grad_by_freq", False):
-            raise TrainingError(validate.HAS_MAX_NORM.format(name))
-
-
-def _is_like_plain(module: nn.Module, role: str) -> bool:
-    if role in ("column", "row"):
-        return tensor.is_transposed(module)
-    return role == "embedding" and tensor.is_scaled_embedding(module)
-
-
-def _check_routers(model: nn.Module, roles: Roles) -> None:
-    inner = pretrained_in(model)
-    is_wanted = hasattr(inner, "router_aux_loss_coef") and inner.config.output_router_logits
-    if is_wanted and not (inner is model and roles["router"]):
-        raise TrainingError(
-            "with pp or sp, the routers' loss needs the transformers model itself, with nothing "
-            "around it, and the role router. Or turn output_router_logits off."
-        )
+def _prefixed(prefix: str, plan: Plan) -> dict[str, str]:
+    return {prefix + pattern: role for pattern, role in plan.items()}

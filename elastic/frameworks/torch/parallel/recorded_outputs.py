@@ -1,4 +1,4 @@
-"""A `transformers` model's hidden states and attentions, of which a rank records only its part."""
+"""Gathers a `transformers` model's hidden states and attentions, of which a rank has shards."""
 
 from collections.abc import MutableMapping, Sequence
 from functools import partial
@@ -12,18 +12,18 @@ from elastic.frameworks.torch.training.pretrained import pretrained_in
 
 
 def make_whole(model: nn.Module, context: ParallelContext, layers: int) -> None:
-    """`layers` is how many the model has on all stages."""
+    """Hooks the model to gather them. `layers` is how many it has on all stages."""
     if pretrained := pretrained_in(model):
         pretrained.base_model.register_forward_hook(partial(_complete, context, layers))
 
 
 def after_earlier_stages(own: Sequence[Any], total: int, field: str) -> tuple[Any, ...]:
-    """Each at the index that it has in one process."""
+    """Pads this stage's outputs in front, so that each has its index of one process."""
     return (*[OnAnotherStage(field)] * (total - len(own)), *own)
 
 
 class OnAnotherStage:
-    """In the place of a tensor that an earlier pipeline stage has computed."""
+    """Takes the place of a tensor that an earlier stage has computed, and raises when used."""
 
     def __init__(self, field: str) -> None:
         self._field = field
@@ -75,7 +75,7 @@ def _with_all_tokens(state: Any, tokens: int, context: ParallelContext) -> Any:
 
 
 def _with_all_heads(weights: Any, heads: int, context: ParallelContext) -> Any:
-    """Of shape [batch, heads, tokens, tokens]. sp has sharded the heads that tp had left."""
+    """Gathers [batch, heads, tokens, tokens]. sp has sharded the heads that tp had left."""
     for axis in (context.sp, context.tp):
         if axis and isinstance(weights, Tensor) and weights.shape[1] < heads:
             weights = axis.gather(weights, 1, weights.shape[1] * axis.size)

@@ -1,4 +1,4 @@
-"""The routers' load-balancing loss, when no rank sees all the layers or all the tokens."""
+"""Computes the routers' load-balancing loss when no rank sees all layers or all tokens."""
 
 from functools import partial
 from typing import Any
@@ -12,6 +12,8 @@ from elastic.runtime.parallel.plan import Roles
 
 
 class RouterLoss:
+    """Records each router's logits in a pass, and reduces them to sums that stages pass on."""
+
     def __init__(self, model: Any, roles: Roles, sp: AxisComm | None) -> None:
         self._config = model.config
         self._sp = sp
@@ -24,19 +26,20 @@ class RouterLoss:
         for _, router, _ in roles["router"]:
             router.register_forward_hook(partial(RouterLoss._record, self))
 
-    def __deepcopy__(self, _: object) -> "Routers":
+    def __deepcopy__(self, _: object) -> "RouterLoss":
         return self
 
     def begin(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-        """The keywords for the model, which must not compute the loss from its own part."""
-        if (is_wanted := keywords.get("output_router_logits")) is None:
+        """Starts recording. Returns keywords that stop the model computing the loss itself."""
+        is_wanted = keywords.get("output_router_logits")
+        if is_wanted is None:
             is_wanted = self._config.output_router_logits
         self._logits = [] if is_wanted else None
         self._mask = arguments[1] if len(arguments) > 1 else keywords.get("attention_mask")
         return keywords | {"output_router_logits": False}
 
     def logits(self, batch: int) -> tuple[Any, ...]:
-        """Each router's, as [batch * tokens, experts]. Call it before `end`."""
+        """Returns each router's logits as [batch * tokens, experts]. Call it before `end`."""
         own = self._logits or []
         if self._sp and own:
             by_sample = [torch.unflatten(logits, 0, (batch, -1)) for logits in own]
@@ -49,8 +52,13 @@ class RouterLoss:
         return self._logits is not None
 
     def end(self, earlier: Tensor | None, device: torch.device) -> Tensor | None:
-        """For each expert, how often it was chosen and its summed probability; and the tokens."""
-        if (seen := self._logits) is None:
+        """Stops recording, and adds this stage's sums to the `earlier` stages'.
+
+        The sums are each expert's count of choices, then its total probability, then the token
+        count.
+        """
+        seen = self._logits
+        if seen is None:
             return None
         self._logits = None
         mask = self._mask
@@ -58,18 +66,21 @@ class RouterLoss:
             mask = self._sp.local_shard(mask, 1)
         sums = torch.zeros(2 * self._experts + 1, device=device) if earlier is None else earlier
         for logits in seen:
-            odds = logits.softmax(-1)
-            top = odds.topk(self._config.num_experts_per_tok).indices
-            chosen = torch.zeros_like(odds).scatter_(-1, top, 1)
-            rows = torch.cat([chosen, odds, odds.new_ones(len(odds), 1)], -1).float()
+            probabilities = logits.softmax(-1)
+            top = probabilities.topk(self._config.num_experts_per_tok).indices
+            chosen = torch.zeros_like(probabilities).scatter_(-1, top, 1)
+            rows = torch.cat(
+                [chosen, probabilities, probabilities.new_ones(len(probabilities), 1)], -1
+            ).float()
             sums = sums + (rows if mask is None else rows * mask.reshape(-1, 1)).sum(0)
         return sums
 
     def loss(self, sums: Tensor) -> Tensor:
+        """Returns the loss, from the sums of all stages."""
         if self._sp:
             sums = self._sp.fan_out(self._sp.sum(sums))
-        chosen, odds = (sums[:-1] / sums[-1].detach().clamp(min=1)).view(2, -1)
-        return torch.dot(chosen.detach(), odds) * self._experts
+        chosen, probabilities = (sums[:-1] / sums[-1].detach().clamp(min=1)).view(2, -1)
+        return torch.dot(chosen.detach(), probabilities) * self._experts
 
     def _record(self, _: nn.Module, arguments: Any, output: Any) -> None:
         if self._logits is not None:

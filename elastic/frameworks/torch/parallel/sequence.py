@@ -17,13 +17,14 @@ from elastic.frameworks.torch.parallel.comm import AxisComm, SequenceAxisComm
 from elastic.frameworks.torch.parallel.context import ParallelContext
 from elastic.frameworks.torch.training import nested
 from elastic.runtime.parallel import stages
+from elastic.runtime.parallel.framework import Call
 from elastic.runtime.parallel.plan import Roles
 
 _IMPLEMENTATION = "elastic_sequence_parallel"
-_Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def apply(model: nn.Module, roles: Roles, context: ParallelContext) -> None:
+    """Shards the tokens at the first layer, gathers them after the last, and hooks attention."""
     assert context.sp is not None
     model.register_forward_pre_hook(partial(_with_whole_gradients, context.sp), with_kwargs=True)
     first = roles["layer"][0]
@@ -41,17 +42,17 @@ def apply(model: nn.Module, roles: Roles, context: ParallelContext) -> None:
 
 def _with_whole_gradients(
     sp: SequenceAxisComm, _: nn.Module, arguments: Any, keywords: Any
-) -> _Call | None:
-    """A script may ask for an input's gradient, as for a penalty. A rank has only its tokens'."""
+) -> Call | None:
+    """Averages an input's gradient over sp, for a script that asks for it, as for a penalty."""
     if not any(given.requires_grad for given in nested.tensors_in((arguments, keywords))):
         return None
-    call: _Call = nested.map_tensors(sp.with_mean_gradient, (arguments, keywords))
+    call: Call = nested.map_tensors(sp.with_mean_gradient, (arguments, keywords))
     return call
 
 
 def _split_tokens(
     sp: SequenceAxisComm, name: str, _: nn.Module, arguments: Any, keywords: Any
-) -> _Call:
+) -> Call:
     whole = stages.input_of(arguments, keywords, name)
     sp.check_length(whole.shape[1])
     return stages.with_input(sp.local_shard(whole, 1).contiguous(), arguments, keywords)
@@ -60,7 +61,7 @@ def _split_tokens(
 def _gather_tokens(
     context: ParallelContext, name: str, _: nn.Module, arguments: Any, output: Any
 ) -> Tensor:
-    part: Tensor = stages.checked(output, name)
+    part: Tensor = stages.require_tensor(output, name)
     sp = context.sp
     if not (sp and context.gathers_outputs):
         return part
@@ -68,8 +69,9 @@ def _gather_tokens(
 
 
 def _to_heads(sp: AxisComm, states: Tensor, lengths: list[int]) -> Tensor:
-    """From [batch, heads, own tokens, width] to [batch, own heads, tokens, width]."""
-    if (heads := states.shape[1]) % sp.size:
+    """Turns [batch, heads, local tokens, width] into [batch, local heads, tokens, width]."""
+    heads = states.shape[1]
+    if heads % sp.size:
         raise TrainingError(
             f"sp={sp.size} does not divide the {count(heads, 'head')} that attention gets. Use "
             f"sp={divisors(heads)}."
@@ -79,7 +81,7 @@ def _to_heads(sp: AxisComm, states: Tensor, lengths: list[int]) -> Tensor:
 
 
 def _to_tokens(sp: AxisComm, states: Tensor, lengths: list[int]) -> Tensor:
-    """The other way."""
+    """Inverts `_to_heads`."""
     rows = sp.exchange(states.permute(2, 0, 1, 3), [lengths[sp.rank]] * sp.size, lengths)
     return torch.unflatten(rows, 0, (sp.size, -1)).permute(2, 0, 3, 1, 4).flatten(1, 2)
 
@@ -87,21 +89,26 @@ def _to_tokens(sp: AxisComm, states: Tensor, lengths: list[int]) -> Tensor:
 def _attend(
     forward: Callable[..., Tensor], sp: AxisComm, *arguments: Any, **keywords: Any
 ) -> Tensor:
-    """A user's own attention."""
+    """Runs a user's own attention on all the tokens of this rank's heads."""
     states = arguments[:3]
     others = arguments[3:]
-    if len(states) < 3 or not all(isinstance(it, Tensor) and it.ndim == 4 for it in states):
+    if len(states) < 3 or not all(
+        isinstance(state, Tensor) and state.ndim == 4 for state in states
+    ):
         raise TrainingError(
             "a module with the role attention takes query, key and value as its first arguments, "
             "each of shape [batch, heads, tokens, width]."
         )
     lengths = sp.lengths(sp.total(states[0].shape[2], states[0].device))
-    output = forward(*(_to_heads(sp, it, lengths) for it in states), *others, **keywords)
+    output = forward(*(_to_heads(sp, state, lengths) for state in states), *others, **keywords)
     return _to_tokens(sp, output, lengths)
 
 
 def _intercept(module: Any, sp: AxisComm, tp: int) -> None:
-    """The model's own config stays, so that its masks suit the real implementation."""
+    """Routes a `transformers` attention through `_attend_for_transformers`.
+
+    Only this module's config changes, so that the model's masks suit the real implementation.
+    """
     from transformers import AttentionInterface
 
     AttentionInterface.register(_IMPLEMENTATION, _attend_for_transformers)
@@ -118,10 +125,11 @@ def _intercept(module: Any, sp: AxisComm, tp: int) -> None:
 
 def _before_attention(
     sp: AxisComm, repeats: int, config: Any, _: nn.Module, arguments: Any, keywords: Any
-) -> _Call:
+) -> Call:
+    """Gives attention the rotary angles of this rank's tokens, and what the exchange needs."""
     angles = keywords["position_embeddings"]
     lengths = sp.lengths(angles[0].shape[1])
-    own = tuple(sp.local_shard(it, 1) for it in angles)
+    own = tuple(sp.local_shard(angle, 1) for angle in angles)
     return arguments, keywords | {
         "position_embeddings": own,
         _IMPLEMENTATION: (sp, lengths, repeats, hugging_face.attention_implementation(config)),
@@ -138,8 +146,9 @@ def _attend_for_transformers(
         raise TrainingError("sp cannot generate from a cache. Pass use_cache=False.")
     eager = sys.modules[type(module).__module__].eager_attention_forward
     if repeats > 1:
-        key, value = (torch.repeat_interleave(it, repeats, dim=1) for it in (key, value))
-    states = (_to_heads(sp, it, lengths) for it in (query, key, value))
+        key = torch.repeat_interleave(key, repeats, dim=1)
+        value = torch.repeat_interleave(value, repeats, dim=1)
+    states = (_to_heads(sp, state, lengths) for state in (query, key, value))
     attend = eager if name in (None, "eager") else ALL_ATTENTION_FUNCTIONS[name]
     output, weights = attend(module, *states, *others, **keywords)
     return _to_tokens(sp, output.transpose(1, 2), lengths).transpose(1, 2), weights

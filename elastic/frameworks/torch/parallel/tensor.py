@@ -1,4 +1,4 @@
-"""Tensor parallelism. Weights are DTensors, and each rank computes on its own part of them."""
+"""Tensor parallelism. Weights are DTensors, and each rank computes on its local shard."""
 
 from functools import partial
 from typing import Any
@@ -14,10 +14,11 @@ from elastic.frameworks.torch.training import seeds
 from elastic.runtime.parallel import validate
 from elastic.runtime.parallel.param_sharding import local_features
 from elastic.runtime.parallel.plan import Roles
+from elastic.runtime.parallel.stages import do_nothing
 
 
 def apply(model: nn.Module, roles: Roles, context: ParallelContext) -> None:
-    """While the weights are whole."""
+    """Replaces the `forward` of each module that tp shards. The weights must still be whole."""
     assert context.tp is not None
     for _, module, fused in roles["column"]:
         module.forward = partial(_column, module, context, validate.computed_weights(module), fused)
@@ -29,18 +30,14 @@ def apply(model: nn.Module, roles: Roles, context: ParallelContext) -> None:
         module.forward = partial(_head, module, context)
         context.vocabulary = module.get_parameter("weight").shape[0]
     for name, module, fused in roles["column"]:
-        # GPT-2's attention parts query, key and value by a size of its own.
+        # GPT-2's attention splits query, key and value by a size of its own.
         parent = model.get_submodule(name.rpartition(".")[0])
         width = features_of(module)[1] // fused
         if is_transposed(module) and vars(parent).get("split_size") == width:
             vars(parent)["split_size"] = width // context.tp.size
         if isinstance(parent, nn.TransformerEncoderLayer):
             # Without a hook, it evaluates by a fused kernel that never calls its linear layers.
-            module.register_forward_pre_hook(_do_nothing)
-
-
-def _do_nothing(*_: object) -> None:
-    pass
+            module.register_forward_pre_hook(do_nothing)
 
 
 def is_transposed(module: nn.Module) -> bool:
@@ -59,7 +56,7 @@ def is_scaled_embedding(module: nn.Module) -> bool:
 
 
 def features_of(linear: Any) -> tuple[int, int]:
-    """How many go in and come out."""
+    """Returns the input and output features of a linear layer."""
     if is_transposed(linear):
         return linear.nx, linear.nf
     if "weight" in validate.computed_weights(linear):
@@ -68,13 +65,14 @@ def features_of(linear: Any) -> tuple[int, int]:
 
 
 def local(weight: Any) -> Any:
+    """Returns a DTensor's local shard, and anything else as it is."""
     return weight.to_local() if isinstance(weight, DTensor) else weight
 
 
-def _own_weight(
-    module: nn.Linear, tp: AxisComm, computed: set[str], dim: int, fused: int
+def _local_weight(
+    module: nn.Linear, tp: AxisComm, computed: set[str], *, dim: int, fused: int
 ) -> Tensor:
-    """As [out, in], sharded along `dim`."""
+    """Returns this rank's shard along `dim` of the weight as [out, in]."""
     weight = module.weight if "weight" in computed else local(module.weight)
     if is_transposed(module):
         weight = weight.t()
@@ -87,8 +85,9 @@ def _own_weight(
 def _column(
     module: nn.Linear, context: ParallelContext, computed: set[str], fused: int, input: Tensor
 ) -> Tensor:
+    """Computes this rank's output features from the whole input."""
     assert context.tp is not None
-    weight = _own_weight(module, context.tp, computed, dim=0, fused=fused)
+    weight = _local_weight(module, context.tp, computed, dim=0, fused=fused)
     bias = local(module.bias)
     if "bias" in computed:
         bias = local_features(context.tp.fan_out(bias), context.tp, dim=0, fused=fused)
@@ -100,16 +99,18 @@ def _column(
 
 
 def _row(module: nn.Linear, context: ParallelContext, computed: set[str], input: Tensor) -> Tensor:
+    """Computes the whole output from this rank's input features."""
     assert context.tp is not None
     context.fanned_out.clear()
     seeds.converge(input.device)
-    weight = _own_weight(module, context.tp, computed, dim=1, fused=1)
+    weight = _local_weight(module, context.tp, computed, dim=1, fused=1)
     output = context.tp.sum(functional.linear(input, weight))
     bias = module.bias
     return output if bias is None else output + bias.to(output.dtype)
 
 
 def _embedding(module: nn.Embedding, context: ParallelContext, input: Tensor) -> Tensor:
+    """Looks up the words of this rank's shard of the vocabulary, and sums over the ranks."""
     assert context.tp is not None
     start, length = context.tp.local_range(module.num_embeddings)
     places, is_foreign = to_local_vocabulary(input, context.tp, module.num_embeddings)
@@ -125,6 +126,7 @@ def _embedding(module: nn.Embedding, context: ParallelContext, input: Tensor) ->
 
 
 def _head(module: nn.Linear, context: ParallelContext, input: Tensor) -> Tensor:
+    """Computes this rank's logits, and gathers them unless our own loss takes them sharded."""
     assert context.tp is not None
     logits = functional.linear(context.tp.fan_out(input), local(module.weight), local(module.bias))
     return context.tp.gather(logits, -1, module.out_features) if context.gathers_outputs else logits

@@ -1,4 +1,4 @@
-"""Gives transformers 4.57's models the form that they have from 5.0 on, where a sharded needs it.
+"""Gives transformers 4.57's models the form that they have from 5.0 on, where sharding needs it.
 
 Names and results stay as they are. Each function leaves any other model alone.
 """
@@ -21,7 +21,7 @@ _SPARSE_BLOCKS = ("MixtralSparseMoeBlock", "Qwen2MoeSparseMoeBlock", "Qwen3MoeSp
 
 
 def compute_meta_frequencies(model: nn.Module) -> None:
-    """Only `__init__` sets them, so in a model from the meta device nothing else would."""
+    """Computes a meta model's rotary frequencies, which only `__init__` would set."""
     rotaries: list[Any] = [module for module in model.modules() if "rope_init_fn" in vars(module)]
     for rotary in rotaries:
         if rotary.inv_freq.is_meta:
@@ -35,7 +35,7 @@ def compute_meta_frequencies(model: nn.Module) -> None:
 
 
 def record_no_outputs(model: nn.Module) -> None:
-    """For a stage that ends the forward pass early, and whose output nobody gets.
+    """Turns recording off on a stage that ends the pass early, and whose output nobody gets.
 
     To record hidden states or attentions, releases up to early 5.x wrap each layer's `forward`, and
     unwrap it only if the pass runs to its end. Every micro-batch would leave a wrapper behind.
@@ -73,13 +73,13 @@ class ExpertList(nn.Module):
         return self.get_submodule(str(number))
 
     def keep_only(self, first: int, count: int) -> None:
-        """The others are on other ranks of ep."""
+        """Drops the experts that other ranks of ep have."""
         for number in range(len(self)):
             if not first <= number < first + count:
                 delattr(self, str(number))
 
     def forward(self, states: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """`chosen` counts from this rank's first expert.
+        """Runs each token through its experts. `chosen` counts from this rank's first.
 
         As in transformers, an expert that no token has chosen does not run. It then has no
         gradient, and the optimizer leaves it alone.
@@ -100,13 +100,13 @@ class ExpertList(nn.Module):
 
 def make_experts_callable(model: nn.Module) -> None:
     """Moves each sparse block's loop over its experts into a module, where ep can wrap it."""
-    blocks: list[Any] = [module for module in model.modules() if is_sparse_block(module)]
+    blocks: list[Any] = [module for module in model.modules() if _is_sparse_block(module)]
     for block in blocks:
         block.experts = ExpertList(block.experts)
         block.forward = partial(_run_sparse_block, block)
 
 
-def is_sparse_block(module: nn.Module) -> bool:
+def _is_sparse_block(module: nn.Module) -> bool:
     has_list = isinstance(getattr(module, "experts", None), nn.ModuleList)
     return has_list and _is_transformers(module, _SPARSE_BLOCKS)
 
@@ -132,7 +132,7 @@ def _run_sparse_block(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor
 
 
 def use_attention_interface(roles: Roles) -> None:
-    """Qwen2's attention computes the same, for any number of heads, and can be intercepted."""
+    """Swaps in Qwen2's attention, which computes the same and can be intercepted."""
     old_kinds = ("Qwen2MoeAttention", "Qwen2MoeSdpaAttention", "Qwen2MoeFlashAttention2")
     for _, attention, _ in roles["attention"]:
         if _is_transformers(attention, old_kinds) and not hasattr(attention, "scaling"):
@@ -149,16 +149,15 @@ def unwrap_layer_outputs(roles: Roles) -> list[str]:
     names = []
     for name, layer, _ in roles["layer"]:
         # From 5.0 on its attention has no rotary embedding of its own, and it returns a tensor.
-        if _is_transformers(layer, ("Qwen2MoeDecoderLayer",)) and hasattr(
-            layer.self_attn, "rotary_emb"
-        ):
+        is_qwen2_moe = _is_transformers(layer, ("Qwen2MoeDecoderLayer",))
+        if is_qwen2_moe and hasattr(layer.self_attn, "rotary_emb"):
             layer.forward = partial(_first_output, layer.forward)
             names.append(name)
     return names
 
 
 def wrap_layer_outputs(model: nn.Module, names: list[str]) -> None:
-    """After all our hooks, the model gets a tuple again: from those layers, or their stubs."""
+    """Makes those layers, or their stubs, return a tuple again after all our hooks."""
     for name in names:
         model.get_submodule(name).register_forward_hook(_as_tuple)
 
@@ -173,6 +172,6 @@ def _as_tuple(_: nn.Module, arguments: Any, output: Tensor) -> tuple[Tensor, Non
 
 
 def _is_transformers(module: nn.Module, class_names: tuple[str, ...]) -> bool:
-    """Not a subclass, which may compute something else."""
+    """Whether it is exactly one of those classes. A subclass may compute something else."""
     kind = type(module)
     return kind.__module__.startswith("transformers.") and kind.__name__ in class_names

@@ -1,4 +1,4 @@
-"""A record of what sharding has set on a model's modules, by which it can be undone for a while."""
+"""Records what sharding sets on a model's modules, so that a trial can undo it for a while."""
 
 import contextlib
 from collections.abc import Collection, Iterator
@@ -21,6 +21,8 @@ class _Attribute:
 
 
 class ModuleChanges:
+    """The attributes and hooks that one step of sharding has given each module."""
+
     def __init__(self, framework: Framework) -> None:
         self._framework = framework
         self._attributes: dict[Module, list[_Attribute]] = {}
@@ -44,13 +46,13 @@ class ModuleChanges:
             ]
 
     def keep_only(self, modules: Collection[Module]) -> None:
-        """The others stay as they are. Forgetting them frees the weights of other stages."""
+        """Forgets the other modules, which stay sharded. That frees the weights of other stages."""
         for module in [module for module in self._attributes if module not in modules]:
             del self._attributes[module]
             del self._hook_ids[module]
 
     def undo(self, module: Module, afterwards: contextlib.ExitStack) -> None:
-        """An `ObjectState` brings the changes back, together with `afterwards`."""
+        """Undoes the changes to a module. An `ObjectState` and `afterwards` bring them back."""
         for attribute in self._attributes.get(module, ()):
             if attribute.key == "forward" and vars(module).get("forward") is not attribute.after:
                 # The script has wrapped ours, and its wrapper must stay.
@@ -71,6 +73,7 @@ class ModuleChanges:
 
 
 def _redirectable(forward: Any) -> partial[Any]:
+    """Returns it as a `partial`, which `_redirected` can change in place."""
     return forward if isinstance(forward, partial) else partial(forward)
 
 

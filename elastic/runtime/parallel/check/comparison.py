@@ -1,10 +1,10 @@
-"""Whether a sharded trial differs from an unsharded one, where it first does, and the likely fix."""
+"""Finds where a sharded trial first differs from an unsharded one, and suggests a fix."""
 
-from math import isclose, prod
+from math import isclose, prod, sqrt
 
 from elastic.collectives.group import Tensor
 from elastic.runtime.parallel.check import side_outputs
-from elastic.runtime.parallel.check.sharded_model import ShardedModel, is_inside
+from elastic.runtime.parallel.check.sharded_model import ShardedModel, is_inside, roles_inside
 from elastic.runtime.parallel.check.trials import TrialResult
 
 # Relative to the root mean square. Rounding alone flips a few ReLUs of a large layer.
@@ -14,25 +14,30 @@ _TOLERANCE_IN_16_BITS = 0.2
 # less than this share of the tolerance, relative to the unit's largest gradient, do not count.
 _FLOOR = 2e-3
 _FLOOR_IN_16_BITS = 0.05
+QUOTED_ERROR_LENGTH = 300
 
 
 class Comparison:
+    """Compares one unit's sharded trial (`found`) with its unsharded one (`expected`)."""
+
     def __init__(
         self,
         sharded: ShardedModel,
         unit: str,
-        outcomes: tuple[TrialResult, TrialResult],
+        *,
+        expected: TrialResult,
+        found: TrialResult,
         is_upcast: bool,
-    ):
-        """`outcomes` are the unsharded one and the sharded one."""
+    ) -> None:
         self._sharded = sharded
         self._unit = unit
-        self._expected, self._found = outcomes
+        self._expected = expected
+        self._found = found
         self._tolerance = _TOLERANCE if is_upcast else _TOLERANCE_IN_16_BITS
         self._floor = _FLOOR if is_upcast else _FLOOR_IN_16_BITS
 
     def sharded_results(self) -> set[str]:
-        """Paths of the results after the first that have another shape, as attention weights do."""
+        """Returns the paths of later results with another shape, such as attention weights."""
         pairs = enumerate(zip(self._expected.results, self._found.results, strict=False))
         return {
             side_outputs.result_path(self._unit, index)
@@ -41,7 +46,7 @@ class Comparison:
         }
 
     def side_output_sizes(self) -> dict[str, float | None]:
-        """By path, for `sharded_side_outputs`. None where a tensor has another shape than when unsharded."""
+        """Returns each side output's size by path, or None if sharding has changed its shape."""
         sizes: dict[str, float | None] = {}
         for path, found in self._found.side_outputs.items():
             pairs = zip(self._expected.side_outputs.get(path, ()), found, strict=False)
@@ -50,19 +55,20 @@ class Comparison:
         return sizes
 
     def problem_with_results(self) -> str | None:
+        """Returns a message if a result differs."""
         ignored = self.sharded_results()
         pairs = enumerate(zip(self._expected.results, self._found.results, strict=False))
-        if not any(
-            self._differ(expected, found)
-            for index, (expected, found) in pairs
-            if side_outputs.result_path(self._unit, index) not in ignored
-        ):
-            return None
-        name = self._first_module_that_differs()
-        return f"{name or 'the model'} gives another result than when unsharded. {advice(self._sharded, name)}"
+        for index, (expected, found) in pairs:
+            if side_outputs.result_path(self._unit, index) in ignored:
+                continue
+            if self._differ(expected, found):
+                name = self._first_module_that_differs()
+                fix = _advice(self._sharded, name)
+                return f"{name or 'the model'} gives another result than when unsharded. {fix}"
+        return None
 
     def problems_with_gradients(self) -> dict[str, str]:
-        """By the name of a parameter or an input, the last in the model first, as in backward."""
+        """Returns a message for each parameter or input that differs, in backward's order."""
         expected = self._expected.gradients
         found = self._found.gradients
         floor = self._floor * max(map(self._size, expected.values()), default=0.0)
@@ -76,14 +82,14 @@ class Comparison:
         # An input's gradient says least about the cause.
         for name in sorted(differing, key=lambda name: name not in shardings):
             owner = name.rpartition(".")[0] if name in shardings else self._unit
-            fix = advice(self._sharded, owner)
+            fix = _advice(self._sharded, owner)
             if name in shardings and self._sharded.context.tp and not shardings[name].tp_split:
                 fix = self._advice_on_headwise(name, shardings[name].is_headwise) or fix
             problems[name] = f"{name} gets another gradient than when unsharded. {fix}"
         return problems
 
     def _advice_on_headwise(self, name: str, is_headwise: bool) -> str | None:
-        """By the factor that the gradient is off, which tells a sum from a mean."""
+        """Advises by the factor that the gradient is off, which tells a sum from a mean."""
         owner = name.rpartition(".")[0]
         size = self._sharded.context.tp.size
         expected = self._expected.gradients[name]
@@ -104,7 +110,7 @@ class Comparison:
         return f"It is used between a column and a row, so give {owner} the role headwise."
 
     def _first_module_that_differs(self) -> str:
-        """Results that are sharded by features have other shapes, and are passed over."""
+        """Returns its name. Results that tp shards have other shapes, and are skipped."""
         sp = self._sharded.context.sp
         traces = zip(self._expected.trace, self._found.trace, strict=False)
         for (name, expected), (other_name, found) in traces:
@@ -126,14 +132,19 @@ class Comparison:
         return error > self._tolerance * (self._size(expected) + floor)
 
     def _size(self, tensor: Tensor) -> float:
-        """The root mean square."""
-        if not (count := prod(tensor.shape)) or not tensor.is_floating_point():
+        """Returns the root mean square."""
+        count = prod(tensor.shape)
+        if not count or not tensor.is_floating_point():
             return 0.0
-        return float((float(self._sharded.framework.finite(tensor).square().sum()) / count) ** 0.5)
+        squares = float(self._sharded.framework.finite(tensor).square().sum())
+        return sqrt(squares / count)
 
 
 def sharded_side_outputs(sizes: list[dict[str, float | None]]) -> set[str]:
-    """From those of the ranks of tp and sp, which agree on a whole tensor to the last digits."""
+    """Returns the paths on whose size the ranks of tp and sp disagree.
+
+    They agree on a whole tensor to the last digits.
+    """
     paths = set()
     for path in set().union(*sizes):
         found = [of_rank[path] for of_rank in sizes if path in of_rank]
@@ -144,21 +155,20 @@ def sharded_side_outputs(sizes: list[dict[str, float | None]]) -> set[str]:
 
 
 def problem_with_error(sharded: ShardedModel, name: str, error: Exception) -> str:
-    reason = str(error).strip().partition("\n")[0][:300].rstrip(".")
+    """Returns the message for a module that raises only when it is sharded."""
+    reason = str(error).strip().partition("\n")[0][:QUOTED_ERROR_LENGTH].rstrip(".")
     return (
         f"{name or 'the model'} runs unsharded, but raises {type(error).__name__} when sharded: "
-        f"{reason}. {advice(sharded, name)}"
+        f"{reason}. {_advice(sharded, name)}"
     )
 
 
-def advice(sharded: ShardedModel, name: str) -> str:
-    """The likely fix for a difference that shows at that module."""
+def _advice(sharded: ShardedModel, name: str) -> str:
+    """Returns the likely fix for a difference that shows at that module."""
     sentences = []
     if sharded.linears:
         scope = name
-        while (
-            scope and len({one.role for one in sharded.linears if is_inside(one.name, scope)}) < 2
-        ):
+        while scope and len(roles_inside(sharded.linears, scope)) < 2:
             scope = scope.rpartition(".")[0]
         if fused := _advice_on_fused(sharded, scope):
             return fused
@@ -185,7 +195,7 @@ def advice(sharded: ShardedModel, name: str) -> str:
 
 
 def _advice_on_fused(sharded: ShardedModel, scope: str) -> str | None:
-    """For a lone column that is several times as wide as its row."""
+    """Suggests `column:N` for a lone column that is N times as wide as its row."""
     nearby = [linear for linear in sharded.linears if is_inside(linear.name, scope)]
     # They alternate with the rows in the model, so each row goes with the column of its number.
     columns = [linear for linear in nearby if linear.role == "column"]

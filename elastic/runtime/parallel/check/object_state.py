@@ -1,4 +1,4 @@
-"""Remembering the Python state that running a module may change, to compare it or to put it back.
+"""Records the Python state that running a module may change, to compare it or to put it back.
 
 That is the attributes of modules, and whatever the script's own code can reach from them:
 containers, its objects and classes, and the variables that its hooks and methods name.
@@ -23,15 +23,15 @@ from elastic.collectives.group import Tensor
 from elastic.runtime.parallel.framework import Framework, tensors_in
 
 # How many references away from a module a counter may be.
-_DEPTH = 8
+_MAX_DEPTH = 8
 # A longer container is data. Its length is kept, but its items are not looked into.
-_MOST_ITEMS = 1000
+_MAX_ITEMS = 1000
 # One of this length is a dataset, which would take too long even to list.
 _DATASET_ITEMS = 100_000
 SMALL_TENSOR = 1 << 16
 _ATOMS = (str, bytes, int, float, type(None), types.ModuleType)
 # Plain records, and the caches that transformers' layers add to.
-_OPEN_LIBRARIES = ("types", "argparse", "transformers.cache_utils")
+_ENTERED_LIBRARIES = ("types", "argparse", "transformers.cache_utils")
 # Other classes may raise when they are read, as lazy parameters and our stubs do.
 _READABLE_TENSORS = ("Tensor", "DTensor", "Parameter", "EagerParamBase")
 _BUILDERS = ("__init__", "__setstate__", "reset_parameters")
@@ -50,6 +50,8 @@ class _Namespace:
 
 
 class ObjectState:
+    """A shallow copy of every namespace that the roots reach."""
+
     def __init__(
         self, framework: Framework, roots: Mapping[str, object], *, keeps_values: bool = True
     ) -> None:
@@ -66,12 +68,13 @@ class ObjectState:
             path, value, depth = queue.popleft()
             if isinstance(value, framework.module_type):
                 depth = 0
-            if isinstance(value, _ATOMS) or id(value) in seen or depth > _DEPTH:
+            if isinstance(value, _ATOMS) or id(value) in seen or depth > _MAX_DEPTH:
                 continue
             seen[id(value)] = value
             queue.extend((*child, depth + 1) for child in self._visit(path, value))
 
     def restore(self) -> None:
+        """Puts everything back as it was recorded."""
         for namespace in self._namespaces:
             if not _is_same(namespace.read(), namespace.before):
                 namespace.write(namespace.before)
@@ -80,13 +83,14 @@ class ObjectState:
         self.rewind_generators()
 
     def rewind_generators(self) -> None:
+        """Puts back only the random generators."""
         for restore in self._generator_restorers:
             restore()
 
     def numbers_and_tensors(self) -> Iterator[tuple[tuple[int, str], Any]]:
         """Yields the variables that now hold one, or None, each under a key that has its path."""
         for number, namespace in enumerate(self._namespaces):
-            entries = namespace.read() if len(namespace.before) <= _MOST_ITEMS else {}
+            entries = namespace.read() if len(namespace.before) <= _MAX_ITEMS else {}
             for key, value in entries.items():
                 is_tensor = isinstance(value, self._framework.tensor_type)
                 is_readable = is_tensor and type(value).__name__ in _READABLE_TENSORS
@@ -110,7 +114,7 @@ class ObjectState:
         ]
 
     def replace_new_tensors(self, change: Callable[[str, Tensor], Tensor]) -> None:
-        """Calls `change` with the path of each tensor that has been stored since."""
+        """Replaces each tensor stored since the recording with `change(path, tensor)`."""
         for namespace in self._namespaces:
             entries = namespace.read()
             replaced = {}
@@ -131,11 +135,11 @@ class ObjectState:
         if isinstance(value, dict | list | set | deque) and len(value) > _DATASET_ITEMS:
             return
         if isinstance(value, dict):
-            yield from self._keep(path, partial(dict, value), partial(_fill_dict, value))
+            yield from self._record(path, partial(dict, value), partial(_fill_dict, value))
         elif isinstance(value, list | set | deque):
-            yield from self._keep(path, lambda: dict(enumerate(value)), partial(_fill, value))
+            yield from self._record(path, lambda: dict(enumerate(value)), partial(_fill, value))
         elif isinstance(value, tuple):
-            yield from ((f"{path}.{index}", item) for index, item in enumerate(value[:_MOST_ITEMS]))
+            yield from ((f"{path}.{index}", item) for index, item in enumerate(value[:_MAX_ITEMS]))
         elif isinstance(value, partial):
             yield from ((path, inner) for inner in (value.func, value.args, value.keywords))
         elif isinstance(value, types.MethodType):
@@ -145,47 +149,54 @@ class ObjectState:
         elif isinstance(value, type):
             if _is_user_module(value.__module__):
                 read = partial(_class_attributes, value)
-                yield from self._keep(value.__name__, read, partial(_set_attributes, value))
+                yield from self._record(value.__name__, read, partial(_set_attributes, value))
                 yield from ((path, base) for base in value.__bases__)
-        elif self._keeps_values and (
-            restore := self._framework.restorer(value) or _restorer(value)
-        ):
+        elif restore := self._restorer_of(value):
             is_array = isinstance(value, np.ndarray | self._framework.tensor_type)
-            (self._restorers if is_array else self._generator_restorers).append(restore)
-        elif self._is_open(value):
+            restorers = self._restorers if is_array else self._generator_restorers
+            restorers.append(restore)
+        elif self._may_enter(value):
             yield from ((path, inner) for inner in (vars(value), type(value)))
 
-    def _visit_function(self, path: str, function: Any) -> Iterator[tuple[str, object]]:
+    def _restorer_of(self, value: object) -> Callable[[], None] | None:
+        if not self._keeps_values:
+            return None
+        return self._framework.restorer(value) or _restorer(value)
+
+    def _visit_function(
+        self, path: str, function: types.FunctionType
+    ) -> Iterator[tuple[str, object]]:
         if not _is_user_module(function.__module__):
             # Such as a decorator's.
             yield path, getattr(function, "__wrapped__", None)
             return
         name = function.__name__
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        yield from self._keep(name, partial(_read_cells, cells), partial(_write_cells, cells))
+        yield from self._record(name, partial(_read_cells, cells), partial(_write_cells, cells))
         scope = function.__globals__
         names = sorted(_names_in(function.__code__) & scope.keys())
-        yield from self._keep(name, lambda: {key: scope.get(key) for key in names}, scope.update)
+        yield from self._record(name, lambda: {key: scope.get(key) for key in names}, scope.update)
         yield from ((name, inner) for inner in (function.__defaults__, vars(function)))
 
-    def _keep(
+    def _record(
         self, path: str, read: Callable[[], Entries], write: Callable[[Entries], None]
     ) -> Iterator[tuple[str, object]]:
+        """Records a namespace, and yields its values."""
         before = read()
         self._namespaces.append(_Namespace(path, read, write, before))
-        if len(before) <= _MOST_ITEMS:
+        if len(before) <= _MAX_ITEMS:
             for key, value in before.items():
                 if not isinstance(value, _ATOMS):
                     # So that a module's path is its name, whichever table holds it.
                     is_table = isinstance(key, str) and key[:1] == "_" and isinstance(value, dict)
                     yield path if is_table else f"{path}.{key}", value
 
-    def _is_open(self, value: object) -> bool:
-        """A library's objects, such as a logger, may belong to threads and files."""
+    def _may_enter(self, value: object) -> bool:
+        """Whether to look inside. A library's objects may belong to threads and files."""
         if isinstance(value, self._framework.tensor_type) or not hasattr(type(value), "__dict__"):
             return False
         module = type(value).__module__
-        is_wanted = isinstance(value, self._framework.module_type) or module in _OPEN_LIBRARIES
+        is_wanted = isinstance(value, self._framework.module_type) or module in _ENTERED_LIBRARIES
         return (is_wanted or _is_user_module(module)) and hasattr(value, "__dict__")
 
 
@@ -208,6 +219,7 @@ def may_store(kind: type) -> bool:
 
 @functools.cache
 def _is_user_module(module: str | None) -> bool:
+    """Whether a Python module is the script's own, and no library's."""
     if module in (None, "__main__") or module not in sys.modules:
         return True
     file = getattr(sys.modules[module], "__file__", None)

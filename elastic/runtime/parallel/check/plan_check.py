@@ -1,4 +1,4 @@
-"""When a plan is checked, and how the ranks agree on the verdict."""
+"""Decides when a plan is checked, runs the trials, and has the ranks agree on the verdict."""
 
 import contextlib
 import json
@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from elastic.collectives.errors import CollectiveError
 from elastic.collectives.group import Group, Tensor
@@ -17,17 +17,19 @@ from elastic.runtime.parallel.check.comparison import Comparison
 from elastic.runtime.parallel.check.object_state import ObjectState, may_store
 from elastic.runtime.parallel.check.sharded_model import ShardedModel
 from elastic.runtime.parallel.check.side_outputs import ArgumentEntry, SideOutputGuard
-from elastic.runtime.parallel.check.trials import Call, TrialResult, TrialRunner, TrialSettings
-from elastic.runtime.parallel.framework import tensors_in
+from elastic.runtime.parallel.check.trials import TrialResult, TrialRunner, TrialSettings
+from elastic.runtime.parallel.framework import Call, tensors_in
 
 log = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
 
 # Rounding may send a token to another expert. That does not happen again with jittered weights.
 _ATTEMPTS = 3
 # An input may itself be computed, and rounded differently on each rank.
 _INPUT_TOLERANCE = 1e-4
 _UNCHECKED = "the plan cannot be checked"
-_TAKE_RESPONSIBILITY = (
+_HOW_TO_SKIP = (
     "If you have compared this plan's losses with one process's, pass check_plan=False to "
     "elastic.parallelize."
 )
@@ -39,7 +41,7 @@ class _Incomparable(Exception):
 
 @dataclass(eq=False)
 class CheckedForward:
-    """In place of the model's `forward`, so that the model's own hooks run only once."""
+    """Runs the check in place of the model's `forward`, so that the model's hooks run only once."""
 
     # Under this name, `inspect.signature` finds it.
     __wrapped__: Callable[..., Any]
@@ -55,11 +57,10 @@ class CheckedForward:
 
 
 class PlanCheck:
-    def __init__(self, sharded: ShardedModel, grad_sync: GradSync, *, compares: bool) -> None:
-        """From now on the model checks itself, at its first call of each kind.
+    """Checks the model at its first call of each kind, and guards its later passes."""
 
-        `compares` is false if the script has taken responsibility for the plan.
-        """
+    def __init__(self, sharded: ShardedModel, grad_sync: GradSync, *, compares: bool) -> None:
+        """Installs itself on the model. `compares` is the script's `check_plan`."""
         self._compares = compares
         self._sharded = sharded
         self._framework = sharded.framework
@@ -82,10 +83,10 @@ class PlanCheck:
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         return type(None), ()
 
-    # When
+    # When to check
 
     def _kind_of_call(self) -> tuple[bool, ...]:
-        """All the ranks that take part in a call agree on it."""
+        """Returns the modes of this call, on which all ranks that take part in it agree."""
         return (
             self._framework.is_grad_enabled(),
             self._sharded.model.training,
@@ -104,15 +105,15 @@ class PlanCheck:
         self._refusal_after_call = None
         pipeline = self._sharded.context.pipeline
         is_training = self._framework.is_grad_enabled()
-        is_scheduled = bool(pipeline) and (pipeline.is_held or pipeline.is_running)
-        can_check = not pipeline or pipeline.is_held or not (is_training or is_scheduled)
+        is_scheduled = bool(pipeline) and (pipeline.is_start_deferred or pipeline.is_running)
+        can_check = not pipeline or pipeline.is_start_deferred or not (is_training or is_scheduled)
         # Sampling makes them differ only from the second call on. Training is spared the wait.
         if not self._grad_sync.in_passes and (not is_training or (can_check and self._is_due())):
             self._check_inputs_are_equal(call, ("sp", "tp") if is_scheduled else ("pp", "sp", "tp"))
         if can_check and self._is_due():
             self._check(forward, call)
         if pipeline:
-            pipeline.release()
+            pipeline.start_deferred()
         for parameter, message in self._must_stay_frozen.items():
             if is_training and self._framework.requires_grad(parameter):
                 raise TrainingError(message)
@@ -127,13 +128,13 @@ class PlanCheck:
         return self._guard.end_call(result)
 
     def _refuse_side_output(self, message: str) -> None:
-        """In backward. A stage goes on, since the others would wait for it."""
+        """Refuses, during backward. A stage goes on, since the others would wait for it."""
         if not self._sharded.context.pipeline:
             raise TrainingError(message)
         # The review that ends the passes raises it on every rank.
         self._grad_sync.review.model.problem = message
 
-    # Who
+    # Which ranks take part, and how they agree
 
     def _shares_weights(self) -> bool:
         """Whether data ranks need each other to run the model."""
@@ -141,32 +142,35 @@ class PlanCheck:
             sharding.fsdp for sharding in self._sharded.shardings.values()
         )
 
-    def _callers(self) -> Group:
-        """Outside `forward_backward`, one data rank may call the model by itself."""
+    def _caller_group(self) -> Group:
+        """Returns the ranks in this call. Outside `forward_backward`, a data rank may be alone."""
         if self._grad_sync.in_passes or self._shares_weights():
             return self._sharded.mesh.group()
         return self._sharded.mesh.group("pp", "sp", "tp")
 
-    def _stage(self) -> Group:
-        """The ranks that run the same trials."""
+    def _stage_group(self) -> Group:
+        """Returns the ranks that run the same trials."""
         data_axes = ("dp", "sharding") if self._shares_weights() else ()
         return self._sharded.mesh.group(*data_axes, "sp", "tp")
 
-    def _largest(self, group: Group, own: float) -> float:
+    def _max_over(self, group: Group, own: float) -> float:
         if group.size == 1:
             return own
         values = self._framework.doubles([own])
         group.all_reduce(values, "max")
         return float(values.tolist()[0])
 
-    def _keep_in_step(self, layer: int) -> None:
-        """Gathering a layer's weights would hang, or mix them with another's."""
-        if self._shares_weights() and len(set(self._all_texts(self._stage(), str(layer)))) > 1:
+    def _check_same_layer(self, layer: int) -> None:
+        """Raises if data ranks are at different layers: a gather would hang or mix weights."""
+        if not self._shares_weights():
+            return
+        layers = self._all_gather_text(self._stage_group(), str(layer))
+        if len(set(layers)) > 1:
             raise _Incomparable("the data ranks run different layers")
 
-    def _all_texts(self, group: Group, own: str) -> list[str]:
+    def _all_gather_text(self, group: Group, own: str) -> list[str]:
         encoded = own.encode()
-        length = int(self._largest(group, len(encoded)))
+        length = int(self._max_over(group, len(encoded)))
         if not length or group.size == 1:
             return [own] * group.size
         values = self._framework.doubles([float(byte) for byte in encoded.ljust(length)])
@@ -175,10 +179,10 @@ class PlanCheck:
         return [bytes(map(int, text.tolist())).decode().rstrip() for text in everyone]
 
     def _first_message(self, group: Group, own: str | None) -> str | None:
-        """That of the first rank which has one."""
-        return next(filter(None, self._all_texts(group, own or "")), None)
+        """Returns the message of the first rank that has one."""
+        return next(filter(None, self._all_gather_text(group, own or "")), None)
 
-    # What
+    # The checks
 
     def _check_inputs_are_equal(self, call: Call, axes: tuple[str, ...]) -> None:
         framework = self._framework
@@ -203,10 +207,12 @@ class PlanCheck:
     def _check(self, forward: Callable[..., Any], call: Call) -> None:
         sharded = self._sharded
         kind = self._kind_of_call()
-        callers = self._callers()
+        callers = self._caller_group()
         # Ranks may differ, as when only rank 0 has a hook.
-        if self._largest(callers, self._compares and not sharded.is_tested(call[1])):
-            trials = TrialRunner(sharded, forward, call, keep_in_step=self._keep_in_step)
+        _, keywords = call
+        if self._max_over(callers, self._compares and not sharded.is_tested(keywords)):
+            log.debug("comparing the sharded model with the unsharded one on %s", sharded.mesh)
+            trials = TrialRunner(sharded, forward, call, check_same_layer=self._check_same_layer)
             with self._sandbox():
                 problem = self._find_problem(trials)
             problem = self._first_message(callers, problem)
@@ -219,30 +225,34 @@ class PlanCheck:
         self._passed.add(kind)
 
     def _prepare_guard(self, trials: TrialRunner, callers: Group) -> None:
+        """Tells the guard where the trials have seen layers store tensors."""
         sharded = self._sharded
         guard = self._guard
         if sharded.context.pipeline:
             is_last = sharded.mesh.next_stage is None
             stores = bool(trials.stored_paths) or not trials.has_recorded
-            earlier = self._largest(callers, stores and not is_last)
+            earlier = self._max_over(callers, stores and not is_last)
             guard.misses_stages |= bool(earlier) and is_last
         inside = (
             module for layer in sharded.layers.values() for _, module in layer.named_modules()
         )
         # Neither ep nor an earlier stage can make a part of what the loss gets.
-        has_parts = sharded.mesh.tp * sharded.mesh.sp > 1 or sharded.mesh.previous_stage is not None
+        has_shards = (
+            sharded.mesh.tp * sharded.mesh.sp > 1 or sharded.mesh.previous_stage is not None
+        )
         kinds: set[type] = set(map(type, inside))
-        if has_parts and any(map(may_store, kinds)):
+        if has_shards and any(map(may_store, kinds)):
             guard.checked_paths = trials.stored_paths | (guard.checked_paths or set())
 
     @contextlib.contextmanager
     def _sandbox(self) -> Iterator[None]:
+        """Freezes the real parameters, lifts the experts' capacity, and restores all afterwards."""
         sharded = self._sharded
         framework = self._framework
         with contextlib.ExitStack() as undo:
             undo.callback(ObjectState(framework, {"model": sharded.model}).restore)
             changed: list[tuple[object, str, object]] = [(self, "_is_running", True)]
-            changed += [(experts, "capacity", None) for experts in sharded.routed]
+            changed += [(experts, "capacity", None) for experts in sharded.dispatchers]
             for owner, key, value in changed:
                 undo.callback(setattr, owner, key, getattr(owner, key))
                 setattr(owner, key, value)
@@ -255,78 +265,88 @@ class PlanCheck:
             yield
 
     def _find_problem(self, trials: TrialRunner) -> str | None:
+        """Runs all the trials, and returns this stage's refusal, if it has one."""
         mesh = self._sharded.mesh
         # With only pp, the layers compute as they do unsharded.
-        has_parts = mesh.tp * mesh.sp * mesh.ep > 1
+        has_shards = mesh.tp * mesh.sp * mesh.ep > 1
         settings = None
         problem = None
         try:
-            settings = self._record(trials, prefers_eval=has_parts)
+            settings = self._record(trials, prefers_eval=has_shards)
         except _Incomparable as reason:
-            problem = _unchecked("the model", reason) if has_parts else None
+            problem = _unchecked("the model", reason) if has_shards else None
         left = self._left_by_earlier_stages(trials)
         if settings is None:
             return problem
-        for layer in filter(None, trials.units) if left else ():
-            if self._reads(trials, layer, settings, left):
+        for layer in trials.layers:
+            if left and self._reads(trials, layer, settings, left=left):
                 return self._refusal(
                     f"{layer} reads a tensor that a layer of an earlier stage leaves in a dict or "
                     "a list among its arguments. Between stages only a layer's result passes. "
                     "Compute that tensor before the layers, or leave pp out of the mesh."
                 )
-        if not has_parts:
+        if not has_shards:
             return None
-        for unit in trials.units:
+        # The empty name is for all that is around the layers.
+        for unit in [*trials.layers, ""]:
             if problem := self._problem_in(trials, unit, settings):
                 return problem
         return None
 
     def _left_by_earlier_stages(self, trials: TrialRunner) -> list[ArgumentEntry]:
         mesh = self._sharded.mesh
-        texts = self._all_texts(mesh.group("pp"), json.dumps(trials.left_in_arguments))
+        texts = self._all_gather_text(mesh.group("pp"), json.dumps(trials.left_in_arguments))
         earlier = map(json.loads, texts[: mesh.coordinates["pp"]])
         return [ArgumentEntry(*left) for of_stage in earlier for left in of_stage]
 
     def _reads(
-        self, trials: TrialRunner, layer: str, settings: TrialSettings, left: list[ArgumentEntry]
+        self, trials: TrialRunner, layer: str, settings: TrialSettings, *, left: list[ArgumentEntry]
     ) -> bool:
-        """No gradient would show it if the tensor is detached, or its layer is frozen."""
+        """Whether the layer reads an entry that an earlier stage has left in its arguments.
+
+        No gradient would show it if the tensor is detached, or its layer is frozen.
+        """
         try:
-            is_unaffected = self._together(partial(trials.is_unaffected, layer, settings, left))
+            is_unaffected = self._run_on_stage(partial(trials.is_unaffected, layer, settings, left))
         except _Incomparable:
             return True
-        return bool(self._largest(self._stage(), not is_unaffected))
+        return bool(self._max_over(self._stage_group(), not is_unaffected))
 
     def _record(self, trials: TrialRunner, prefers_eval: bool) -> TrialSettings | None:
         """Returns the settings in which the unsharded model runs, or None if it has no input."""
         pipeline = self._sharded.context.pipeline
         received = pipeline.receive_activations() if pipeline else []
-        # An earlier stage that could not run sends nothing, and says why itself.
-        can_run = bool(received) or self._sharded.mesh.previous_stage is None
+
         candidates = [
             TrialSettings(upcast=upcast, is_eval=is_eval)
             for upcast in (True, False)
             for is_eval in (prefers_eval, not prefers_eval)
         ]
+        if not received and self._sharded.mesh.previous_stage is not None:
+            # An earlier stage that could not run sends nothing, and says why itself.
+            candidates = []
         chosen = None
         failure = None
         output = []
-        for settings in candidates if can_run else ():
+        for settings in candidates:
             try:
-                output = self._together(partial(trials.record, settings, received))
+                output = self._run_on_stage(partial(trials.record, settings, received))
             except _Incomparable as reason:
                 failure = reason
             else:
                 chosen = settings
                 break
         if pipeline and self._sharded.mesh.next_stage is not None:
-            pipeline.hand_on(output)
+            pipeline.send_to_next_stage(output)
         if chosen is None and failure:
             raise failure
         return chosen
 
     def _problem_in(self, trials: TrialRunner, unit: str, settings: TrialSettings) -> str | None:
-        """The ranks draw other numbers than the unsharded model, so randomness goes step by step."""
+        """Compares one unit, and takes its randomness away step by step if it has any.
+
+        The ranks draw other random numbers than the unsharded model does.
+        """
         for is_eval in (False, True):
             try:
                 return self._compare(trials, unit, replace(settings, is_eval=is_eval))
@@ -337,41 +357,43 @@ class PlanCheck:
             problem = self._compare(trials, unit, fixed)
         except _Incomparable as reason:
             return _unchecked(unit or "the model around its layers", reason)
-        return problem and f"{problem} Its random numbers may be the cause. {_TAKE_RESPONSIBILITY}"
+        return problem and f"{problem} Its random numbers may be the cause. {_HOW_TO_SKIP}"
 
     def _compare(self, trials: TrialRunner, unit: str, settings: TrialSettings) -> str | None:
-        """Returns the same on all the ranks of a stage."""
-        stage = self._stage()
+        """Runs a unit both ways, and returns the same verdict on all the ranks of a stage."""
+        stage = self._stage_group()
         attempt = 0
         while True:
             is_last = attempt == _ATTEMPTS - 1
             settings = replace(settings, attempt=attempt, traces=is_last)
             expected = TrialResult()
             found = TrialResult()
-            self._together(partial(trials.run, unit, settings, expected))
+            self._run_on_stage(partial(trials.run, unit, settings, expected))
             error = _error_of(partial(trials.run, unit, replace(settings, is_sharded=True), found))
-            if self._largest(stage, _is_out_of_memory(error)):
+            if self._max_over(stage, _is_out_of_memory(error)):
                 raise _Incomparable("there is too little memory")
             if problem := self._first_message(stage, self._describe(error, unit, found)):
                 return problem
 
-            compared = Comparison(self._sharded, unit, (expected, found), settings.upcast)
+            compared = Comparison(
+                self._sharded, unit, expected=expected, found=found, is_upcast=settings.upcast
+            )
             sharded_results = compared.sharded_results() - trials.sharded_results
-            if self._largest(stage, bool(sharded_results)):
+            if self._max_over(stage, bool(sharded_results)):
                 # Again, with no gradient from those.
                 trials.sharded_results |= sharded_results
                 self._guard.sharded_paths |= sharded_results
                 continue
             in_results = compared.problem_with_results()
             in_gradients = compared.problems_with_gradients()
-            if is_last or not self._largest(stage, bool(in_results or in_gradients)):
+            if is_last or not self._max_over(stage, bool(in_results or in_gradients)):
                 break
-            if self._largest(stage, expected.has_drawn):
+            if self._max_over(stage, expected.has_drawn):
                 raise _Incomparable("it draws random numbers")
             attempt += 1
 
         replicas = self._sharded.mesh.group("sp", "tp")
-        sizes = self._all_texts(replicas, json.dumps(compared.side_output_sizes()))
+        sizes = self._all_gather_text(replicas, json.dumps(compared.side_output_sizes()))
         self._guard.sharded_paths |= comparison.sharded_side_outputs(
             [json.loads(text) for text in sizes]
         )
@@ -381,14 +403,16 @@ class PlanCheck:
         problem = in_results or next(iter(in_gradients.values()), None)
         return self._first_message(stage, problem and self._refusal(problem))
 
-    def _together(self, run_unsharded: Callable[[], Any]) -> Any:
-        """Raises `_Incomparable` on all the ranks of a stage, if it fails on any."""
-        results = []
+    def _run_on_stage(self, run_unsharded: Callable[[], _Result]) -> _Result:
+        """Runs an unsharded trial. Raises `_Incomparable` on all of a stage if any rank fails."""
+        results: list[_Result] = []
         error = _error_of(lambda: results.append(run_unsharded()))
-        reason = None
+        own_reason = None
         if error is not None:
-            reason = f"it raises {type(error).__name__} when unsharded: {str(error)[:300]}"
-        if reason := self._first_message(self._stage(), reason):
+            quoted = str(error)[: comparison.QUOTED_ERROR_LENGTH]
+            own_reason = f"it raises {type(error).__name__} when unsharded: {quoted}"
+        reason = self._first_message(self._stage_group(), own_reason)
+        if reason:
             raise _Incomparable(reason)
         return results[0]
 
@@ -405,7 +429,7 @@ class PlanCheck:
 
 
 def _unchecked(what: str, reason: _Incomparable) -> str:
-    return f"{_UNCHECKED} for {what}, since {str(reason).rstrip('.')}. {_TAKE_RESPONSIBILITY}"
+    return f"{_UNCHECKED} for {what}, since {str(reason).rstrip('.')}. {_HOW_TO_SKIP}"
 
 
 def _is_out_of_memory(error: Exception | None) -> bool:
@@ -413,12 +437,12 @@ def _is_out_of_memory(error: Exception | None) -> bool:
 
 
 def _error_of(run: Callable[[], object]) -> Exception | None:
-    """A failed collective is no fault of the model's, and is raised."""
+    """Returns what the script's model raises. A failed collective is not its fault, and passes."""
     try:
         run()
+    except CollectiveError:
+        raise
     except Exception as error:
-        if isinstance(error, CollectiveError):
-            raise
-        log.debug("A trial of the plan has failed.", exc_info=True)
+        log.debug("a trial of the plan has failed", exc_info=True)
         return error
     return None

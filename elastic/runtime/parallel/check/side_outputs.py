@@ -1,4 +1,4 @@
-"""Tensors that leave a layer beside its result, such as a router's loss in an attribute.
+"""Watches the tensors that leave a layer beside its result, such as a loss in an attribute.
 
 On a sharded model such a tensor may be only this rank's part. That is harmless in a log, so it is
 refused only when a gradient reaches it.
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 
 from elastic.collectives.group import Tensor
 from elastic.runtime.parallel.check.object_state import ObjectState
-from elastic.runtime.parallel.framework import Framework
+from elastic.runtime.parallel.framework import Call, Framework
 from elastic.runtime.parallel.plan import Module
 
 # Gets where a tensor is and the tensor, and returns what is to be there.
@@ -38,8 +38,9 @@ _IS_UNCHECKED = (
 
 
 def state_before_call(
-    framework: Framework, name: str, module: Module, call: tuple[Any, dict[str, Any]]
+    framework: Framework, module: Module, call: Call, *, name: str
 ) -> ObjectState:
+    """Records what a module and its arguments hold, to find what the call stores in them."""
     name = name or "model"
     arguments, keywords = call
     roots = {name: module}
@@ -59,15 +60,14 @@ class ArgumentEntry(NamedTuple):
 
 
 def in_argument(path: str, layers: Iterable[str], tensor: Tensor) -> ArgumentEntry | None:
+    """Returns the entry that a path names, if that is in an argument of one of the layers."""
     names = "|".join(map(re.escape, layers))
     found = re.fullmatch(rf"argument (\w+) of (?:{names})(?:\.(.+))?", path)
     return ArgumentEntry(found[1], found[2] or "", list(tensor.shape)) if found else None
 
 
-def fill_with_nan(
-    framework: Framework, call: tuple[Any, dict[str, Any]], left: Iterable[ArgumentEntry]
-) -> bool:
-    """Returns whether the call has any of those dicts and lists."""
+def fill_with_nan(framework: Framework, call: Call, left: Iterable[ArgumentEntry]) -> bool:
+    """Puts NaN at those entries. Returns whether the call has any of their dicts and lists."""
     given = {str(position): argument for position, argument in enumerate(call[0])} | call[1]
     has_any = False
     for argument, key, shape in left:
@@ -84,11 +84,12 @@ def fill_with_nan(
 
 
 def result_path(name: str, index: int) -> str:
+    """Returns how messages name one of a unit's results."""
     return f"result {index} of {name or 'the model'}"
 
 
 def visit_result(framework: Framework, name: str, result: Any, visit: Visitor) -> Any:
-    """Returns the same object if no tensor is replaced."""
+    """Visits each tensor of a result. Returns the same object if none is replaced."""
     indices = itertools.count()
     replaced = []
 
@@ -114,7 +115,7 @@ class LayerWatcher:
         self._states: dict[str, ObjectState] = {}
 
     def add_hooks(self, name: str, layer: Module) -> list[Any]:
-        """Returns their handles."""
+        """Hooks a layer, and returns the handles."""
         never_compiled = self._framework.never_compiled
         before = _Hook(self, never_compiled(partial(self._before, name)))
         after = _Hook(self, never_compiled(partial(self._after, name)))
@@ -124,11 +125,14 @@ class LayerWatcher:
         ]
 
     def is_watching(self, layer: Module) -> bool:
+        """Whether the layer has this watcher's hooks."""
         hooks = (hook for table in self._framework.hook_tables(layer) for hook in table.values())
-        return any(isinstance(hook, _Hook) and hook.watch is self for hook in hooks)
+        return any(isinstance(hook, _Hook) and hook.watcher is self for hook in hooks)
 
     def _before(self, name: str, layer: Module, arguments: Any, keywords: dict[str, Any]) -> None:
-        self._states[name] = state_before_call(self._framework, name, layer, (arguments, keywords))
+        self._states[name] = state_before_call(
+            self._framework, layer, (arguments, keywords), name=name
+        )
 
     def _after(self, name: str, layer: Module, arguments: Any, result: Any) -> Any:
         self._states.pop(name).replace_new_tensors(self._visit)
@@ -138,16 +142,16 @@ class LayerWatcher:
 
 
 class _Hook:
-    """In a copy of the model it does nothing."""
+    """Calls a function while its watcher is on. In a copy of the model it does nothing."""
 
     def __init__(
-        self, watch: LayerWatcher | None = None, call: Callable[..., Any] | None = None
+        self, watcher: LayerWatcher | None = None, call: Callable[..., Any] | None = None
     ) -> None:
-        self.watch = watch
+        self.watcher = watcher
         self._call = call
 
     def __call__(self, *arguments: Any) -> Any:
-        if self.watch is not None and self._call is not None and self.watch.is_on:
+        if self.watcher is not None and self._call is not None and self.watcher.is_on:
             return self._call(*arguments)
         return None
 
@@ -157,16 +161,17 @@ class _Hook:
 
 @contextlib.contextmanager
 def watching(framework: Framework, layers: Mapping[str, Module], visit: Visitor) -> Iterator[None]:
-    watch = LayerWatcher(framework, visit)
+    """Visits what each layer stores, while the block runs."""
+    watcher = LayerWatcher(framework, visit)
     with contextlib.ExitStack() as hooks:
         for name, layer in layers.items():
-            for handle in watch.add_hooks(name, layer):
+            for handle in watcher.add_hooks(name, layer):
                 hooks.callback(handle.remove)
         yield
 
 
 class SideOutputGuard:
-    """Calls `refuse` if the gradient of any real pass reaches a tensor that is only a part."""
+    """Calls `refuse` if a real pass's gradient reaches a side output that is only a shard."""
 
     def __init__(
         self,
@@ -182,8 +187,8 @@ class SideOutputGuard:
         self._refuse = refuse
         self._refusals: dict[str, Callable[[], None]] = {}
         # Its hooks stay between calls, since new ones would have a compiler start again.
-        self._watch = LayerWatcher(framework, self._guard_in_layer, self._guard)
-        self._watch.is_on = False
+        self._watcher = LayerWatcher(framework, self._guard_in_layer, self._guard)
+        self._watcher.is_on = False
         self._state: ObjectState | None = None
         # Where the sharded model has left other values than the unsharded one.
         self.sharded_paths: set[str] = set()
@@ -196,14 +201,16 @@ class SideOutputGuard:
     def is_needed(self) -> bool:
         return bool(self.sharded_paths or self.misses_stages) or self.checked_paths is not None
 
-    def begin_call(self, call: tuple[Any, dict[str, Any]]) -> None:
+    def begin_call(self, call: Call) -> None:
+        """Starts watching one call of the model."""
         for name, layer in self._layers.items():
-            if not self._watch.is_watching(layer):
-                self._watch.add_hooks(name, layer)
-        self._state = state_before_call(self._framework, "", self._model, call)
-        self._watch.is_on = True
+            if not self._watcher.is_watching(layer):
+                self._watcher.add_hooks(name, layer)
+        self._state = state_before_call(self._framework, self._model, call, name="")
+        self._watcher.is_on = True
 
     def end_call(self, result: Any) -> Any:
+        """Stops watching, and returns the model's result with its sharded tensors guarded."""
         state = self._state
         self.stop()
         if state is None:
@@ -212,7 +219,7 @@ class SideOutputGuard:
         return visit_result(self._framework, "", result, self._guard)
 
     def stop(self) -> None:
-        self._watch.is_on = False
+        self._watcher.is_on = False
         self._state = None
 
     def _guard_in_layer(self, path: str, tensor: Tensor) -> Tensor:

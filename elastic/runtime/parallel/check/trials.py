@@ -1,7 +1,7 @@
-"""Running one layer of a sharded model, or all that is around its layers, both sharded and unsharded.
+"""Runs one layer of a sharded model, or all that is around its layers, sharded and unsharded.
 
-A trial runs the live modules, with copies in place of their weights and buffers. Unsharded, they get
-their own `forward` back, and whole weights. Everything is put back afterwards.
+A trial runs the live modules, with copies in place of their weights and buffers. Unsharded, they
+get their own `forward` back, and whole weights. Everything is put back afterwards.
 """
 
 import contextlib
@@ -21,11 +21,9 @@ from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.parallel.check import side_outputs
 from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.parallel.check.sharded_model import ShardedModel
-from elastic.runtime.parallel.framework import tensors_in
+from elastic.runtime.parallel.framework import Call, tensors_in
 from elastic.runtime.parallel.param_sharding import ParamSharding
 from elastic.runtime.parallel.plan import Module
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 # For a weight that starts at zero, as an adapter's does, and would hide all that comes before it.
 _STD_FOR_ZEROS = 0.05
@@ -35,6 +33,8 @@ _JITTER = 0.01
 
 @dataclass(frozen=True)
 class TrialSettings:
+    """How one trial runs."""
+
     is_sharded: bool = False
     # Whether all is in float32 or wider, and not as the script has it.
     upcast: bool = True
@@ -49,6 +49,8 @@ class TrialSettings:
 
 @dataclass
 class TrialResult:
+    """What one trial has computed, filled in as it runs."""
+
     results: list[Tensor] = field(default_factory=list)
     # By the name of a parameter, or a description of an input.
     gradients: dict[str, Tensor] = field(default_factory=dict)
@@ -72,7 +74,9 @@ class _Recorded:
 
 @contextlib.contextmanager
 def _collecting_garbage() -> Iterator[None]:
-    """torch's walk through a container leaves cycles, which would keep each layer's graph alive.
+    """Frees each trial's graph as soon as the trial ends.
+
+    torch's walk through a container leaves cycles, which would keep each layer's graph alive.
 
     With the collector paused they stay in the youngest generation, which is quick to collect.
     """
@@ -87,16 +91,19 @@ def _collecting_garbage() -> Iterator[None]:
 
 
 class TrialRunner:
+    """Runs the trials for one call of the model: first `record`, then `run` for each unit."""
+
     def __init__(
         self,
         sharded: ShardedModel,
         forward: Callable[..., Any],
         call: Call,
-        keep_in_step: Callable[[int], None],
+        *,
+        check_same_layer: Callable[[int], None],
     ) -> None:
-        """`keep_in_step` raises unless the ranks that share weights give it the same number."""
+        """`check_same_layer` raises unless the ranks that share weights pass it one number."""
         self._sharded = sharded
-        self._keep_in_step = keep_in_step
+        self._check_same_layer = check_same_layer
         self._framework = sharded.framework
         self._forward = forward
         self._call = call[0], sharded.framework.plain_keywords(sharded.model, call[1])
@@ -115,16 +122,17 @@ class TrialRunner:
         self.has_recorded = False
 
     @property
-    def units(self) -> list[str]:
-        """The layers that have run, and then the empty name, for all that is around them."""
-        return [*self._recorded, ""]
+    def layers(self) -> list[str]:
+        """The names of the layers that have run."""
+        return list(self._recorded)
 
     def trains(self, name: str) -> bool:
+        """Whether the script trains that parameter."""
         return self._trains.get(name, True)
 
     @_collecting_garbage()
     def record(self, settings: TrialSettings, received: list[Tensor]) -> Any:
-        """Runs the unsharded model, notes what each layer gets and gives, and returns the output."""
+        """Runs the unsharded model, records each layer's call, and returns the output."""
         framework = self._framework
         self._recorded = {}
         self._received = received
@@ -147,36 +155,41 @@ class TrialRunner:
                 self._on_stage(self._copy(received, settings)),
             ):
                 output = self._forward(*call[0], **call[1])
-        self._keep_in_step(len(self._sharded.layers))
+        self._check_same_layer(len(self._sharded.layers))
         self.has_recorded = True
         return output
 
     @_collecting_garbage()
-    def run(self, unit: str, settings: TrialSettings, outcome: TrialResult) -> None:
-        """Forward, and backward if gradients are on. `outcome` tells how far it got."""
+    def run(self, unit: str, settings: TrialSettings, trial: TrialResult) -> None:
+        """Runs a unit forward, and backward if gradients are on. `trial` tells how far it got."""
         inputs: dict[str, Tensor] = {}
         if unit:
             recorded = self._recorded[unit][0]
             recorded.state.restore()
-            call = self._with_leaves(recorded.call, f"of {unit}", inputs, settings)
+            call = self._with_leaves(recorded.call, settings, where=f"of {unit}", leaves=inputs)
         else:
             call = self._copy(self._call, settings)
         with self._installed(unit, settings, call) as weights:
-            self._add_tracing(unit, settings, outcome)
+            self._add_tracing(unit, settings, trial)
             with self._framework.seeded(0), _python_generators_seeded():
                 first_draws = self._draw()
-            run = partial(self._run_layer, unit) if unit else partial(self._run_around, inputs)
-            fixed = self._framework.fixed_random_operators if settings.fixes_random else None
-            with (fixed or contextlib.nullcontext)(), run(call, settings, outcome):
-                outcome.has_drawn = not fixed and self._draw() != first_draws
-                self._backward(unit, outcome.results)
-        self.stored_paths.update(outcome.side_outputs)
-        outcome.results = [result.detach() for result in outcome.results]
+            with contextlib.ExitStack() as stack:
+                if settings.fixes_random:
+                    stack.enter_context(self._framework.fixed_random_operators())
+                if unit:
+                    self._run_layer(unit, call, settings=settings, trial=trial)
+                else:
+                    around = self._run_around(inputs, call, settings=settings, trial=trial)
+                    stack.enter_context(around)
+                trial.has_drawn = not settings.fixes_random and self._draw() != first_draws
+                self._backward(unit, trial.results)
+        self.stored_paths.update(trial.side_outputs)
+        trial.results = [result.detach() for result in trial.results]
         if self._framework.is_grad_enabled():
             for sharding, leaf in weights.items():
-                outcome.gradients[sharding.name] = self._reduced(leaf, sharding, settings)
+                trial.gradients[sharding.name] = self._reduced(leaf, sharding, settings)
             for name, leaf in inputs.items():
-                outcome.gradients[name] = self._reduced(leaf, None, settings)
+                trial.gradients[name] = self._reduced(leaf, None, settings)
 
     @_collecting_garbage()
     def is_unaffected(
@@ -196,10 +209,10 @@ class TrialRunner:
 
     # The two kinds of unit
 
-    @contextlib.contextmanager
     def _run_layer(
-        self, name: str, call: Call, settings: TrialSettings, outcome: TrialResult
-    ) -> Iterator[None]:
+        self, name: str, call: Call, *, settings: TrialSettings, trial: TrialResult
+    ) -> None:
+        """Runs one layer forward, on this rank's tokens if sp shards them."""
         framework = self._framework
         layer = self._sharded.layers[name]
         sp = self._sharded.context.sp if settings.is_sharded else None
@@ -208,19 +221,21 @@ class TrialRunner:
             sp.check_length(whole.shape[1])
             own = sp.local_shard(whole, 1).contiguous()
             call = framework.map_tensors(lambda given: own if given is whole else given, call)
-        state = side_outputs.state_before_call(framework, name, layer, call)
+        state = side_outputs.state_before_call(framework, layer, call, name=name)
         result = layer.forward(*call[0], **call[1])
-        state.replace_new_tensors(partial(_note_side_output, outcome))
-        outcome.results = tensors_in(framework, result)
-        if sp and outcome.results:
-            outcome.results[0] = sp.gather(outcome.results[0], 1, whole.shape[1])
-        yield
+        state.replace_new_tensors(partial(_note_side_output, trial))
+        trial.results = tensors_in(framework, result)
+        if sp and trial.results:
+            trial.results[0] = sp.gather(trial.results[0], 1, whole.shape[1])
 
     @contextlib.contextmanager
     def _run_around(
-        self, inputs: dict[str, Tensor], call: Call, settings: TrialSettings, outcome: TrialResult
+        self, inputs: dict[str, Tensor], call: Call, *, settings: TrialSettings, trial: TrialResult
     ) -> Iterator[None]:
-        """Each layer gives its recorded result, and what it gets counts as a result."""
+        """Runs the model forward with its layers replayed, and then yields for backward.
+
+        Each layer returns its recorded result, and its input counts as a result of the trial.
+        """
         framework = self._framework
         sharded = self._sharded
         sp = sharded.context.sp if settings.is_sharded else None
@@ -232,7 +247,9 @@ class TrialRunner:
             recorded = self._recorded[name][number]
             # A copy, so that under a reentrant checkpoint neither trial has a graph behind it.
             given = [first.clone() for first in tensors_in(framework, (arguments, keywords))[:1]]
-            result = self._with_leaves(recorded.result, f"after {name}/{number}", inputs, settings)
+            result = self._with_leaves(
+                recorded.result, settings, where=f"after {name}/{number}", leaves=inputs
+            )
             if sp:
                 given = [sp.gather(given[0], 1, result.shape[1])]
                 result = sp.local_shard(result, 1).contiguous()
@@ -242,25 +259,25 @@ class TrialRunner:
         for name, layer in sharded.layers.items():
             layer.__dict__["forward"] = partial(replay, name, itertools.count())
         # With a gradient, as in training, or a reentrant checkpoint around an earlier layer fails.
-        received = self._with_leaves(self._received[:1], "received", {}, settings)
+        received = self._with_leaves(self._received[:1], settings, where="received", leaves={})
         if sp and received:
             received = [sp.local_shard(received[0], 1).contiguous()]
-        note = partial(_note_side_output, outcome)
-        state = side_outputs.state_before_call(framework, "", sharded.model, call)
+        note = partial(_note_side_output, trial)
+        state = side_outputs.state_before_call(framework, sharded.model, call, name="")
         with self._on_stage(received):
             with side_outputs.watching(framework, sharded.layers, note):
                 result = self._forward(*call[0], **call[1])
             state.replace_new_tensors(note)
             # An earlier stage gives only what its last layer has given.
             results = self._results_in(result, settings) if sharded.mesh.next_stage is None else []
-            outcome.results = results + given_to_layers
+            trial.results = results + given_to_layers
         with self._on_stage(received), contextlib.ExitStack() as in_backward:
             if received:
                 in_backward.enter_context(sharded.context.pipeline.stage.in_backward(received[0]))
             yield
 
     def _results_in(self, output: Any, settings: TrialSettings) -> list[Tensor]:
-        """Where the logits stay sharded, only the loss is read, or else the logits for it."""
+        """Returns the tensors to compare: where the logits stay sharded, the loss or else them."""
         context = self._sharded.context
         if context.gathers_outputs:
             return tensors_in(self._framework, output)
@@ -268,11 +285,9 @@ class TrialRunner:
             output = output["loss"]
         result = tensors_in(self._framework, output)[0]
         if settings.is_sharded and result.ndim < 3:
-            return [
-                context.sp.fan_out(context.sp.sum(result)) / context.sp.size
-                if context.sp
-                else result
-            ]
+            if context.sp:
+                result = context.sp.fan_out(context.sp.sum(result)) / context.sp.size
+            return [result]
         if settings.is_sharded and context.tp and context.vocabulary:
             result = context.tp.gather(result, -1, context.vocabulary)
         if settings.is_sharded and context.sp:
@@ -290,7 +305,8 @@ class TrialRunner:
         *arguments: Any,
         **keywords: Any,
     ) -> Any:
-        self._keep_in_step(list(self._sharded.layers).index(name))
+        """Runs a layer unsharded in place of its `forward`, and records the call."""
+        self._check_same_layer(list(self._sharded.layers).index(name))
         call = self._copy((arguments, keywords), settings)
         state = ObjectState(self._framework, {"": call})
         # Only the tables are put back, since the model may go on to read what the layer stores.
@@ -305,7 +321,7 @@ class TrialRunner:
     def _installed(
         self, unit: str, settings: TrialSettings, call: Call, as_in_training: bool = False
     ) -> Iterator[dict[ParamSharding, Tensor]]:
-        """Yields the leaves that stand for this rank's parts of the unit's parameters."""
+        """Sets a unit up for a trial, and yields the leaves that replace its parameters' shards."""
         framework = self._framework
         sharded = self._sharded
         top = sharded.layers[unit] if unit else sharded.model
@@ -332,7 +348,10 @@ class TrialRunner:
     def _with_copies(
         self, unit: str, settings: TrialSettings, as_in_training: bool
     ) -> Iterator[dict[ParamSharding, Tensor]]:
-        """With `as_in_training`, a frozen parameter's copy gets no gradient either."""
+        """Puts copies in place of a unit's weights and buffers, and yields their leaves.
+
+        With `as_in_training`, a frozen parameter's copy gets no gradient either.
+        """
         framework = self._framework
         leaves: dict[ParamSharding, Tensor] = {}
         copies: dict[int, Tensor] = {}
@@ -350,7 +369,7 @@ class TrialRunner:
                     )
                 else:
                     copies[id(original)] = sharding.whole(leaves[sharding])
-            _copy_marks(original, copies[id(original)])
+            _copy_attributes(original, copies[id(original)])
             replaced.append((table, key, original))
             table[key] = copies[id(original)]
         # A recurrent layer also keeps its weights in a list, for its fused kernel.
@@ -369,9 +388,10 @@ class TrialRunner:
     def _leaf_for(
         self, sharding: ParamSharding, settings: TrialSettings, requires_grad: bool
     ) -> Tensor:
+        """Returns a copy of this rank's shard, with noise for zeros, and jitter on a retry."""
         framework = self._framework
         shard = framework.local(self._sharded.parameters[sharding])
-        values = framework.copy(sharding.unsharded(shard), upcast=settings.upcast)
+        values = framework.copy(sharding.gather_fsdp(shard), upcast=settings.upcast)
         if values.is_floating_point():
             places = [self._sharded.mesh.coordinates[axis] for axis in sharding.sharded_axes]
             seed = derive_seed(settings.attempt, sharding.number, *places)
@@ -384,7 +404,7 @@ class TrialRunner:
     # Inputs and gradients
 
     def _copy(self, value: Any, settings: TrialSettings) -> Any:
-        """Of its tensors, with no history. One that is there twice stays one."""
+        """Copies the value's tensors, with no history. One that is there twice stays one."""
         framework = self._framework
         copies: dict[int, Tensor] = {}
 
@@ -399,9 +419,9 @@ class TrialRunner:
         return framework.map_tensors(copy, value)
 
     def _with_leaves(
-        self, value: Any, where: str, leaves: dict[str, Tensor], settings: TrialSettings
+        self, value: Any, settings: TrialSettings, *, where: str, leaves: dict[str, Tensor]
     ) -> Any:
-        """A copy. Adds the tensors whose gradients are to be compared to `leaves`."""
+        """Copies the value, and adds to `leaves` the tensors whose gradients are to be compared."""
         framework = self._framework
         copies: dict[int, Tensor] = {}
 
@@ -420,7 +440,7 @@ class TrialRunner:
         return framework.map_tensors(copy, value)
 
     def _depending_on(self, call: Call, result: Any) -> Any:
-        """The same values. Paddle's `recompute` crashes unless each input gets a gradient."""
+        """Ties the result to the call's inputs: Paddle's `recompute` needs a gradient for each."""
         framework = self._framework
         trained = filter(framework.requires_grad, tensors_in(framework, call))
         zero = sum(tensor.sum() * 0 for tensor in trained)
@@ -429,7 +449,7 @@ class TrialRunner:
         )
 
     def _backward(self, unit: str, results: list[Tensor]) -> None:
-        """From random gradients of the results, which are the same in every trial."""
+        """Runs backward from random gradients of the results, the same in every trial."""
         framework = self._framework
         terms = [
             framework.copy(framework.noise(result, index), upcast=True).flatten() * result.flatten()
@@ -445,7 +465,7 @@ class TrialRunner:
     def _reduced(
         self, leaf: Tensor, sharding: ParamSharding | None, settings: TrialSettings
     ) -> Tensor:
-        """Its gradient, as training would reduce it over sp and tp."""
+        """Returns the leaf's gradient, reduced over sp and tp as in training."""
         gradient = self._framework.gradient_of(leaf)
         if not (settings.is_sharded and gradient.is_floating_point()):
             return gradient
@@ -464,17 +484,17 @@ class TrialRunner:
         pipeline = self._sharded.context.pipeline
         return pipeline.running(received) if pipeline else contextlib.nullcontext()
 
-    def _add_tracing(self, unit: str, settings: TrialSettings, outcome: TrialResult) -> None:
-        """The hooks go when the modules' state is put back."""
+    def _add_tracing(self, unit: str, settings: TrialSettings, trial: TrialResult) -> None:
+        """Adds hooks that note each module's call. They go when the state is restored."""
 
         def enter(name: str, *_: object) -> None:
-            outcome.running.append(name)
+            trial.running.append(name)
 
         def leave(name: str, module: Module, arguments: Any, result: Any) -> None:
-            outcome.running.pop()
+            trial.running.pop()
             if settings.traces:
                 first = tensors_in(self._framework, result)[:1]
-                outcome.trace.extend((name, tensor.detach().clone()) for tensor in first)
+                trial.trace.extend((name, tensor.detach().clone()) for tensor in first)
 
         for name, module in self._sharded.modules_of(unit).items():
             if name != unit:
@@ -482,15 +502,15 @@ class TrialRunner:
                 module.register_forward_hook(partial(leave, name))
 
 
-def _copy_marks(original: Tensor, copy: Tensor) -> None:
-    """The attributes that the script has put on a tensor, which its `forward` may read."""
+def _copy_attributes(original: Tensor, copy: Tensor) -> None:
+    """Copies the attributes that the script has put on a tensor, which `forward` may read."""
     for key, value in list(vars(original).items()):
         if not (key.startswith("_") or hasattr(type(copy), key)):
             setattr(copy, key, value)
 
 
-def _note_side_output(outcome: TrialResult, path: str, tensor: Tensor) -> Tensor:
-    outcome.side_outputs[path].append(tensor.detach())
+def _note_side_output(trial: TrialResult, path: str, tensor: Tensor) -> Tensor:
+    trial.side_outputs[path].append(tensor.detach())
     return tensor
 
 

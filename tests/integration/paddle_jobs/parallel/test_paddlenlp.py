@@ -62,7 +62,7 @@ def test_what_it_cannot_do_is_refused(job):
     job.run("cut = state_on('dp=2,tp=2', Recipe('paddlenlp'))['model']")
     assert "only this rank's part" in job.ask("cases.refusal(cut.save_pretrained, 'out')")[0]
     for mesh, settings, message in [
-        ("dp=2,tp=2", {"alibi": True}, "cannot cut a model with alibi"),
+        ("dp=2,tp=2", {"alibi": True}, "cannot shard a model with alibi"),
         ("sp=4", FUSED, "sp=4 does not divide the heads of llama.layers.0.self_attn"),
     ]:
         call = f"cases.refusal(state_on, {mesh!r}, {Recipe('paddlenlp', settings)!r})"
