@@ -147,9 +147,9 @@ class RegisteredHook:
         if is_additive(self.registry.framework, self.hook, run=run, like=like):
             return
         self.registry.refuse(
-            f"the gradient hook {self.name} of {self.sharding.name} is not linear, as a clamp is not, "
-            f"and on {self.registry.mesh} {cause}, so the hook would see other values than in one "
-            "process. Change the gradient after forward_backward, as clip_grad_value_ does."
+            f"the gradient hook {self.name} of {self.sharding.name} is not linear, as a clamp is "
+            f"not, and on {self.registry.mesh} {cause}, so the hook would see other values than "
+            "in one process. Change the gradient after forward_backward, as clip_grad_value_ does."
         )
 
 
