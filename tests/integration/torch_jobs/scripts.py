@@ -263,13 +263,18 @@ def module_hooks():
 
 
 class Noting(nn.Linear):
-    def __init__(self, reads):
+    def __init__(self, reads, number=None):
         super().__init__(6, 6)
+        self.number = number
         self.reads = reads
 
     def forward(self, states, notes, norms):
         result = super().forward(states)
-        first = notes.setdefault("first", result.detach())
+        if self.number is None:
+            first = notes.setdefault("first", result.detach())
+        else:
+            notes[self.number] = result.detach()
+            first = notes.get(0, 0)
         norms.append(result.detach().norm())
         return result + first if self.reads else result
 
@@ -284,9 +289,9 @@ class NotingNet(Net):
         return self.head(states)
 
 
-def notes_between_layers(are_read):
+def notes_between_layers(are_read, by_number=False):
     model = NotingNet()
-    model.blocks = nn.ModuleList(Noting(are_read) for _ in range(2))
+    model.blocks = nn.ModuleList(Noting(are_read, n if by_number else None) for n in range(2))
     return Script(model, {"words": "embedding", "blocks.*": "layer", "head": "head"})
 
 

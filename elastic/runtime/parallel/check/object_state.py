@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,15 @@ _READABLE_TENSORS = ("Tensor", "DTensor", "Parameter", "EagerParamBase")
 _BUILDERS = ("__init__", "__setstate__", "reset_parameters")
 
 Entries = dict[Any, Any]
+
+
+class Location(NamedTuple):
+    """Where a tensor has been stored."""
+
+    path: str
+    # Its index in a list, or its integer key in a dict. Such items share a path, since there may
+    # be more of them the next time.
+    number: int | None = None
 
 
 @dataclass(frozen=True)
@@ -113,18 +122,20 @@ class ObjectState:
             if len(namespace.read()) > len(namespace.before)
         ]
 
-    def replace_new_tensors(self, change: Callable[[str, Tensor], Tensor]) -> None:
-        """Replaces each tensor stored since the recording with `change(path, tensor)`."""
+    def replace_new_tensors(self, change: Callable[[Location, Tensor], Tensor]) -> None:
+        """Replaces each tensor stored since the recording with `change(location, tensor)`."""
         for namespace in self._namespaces:
             entries = namespace.read()
             replaced = {}
             for key, value in entries.items():
                 if value is namespace.before.get(key) or isinstance(value, _ATOMS):
                     continue
-                # A list's items share a path, since it may be longer the next time.
-                path = namespace.path if isinstance(key, int) else f"{namespace.path}.{key}"
+                if isinstance(key, int):
+                    location = Location(namespace.path, key)
+                else:
+                    location = Location(f"{namespace.path}.{key}")
                 tensors = tensors_in(self._framework, value)
-                changed = {id(tensor): change(path, tensor) for tensor in tensors}
+                changed = {id(tensor): change(location, tensor) for tensor in tensors}
                 if any(changed[id(tensor)] is not tensor for tensor in tensors):
                     replaced[key] = self._framework.map_tensors(partial(_by_id, changed), value)
             if replaced:

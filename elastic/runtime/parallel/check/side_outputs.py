@@ -13,12 +13,12 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from elastic.collectives.group import Tensor
-from elastic.runtime.parallel.check.object_state import ObjectState
+from elastic.runtime.parallel.check.object_state import Location, ObjectState
 from elastic.runtime.parallel.framework import Call, Framework
 from elastic.runtime.parallel.plan import Module
 
 # Gets where a tensor is and the tensor, and returns what is to be there.
-Visitor = Callable[[str, Tensor], Tensor]
+Visitor = Callable[[Location, Tensor], Tensor]
 
 _IS_SHARDED = (
     "the loss uses the tensor in {}, which this rank computes from only its own tokens (sp) or "
@@ -54,16 +54,19 @@ class ArgumentEntry(NamedTuple):
 
     # Its position or its keyword.
     argument: str
-    # Empty for a list.
-    key: str
+    # Its key in a dict, or its index in a list.
+    key: str | int
     shape: list[int]
 
 
-def in_argument(path: str, layers: Iterable[str], tensor: Tensor) -> ArgumentEntry | None:
-    """Returns the entry that a path names, if that is in an argument of one of the layers."""
+def in_argument(location: Location, layers: Iterable[str], tensor: Tensor) -> ArgumentEntry | None:
+    """Returns the entry at that location, if it is in an argument of one of the layers."""
     names = "|".join(map(re.escape, layers))
-    found = re.fullmatch(rf"argument (\w+) of (?:{names})(?:\.(.+))?", path)
-    return ArgumentEntry(found[1], found[2] or "", list(tensor.shape)) if found else None
+    found = re.fullmatch(rf"argument (\w+) of (?:{names})(?:\.(.+))?", location.path)
+    if found is None:
+        return None
+    key = found[2] or location.number
+    return None if key is None else ArgumentEntry(found[1], key, list(tensor.shape))
 
 
 def fill_with_nan(framework: Framework, call: Call, left: Iterable[ArgumentEntry]) -> bool:
@@ -72,13 +75,14 @@ def fill_with_nan(framework: Framework, call: Call, left: Iterable[ArgumentEntry
     has_any = False
     for argument, key, shape in left:
         container = given.get(argument)
-        if not isinstance(container, dict if key else list):
+        is_list = isinstance(container, list) and isinstance(key, int)
+        if not (is_list or isinstance(container, dict)):
             continue
         has_any = True
         nan = framework.doubles([math.nan]).tile([math.prod(shape)]).reshape(shape)
         if isinstance(container, list):
             container.append(nan)
-        else:
+        elif isinstance(container, dict):
             container[key] = nan
     return has_any
 
@@ -94,7 +98,7 @@ def visit_result(framework: Framework, name: str, result: Any, visit: Visitor) -
     replaced = []
 
     def change(tensor: Tensor) -> Tensor:
-        changed = visit(result_path(name, next(indices)), tensor)
+        changed = visit(Location(result_path(name, next(indices))), tensor)
         replaced.append(changed is not tensor)
         return changed
 
@@ -222,19 +226,18 @@ class SideOutputGuard:
         self._watcher.is_on = False
         self._state = None
 
-    def _guard_in_layer(self, path: str, tensor: Tensor) -> Tensor:
+    def _guard_in_layer(self, location: Location, tensor: Tensor) -> Tensor:
+        path = location.path
         if self.misses_stages:
             return self._watched(tensor, _MISSES_STAGES.format(path))
         if self.checked_paths is not None and path not in self.checked_paths:
             return self._watched(tensor, _IS_UNCHECKED.format(path))
-        return self._guard(path, tensor)
+        return self._guard(location, tensor)
 
-    def _guard(self, path: str, tensor: Tensor) -> Tensor:
-        return (
-            self._watched(tensor, _IS_SHARDED.format(path))
-            if path in self.sharded_paths
-            else tensor
-        )
+    def _guard(self, location: Location, tensor: Tensor) -> Tensor:
+        if location.path in self.sharded_paths:
+            return self._watched(tensor, _IS_SHARDED.format(location.path))
+        return tensor
 
     def _watched(self, tensor: Tensor, message: str) -> Tensor:
         if not self._framework.requires_grad(tensor):

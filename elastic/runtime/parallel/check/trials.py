@@ -19,7 +19,7 @@ import numpy as np
 from elastic.collectives.group import Tensor
 from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.parallel.check import side_outputs
-from elastic.runtime.parallel.check.object_state import ObjectState
+from elastic.runtime.parallel.check.object_state import Location, ObjectState
 from elastic.runtime.parallel.check.sharded_model import ShardedModel
 from elastic.runtime.parallel.framework import Call, tensors_in
 from elastic.runtime.parallel.param_sharding import ParamSharding
@@ -138,9 +138,9 @@ class TrialRunner:
         self._received = received
         call = self._copy(self._call, settings)
 
-        def note_stored(path: str, tensor: Tensor) -> Tensor:
-            self.stored_paths.add(path)
-            left = side_outputs.in_argument(path, self._sharded.layers, tensor)
+        def note_stored(location: Location, tensor: Tensor) -> Tensor:
+            self.stored_paths.add(location.path)
+            left = side_outputs.in_argument(location, self._sharded.layers, tensor)
             if left and left not in self.left_in_arguments:
                 self.left_in_arguments.append(left)
             return tensor
@@ -509,8 +509,8 @@ def _copy_attributes(original: Tensor, copy: Tensor) -> None:
             setattr(copy, key, value)
 
 
-def _note_side_output(trial: TrialResult, path: str, tensor: Tensor) -> Tensor:
-    trial.side_outputs[path].append(tensor.detach())
+def _note_side_output(trial: TrialResult, location: Location, tensor: Tensor) -> Tensor:
+    trial.side_outputs[location.path].append(tensor.detach())
     return tensor
 
 
