@@ -1,4 +1,4 @@
-"""Small scripts that use a cut model in unusual ways. With no mesh, each is plain torch."""
+"""Small scripts that use a sharded model in unusual ways. With no mesh, each is plain torch."""
 
 import logging
 from collections.abc import Callable
@@ -360,7 +360,7 @@ def wrapped_forwards(has_headwise):
     return script
 
 
-def failing_uncut():
+def failing_unsharded():
     def insist(up, _, output):
         assert isinstance(up.bias, nn.Parameter), "a copy"
 
@@ -638,7 +638,7 @@ def changed_llama():
     return Script(model, None, lambda output, batch: squared(output.logits, batch))
 
 
-def hook_on_cut_logits():
+def hook_on_sharded_logits():
     model = Recipe(dtype="float64").model()
     model.lm_head.register_forward_hook(lambda _, __, logits: logits / logits.std())
     return Script(model, None, None, [{"input_ids": words} for words in WORDS])

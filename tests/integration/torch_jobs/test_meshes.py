@@ -5,12 +5,16 @@ from dataclasses import replace
 
 import pytest
 
+from elastic.frameworks.torch.parallel import plans
+from tests.integration.torch_jobs.models import FAMILIES
 from tests.integration.torch_jobs.ranks import assert_agrees
 from tests.integration.torch_jobs.training import Recipe
 
 AXES = ("dp", "sharding", "tp", "sp", "pp", "ep")
 PAIRS = [",".join(f"{axis}=2" for axis in pair) for pair in itertools.combinations(AXES, 2)]
 MESHES = [f"{axis}=2" for axis in AXES] + PAIRS + ["pp=2,sharding=2,tp=2"]
+# The tests of each axis train these two.
+OTHER_FAMILIES = [family for family in FAMILIES if family not in ("llama", "mixtral")]
 # The model computes its norms, its angles and its routing in float32.
 TOLERANCES = {"float32": 1e-4, "float64": 1e-5}
 
@@ -40,16 +44,21 @@ def test_each_axis_and_each_pair(ranks_for, tmp_path, mesh, backend, dtype):
 @pytest.mark.long_except("sharding=2,tp=2,ep=2-grpc", "sharding=2,pp=2-grpc")
 @pytest.mark.parametrize("backend", ["grpc", "gloo"])
 @pytest.mark.parametrize(
-    "mesh", [it for it in MESHES if "sharding" in it] + ["sharding=2,tp=2,ep=2", "sharding=4,ep=2"]
+    "mesh",
+    [mesh for mesh in MESHES if "sharding" in mesh] + ["sharding=2,tp=2,ep=2", "sharding=4,ep=2"],
 )
 def test_with_sharded_parameters(ranks_for, tmp_path, mesh, backend):
     recipe = Recipe("mixtral" if "ep" in mesh else "llama")
     train(ranks_for, tmp_path, mesh, recipe, backend, shard_parameters=True)
 
 
+def test_each_family_with_a_built_in_plan_has_a_model_to_test():
+    assert FAMILIES.keys() == plans.FAMILIES.keys()
+
+
 @pytest.mark.long_except("qwen3-sp=2,tp=2", "qwen2_moe-pp=2,sp=2")
 @pytest.mark.parametrize("mesh", ["sp=2,tp=2", "pp=2,sp=2", "pp=2,tp=2", "sp=4"])
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "mistral", "qwen2_moe", "qwen3_moe"])
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
 def test_each_family(ranks_for, tmp_path, family, mesh):
     train(ranks_for, tmp_path, mesh, Recipe(family, steps=3))
 

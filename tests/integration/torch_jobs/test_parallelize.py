@@ -26,7 +26,7 @@ def test_dropout_and_augmentation_are_the_same_on_any_number_of_data_ranks(ranks
     assert untouched and also_untouched
 
 
-def test_dropout_differs_over_tp_only_where_activations_are_cut(ranks_for):
+def test_dropout_differs_over_tp_only_where_activations_are_sharded(ranks_for):
     one, other = ranks_for("tp=2").ask("cases.dropout_masks('tp=2')")
 
     assert one["outer"] == other["outer"]
@@ -36,9 +36,9 @@ def test_dropout_differs_over_tp_only_where_activations_are_cut(ranks_for):
 @pytest.mark.parametrize("mesh", ["sp=2", "pp=2"])
 def test_no_two_parts_of_a_sequence_or_stages_share_a_mask(ranks_for, mesh):
     masks = [
-        it
+        mask
         for found in ranks_for(mesh).ask(f"cases.dropout_masks({mesh!r})")
-        for it in found["inner"]
+        for mask in found["inner"]
     ]
     assert len(set(masks)) == len(masks) >= 3
 
@@ -61,21 +61,22 @@ def test_a_stage_keeps_only_the_activations_that_1f1b_needs(ranks_for):
 @pytest.mark.parametrize("family", ["llama", "own"])
 def test_weights_made_from_the_meta_device_do_not_depend_on_the_mesh(ranks_for, tmp_path, family):
     whole = ranks_for("dp=2").ask(f"cases.from_meta('dp=2', {family!r}, 'whole')")
-    call = f"cases.from_meta('sharding=2,tp=2', {family!r}, 'cut', shard_parameters=True)"
-    cut = ranks_for("dp=4").ask(call)
+    call = f"cases.from_meta('sharding=2,tp=2', {family!r}, 'sharded', shard_parameters=True)"
+    sharded = ranks_for("dp=4").ask(call)
     staged = ranks_for("dp=4").ask(f"cases.from_meta('pp=2,tp=2', {family!r}, 'staged')")
 
     expected = load(tmp_path / "whole")["model"]
     built = Recipe(family).model().state_dict()
-    for name in ("cut", "staged"):
+    for name in ("sharded", "staged"):
         np.testing.assert_equal(dict(load(tmp_path / name)["model"]), dict(expected))
     for name, values in expected.items():
         assert values.size < 500 or values.std() == pytest.approx(
             float(built[name].std()), rel=0.15
         )
-    assert len({it.tobytes() for it in expected.values() if it.ndim > 1}) >= 12
+    assert len({weight.tobytes() for weight in expected.values() if weight.ndim > 1}) >= 12
     assert all(
-        share < 0.6 and loss == pytest.approx(whole[0][1], abs=1e-5) for share, loss in cut + staged
+        share < 0.6 and loss == pytest.approx(whole[0][1], abs=1e-5)
+        for share, loss in sharded + staged
     )
 
 
@@ -92,16 +93,16 @@ def test_a_meta_model_takes_its_pieces_from_hugging_face_weights(ranks_for, tmp_
     model = Recipe(family).model()
     model.save_pretrained(tmp_path / "weights", max_shard_size="30KB")
 
-    call = f"cases.from_meta({mesh!r}, {family!r}, 'cut', weights='weights', shard_parameters=True)"
+    call = f"cases.from_meta({mesh!r}, {family!r}, 'end', weights='weights', shard_parameters=True)"
     found = ranks_for(mesh).ask(call)
 
     expected = {name: values.numpy() for name, values in model.state_dict().items()}
-    np.testing.assert_equal(dict(load(tmp_path / "cut")["model"]), expected)
+    np.testing.assert_equal(dict(load(tmp_path / "end")["model"]), expected)
     loss = in_one_process(Recipe(family, steps=1))["losses"][0]
     assert all(share < 0.35 and own == pytest.approx(loss, abs=1e-5) for share, own in found)
 
 
-def test_called_directly_a_cut_model_gives_whole_logits(ranks_for):
+def test_called_directly_a_sharded_model_gives_whole_logits(ranks_for):
     for logits in ranks_for("sp=2,tp=2").ask("cases.logits_of('sp=2,tp=2')"):
         assert len(logits) == 7 * models.VOCABULARY
         assert logits == pytest.approx(cases.logits_of(None), abs=1e-5)
@@ -170,7 +171,7 @@ def test_weights_of_another_model_are_refused(ranks_for, tmp_path):
         assert message in ranks_for("tp=2").ask(call.format(Recipe(settings=settings)))[0]
 
 
-def test_a_model_that_is_not_cut_or_only_a_stage_says_so(ranks_for):
+def test_a_model_that_is_not_sharded_or_only_a_stage_says_so(ranks_for):
     two = ranks_for("pp=2")
     two.run("staged = state_on('pp=2', Recipe())['model']")
 

@@ -1,4 +1,4 @@
-"""A script that uses a cut model in an unusual way gets one process's losses, or a refusal."""
+"""A script that uses a sharded model in an unusual way gets one process's losses, or a refusal."""
 
 import pytest
 
@@ -70,7 +70,7 @@ RIGHT = [
     case("tp=2", "late_balancing_loss", False),
     case("tp=2", "always_random", True),
     *(case(mesh, "wrapped_forwards", True) for mesh in ("tp=2", "ep=2")),
-    case("tp=2", "failing_uncut", options={"check_plan": False}),
+    case("tp=2", "failing_unsharded", options={"check_plan": False}),
     case("tp=2", "counters"),
     case("pp=2", "notes_between_layers", False),
     case("pp=2", "notes_between_layers", False, True),
@@ -111,7 +111,7 @@ REFUSED = [
     case("pp=2,tp=2", "hook_across_features", says="blocks.1.down gives another result"),
     case("tp=2", "fixed_size", says="blocks.1.gain runs unsharded, but raises RuntimeError"),
     case("tp=2", "changed_llama", says="model.layers.1.mlp.down_proj gives another result"),
-    case("tp=2", "hook_on_cut_logits", says="the model gives another result"),
+    case("tp=2", "hook_on_sharded_logits", says="the model gives another result"),
     case("sp=2", "batch_statistics", says="blocks.1.after gives another result"),
     case("ep=2", "experts_that_normalise", says="blocks.0.experts gives another result"),
     case("sp=2", "balancing_loss", says=".balance, which this rank computes from only its own"),
@@ -124,7 +124,7 @@ REFUSED = [
     case("pp=2", "notes_between_layers", True, True, says="blocks.1 reads a tensor that a layer"),
     case("tp=2", "always_random", False, says=HEADWISE),
     case("tp=2", "wrapped_forwards", False, says=HEADWISE),
-    case("tp=2", "failing_uncut", says="pass check_plan=False"),
+    case("tp=2", "failing_unsharded", says="pass check_plan=False"),
     case("tp=2", "captured_features", says="the loss uses the tensor in <lambda>.seen"),
     case("sharding=2", "gradient_penalty", options=SHARDED, says="create_graph=True cannot go"),
     case("sharding=2", "branches", True, options=SHARDED, says="runs 0.left while another runs"),

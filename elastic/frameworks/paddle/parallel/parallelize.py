@@ -21,8 +21,8 @@ from elastic.frameworks.paddle.parallel.context import (
 from elastic.frameworks.paddle.parallel.framework import PaddleFramework
 from elastic.frameworks.paddle.parallel.init import WeightInitializer
 from elastic.frameworks.paddle.parallel.pipeline import PaddlePipeline, PaddleStage, RootForward
-from elastic.runtime.export.shard_sizes import absent_weights
 from elastic.frameworks.paddle.parallel.validate import check_fit
+from elastic.runtime.export.shard_sizes import absent_weights
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import stages, validate
 from elastic.runtime.parallel.check.plan_check import PlanCheck

@@ -277,7 +277,7 @@ class TrialRunner:
             yield
 
     def _results_in(self, output: Any, settings: TrialSettings) -> list[Tensor]:
-        """Returns the tensors to compare. If the logits stay sharded, only the loss or they count."""
+        """Returns the tensors to compare. With sharded logits that is the loss, or else them."""
         context = self._sharded.context
         if context.gathers_outputs:
             return tensors_in(self._framework, output)

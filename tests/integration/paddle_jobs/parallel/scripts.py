@@ -1,4 +1,4 @@
-"""Small scripts that use a cut model in unusual ways. With no mesh, each is plain Paddle."""
+"""Small scripts that use a sharded model in unusual ways. With no mesh, each is plain Paddle."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -235,7 +235,7 @@ def recurrent_layer():
     return script
 
 
-def failing_uncut():
+def failing_unsharded():
     def insist(up, _, output):
         assert up.bias is bias, "a copy"
 

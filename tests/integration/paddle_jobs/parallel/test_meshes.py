@@ -72,7 +72,7 @@ def test_a_users_own_layer_agrees_to_the_last_digits(ranks_for, tmp_path, mesh):
 
 
 @pytest.mark.long
-def test_a_layer_that_is_used_twice_is_cut_once(ranks_for, tmp_path):
+def test_a_layer_that_is_used_twice_is_sharded_once(ranks_for, tmp_path):
     train(ranks_for, tmp_path, "dp=2,tp=2,ep=2", Recipe("own", {"layers": 1, "repeats": 2}))
 
 
@@ -134,12 +134,12 @@ def test_the_example_learns_real_text_as_it_does_in_one_process(cluster, mesh, e
 
     alone = losses(program=[sys.executable])
     assert len(alone) == 30 and alone[29] < alone[0] - 1
-    cut = losses(f"--nproc-per-node={size_of(mesh)}", f"--mesh={mesh}")
-    assert cut == pytest.approx(alone, abs=1e-4)
+    sharded = losses(f"--nproc-per-node={size_of(mesh)}", f"--mesh={mesh}")
+    assert sharded == pytest.approx(alone, abs=1e-4)
 
 
 @pytest.mark.long
-def test_a_cut_model_comes_back_from_memory_on_fewer_nodes(cluster):
+def test_a_sharded_model_comes_back_from_memory_on_fewer_nodes(cluster):
     """Each node has two ranks. Losing one moves a stage's experts, and halves the sharding."""
     script = cluster.write("gated.py", GATED)
     arguments = ("--steps=8", "--experts=4")

@@ -46,7 +46,7 @@ def test_it_trains_as_in_one_process(job, mesh, settings):
     job.ask(f"assert_agrees({results}, 'end', {recipe!r})", [0])
 
 
-def test_its_criterion_leaves_the_logits_cut(job):
+def test_its_criterion_leaves_the_logits_sharded(job):
     found = job.ask("cases.widths_of_logits('dp=2,tp=2', 'paddlenlp')")
     assert [it[-1] for it in found] == [31, 30, 31, 30]
 
@@ -59,8 +59,8 @@ def test_a_lazy_model_takes_its_pretrained_weights_and_generates(job):
 
 
 def test_what_it_cannot_do_is_refused(job):
-    job.run("cut = state_on('dp=2,tp=2', Recipe('paddlenlp'))['model']")
-    assert "only this rank's part" in job.ask("cases.refusal(cut.save_pretrained, 'out')")[0]
+    job.run("sharded = state_on('dp=2,tp=2', Recipe('paddlenlp'))['model']")
+    assert "only this rank's part" in job.ask("cases.refusal(sharded.save_pretrained, 'out')")[0]
     for mesh, settings, message in [
         ("dp=2,tp=2", {"alibi": True}, "cannot shard a model with alibi"),
         ("sp=4", FUSED, "sp=4 does not divide the heads of llama.layers.0.self_attn"),

@@ -10,7 +10,7 @@ from tests.integration.paddle_jobs.parallel.training import Recipe
 
 
 @pytest.mark.parametrize("mesh", ["tp=2,sp=2", "pp=2,tp=2", "dp=2,pp=2,ep=2"])
-def test_called_directly_a_cut_model_gives_every_rank_its_whole_output(ranks_for, mesh):
+def test_called_directly_a_sharded_model_gives_every_rank_its_whole_output(ranks_for, mesh):
     recipe = Recipe(settings={"num_experts": 4})
     expected = cases.evaluated(None, recipe)
 
@@ -29,7 +29,7 @@ def test_the_scripts_own_loop_and_a_checkpoint_of_a_copy(ranks_for, tmp_path, me
         np.testing.assert_allclose(found[name], expected, rtol=0, atol=1e-9, err_msg=name)
 
 
-def test_the_role_loss_keeps_the_logits_cut(ranks_for):
+def test_the_role_loss_keeps_the_logits_sharded(ranks_for):
     found = ranks_for("tp=2,sp=2").ask("cases.widths_of_logits('tp=2,sp=2', 'own')")
 
     length = found[0][0]
@@ -38,7 +38,7 @@ def test_the_role_loss_keeps_the_logits_cut(ranks_for):
     assert [it[1:] for it in found] == [[first, 31], [first, 30], [second, 31], [second, 30]]
 
 
-def test_dropout_differs_over_tp_only_where_activations_are_cut(ranks_for):
+def test_dropout_differs_over_tp_only_where_activations_are_sharded(ranks_for):
     found = ranks_for("tp=4").ask("cases.dropout_masks('tp=4')")
 
     assert all(it["outer"] == found[0]["outer"] for it in found)
@@ -91,10 +91,10 @@ def test_a_lazy_model_takes_its_pieces_from_paddles_own_file(ranks_for, tmp_path
 
     recipe = Recipe(settings=settings, dtype="float64")
     ranks_for(mesh).ask(
-        f"cases.built_lazily({mesh!r}, {recipe!r}, 'cut', weights='model.pdparams')"
+        f"cases.built_lazily({mesh!r}, {recipe!r}, 'sharded', weights='model.pdparams')"
     )
 
-    found = dict(load(tmp_path / "cut")["model"])
+    found = dict(load(tmp_path / "sharded")["model"])
     np.testing.assert_equal(found, {name: it.numpy() for name, it in saved.items()})
     assert {it.dtype.name for it in found.values()} == {"float64"}
 

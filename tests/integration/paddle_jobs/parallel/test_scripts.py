@@ -1,4 +1,4 @@
-"""A script that uses a cut model in an unusual way gets one process's losses, or a refusal."""
+"""A script that uses a sharded model in an unusual way gets one process's losses, or a refusal."""
 
 import pytest
 
@@ -34,7 +34,7 @@ REFUSED = [
     ("tp=2", ("with_role", "gain", None), "give blocks.0.attention.gain the role headwise"),
     ("tp=2", ("always_random", False), "give blocks.0.attention.gain the role headwise"),
     ("tp=2", ("wrapped_forwards", False), "give blocks.0.attention.gain the role headwise"),
-    ("tp=2", ("failing_uncut",), "pass check_plan=False"),
+    ("tp=2", ("failing_unsharded",), "pass check_plan=False"),
     ("sp=2", ("late_balancing_loss",), "which this rank computes from only its own tokens"),
     ("tp=2", ("second_use_of_the_logits",), "the model gives another result"),
     ("sp=2", ("batch_statistics",), "blocks.1.after gives another result"),
