@@ -113,10 +113,12 @@ def main() -> None:
 
     print("\ngeneration  nodes      steps  repeated   pause")
     done = 0
-    for it in generations:
-        steps = f"{it.first}-{it.last}"
-        pause = f"{it.pause:.2f} s" if it.pause else ""
-        print(f"{it.number:10}  {it.nodes:5}  {steps:>9}  {max(done - it.first, 0):8}  {pause:>6}")
+    for generation in generations:
+        steps = f"{generation.first}-{generation.last}"
+        pause = f"{generation.pause:.2f} s" if generation.pause else ""
+        print(
+            f"{generation.number:10}  {generation.nodes:5}  {steps:>9}  {max(done - generation.first, 0):8}  {pause:>6}"
+        )
         done = it.last + 1
     gap = max(abs(loss - expected[step]) for step, loss in losses.items())
     print(f"\nThe largest gap to the undisturbed run's loss: {gap:.1e}")

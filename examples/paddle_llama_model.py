@@ -56,16 +56,20 @@ class Attend(nn.Layer):
         _, tokens, heads, width = query.shape
         rates = self.theta ** -(paddle.arange(0, width, 2, dtype="float32") / width)
         angles = paddle.outer(paddle.arange(tokens, dtype="float32"), rates).tile([1, 2])
-        cos, sin = (it.astype(query.dtype).unsqueeze(1) for it in (angles.cos(), angles.sin()))
+        cos, sin = (
+            table.astype(query.dtype).unsqueeze(1) for table in (angles.cos(), angles.sin())
+        )
 
         def rotated(states: Tensor) -> Tensor:
             first, second = states.chunk(2, axis=-1)
             return states * cos + paddle.concat([-second, first], axis=-1) * sin
 
         key, value = (
-            it.repeat_interleave(heads // key.shape[2], 2) for it in (rotated(key), value)
+            tensor.repeat_interleave(heads // key.shape[2], 2) for tensor in (rotated(key), value)
         )
-        query, key, value = (it.transpose([0, 2, 1, 3]) for it in (rotated(query), key, value))
+        query, key, value = (
+            tensor.transpose([0, 2, 1, 3]) for tensor in (rotated(query), key, value)
+        )
         future = paddle.full([tokens, tokens], float("-inf"), query.dtype).triu(1)
         scores = query @ key.mT * width**-0.5 + future
         return (functional.softmax(scores) @ value).transpose([0, 2, 1, 3])
@@ -85,7 +89,9 @@ class Attention(nn.Layer):
 
     def forward(self, states: Tensor) -> Tensor:
         projections = (self.q_proj, self.k_proj, self.v_proj)
-        heads = (it(states).reshape([0, 0, -1, self.head_dim]) for it in projections)
+        heads = (
+            projection(states).reshape([0, 0, -1, self.head_dim]) for projection in projections
+        )
         output: Tensor = self.o_proj(self.attend(*heads).flatten(2))
         return output
 

@@ -247,7 +247,7 @@ MODEL_PROBES = {
 PROBES = TRANSFORMERS_PROBES | ACCELERATE_PROBES | PEFT_PROBES | MODEL_PROBES
 
 
-def problem_with_cutting_models() -> str | None:
+def problem_with_sharding_models() -> str | None:
     """Returns why the installed transformers' models cannot be sharded, or None."""
     feature = "elastic.parallelize with tp, sp, pp or ep"
     return versions.TRANSFORMERS.problem(_installed("transformers"), feature, MODEL_PROBES)

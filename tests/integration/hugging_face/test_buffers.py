@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import elastic
-from elastic.frameworks.hugging_face.buffers import ModelBuffers
+from elastic.frameworks.hugging_face.training.buffers import ModelBuffers
 
 
 def test_a_changed_buffer_is_refused_by_name_unless_it_is_a_cache():

@@ -471,7 +471,7 @@ def _tracing_accesses(containers: dict[Path, object], tape: Tape) -> Iterator[No
     """Has the tape see reads of attributes, new keys of defaultdicts, and `max` and `min`."""
     objects = {path: owner for path, owner in containers.items() if not _hides_reads(owner)}
     paths = {id(owner): path for path, owner in objects.items()}
-    kinds = set(map(type, objects.values()))
+    kinds: set[Any] = set(map(type, objects.values()))
     builtins = {name: tracing.traced_builtin(name) for name in ("max", "min")}
 
     def get_attribute(instance: object, name: str) -> Any:
@@ -483,7 +483,7 @@ def _tracing_accesses(containers: dict[Path, object], tape: Tape) -> Iterator[No
     with contextlib.ExitStack() as stack:
         for kind in kinds:
             if kind.__getattribute__ is object.__getattribute__:
-                kind.__getattribute__ = get_attribute  # type: ignore[method-assign]
+                kind.__getattribute__ = get_attribute
                 stack.callback(delattr, kind, "__getattribute__")
         bases = itertools.chain.from_iterable(kind.__mro__ for kind in kinds)
         for module in {sys.modules.get(base.__module__) for base in bases}:

@@ -29,11 +29,11 @@ from transformers import EarlyStoppingCallback, TrainerControl, TrainerState, Tr
 
 from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face import _compat
-from elastic.frameworks.hugging_face.buffers import ModelBuffers
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.hugging_face.script_state.counters import Changes, Counters
 from elastic.frameworks.hugging_face.training import one_process
 from elastic.frameworks.hugging_face.training.batches import ElasticBatches
+from elastic.frameworks.hugging_face.training.buffers import ModelBuffers
 from elastic.frameworks.hugging_face.training.checkpoint_dirs import (
     STATE_FILE,
     ResumeFrom,

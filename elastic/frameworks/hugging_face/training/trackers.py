@@ -140,7 +140,7 @@ class TrackerRuns:
         if callback.tb_writer is not None:
             return
         chosen = getattr(callback, "logging_dir", None) or getattr(args, "logging_dir", None)
-        own = os.path.join(args.output_dir, "runs", self._run_name())
+        own = os.path.join(str(args.output_dir), "runs", self._run_name())
         is_own = not chosen or _DATED_FOLDER.search(chosen)
         # It hides what is done again. In the script's folder it could hide an earlier train() too.
         purges = is_start and state.global_step > 0 and is_own

@@ -23,7 +23,7 @@ def check_fit(model: nn.Module, roles: Roles, mesh: Mesh, *, has_plan: bool) -> 
     """Raises a `TrainingError` unless each axis of the mesh can shard the model."""
     is_sharded = mesh.tp * mesh.sp * mesh.pp * mesh.ep > 1
     if is_sharded and pretrained_in(model):
-        problem = hugging_face.problem_with_cutting_models()
+        problem = hugging_face.problem_with_sharding_models()
         if problem:
             raise TrainingError(problem)
     validate.check_roles(roles, mesh, None if has_plan else plans.family_names())
