@@ -116,10 +116,9 @@ def main() -> None:
     for generation in generations:
         steps = f"{generation.first}-{generation.last}"
         pause = f"{generation.pause:.2f} s" if generation.pause else ""
-        print(
-            f"{generation.number:10}  {generation.nodes:5}  {steps:>9}  {max(done - generation.first, 0):8}  {pause:>6}"
-        )
-        done = it.last + 1
+        repeated = max(done - generation.first, 0)
+        print(f"{generation.number:10}  {generation.nodes:5}  {steps:>9}  {repeated:8}  {pause:>6}")
+        done = generation.last + 1
     gap = max(abs(loss - expected[step]) for step, loss in losses.items())
     print(f"\nThe largest gap to the undisturbed run's loss: {gap:.1e}")
     plot(losses, expected, generations, args.plot)

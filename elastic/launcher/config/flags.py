@@ -4,9 +4,9 @@ To add a flag, add a field to `Flags`, and use it as `config.flags.NAME`. The fi
 its name, its `PET_` variable, its line in `--help` and its row in `docs/reference/flags.md`. Then
 run `python -m tests.project.flags_page` and `python -m tests.project.public_surface`.
 
-A flag that sets up each worker's process must reach both ways of starting one: cold, in
-`process/reaper.py`, and forked, in `forkserver/server.py`. If `--check` must not obey the flag,
-reset it in `preflight/cli.py`.
+Workers' variables come from `workers/env.py`. Any other set-up of a worker's process must reach
+both ways of starting one: cold, in `process/reaper.py`, and forked, in `forkserver/server.py`. If
+`--check` must not obey the flag, reset it in `preflight/cli.py`.
 """
 # The calls in `Flags` make fields, and not shared defaults.
 # ruff: noqa: RUF009
