@@ -35,7 +35,10 @@ class GenerationEnv:
 
 
 def node_environment(config: LaunchConfig) -> dict[str, str]:
-    """Returns the variables that are the same for every worker that this node will ever start."""
+    """Returns the variables that are the same for every worker that this node will ever start.
+
+    `--health-command` and `--notice-command` get them too.
+    """
     defaults = {
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
         # So that a crash in native code leaves a traceback for the failure report.

@@ -8,9 +8,13 @@ To add a family:
 2. Add a tiny config to `FAMILIES` in tests/integration/torch_jobs/models.py, under the same key.
    `test_each_family` in test_meshes.py then trains it on several meshes, against one process:
    `pytest tests/integration/torch_jobs/test_meshes.py --long -k "each_family and KEY"`.
+   List the key in `test_the_other_plans` too, which runs on every tested release.
+3. `elastic-ckpt reshard` has no model, and knows families by their tensors' names. If those are
+   new, add them to checkpoint/convert/tp_families.py.
 
-That test is the only proof: unlike a user's plan, a built-in one is not checked at run time. To
-develop a plan, pass it as `plan=` first, and the check names the module that it gets wrong.
+Those tests are the only proof: a built-in plan is checked at run time only if the model has been
+modified. To develop a plan, pass it as `plan=` first, and the check names the module that it gets
+wrong.
 """
 
 from typing import NamedTuple
