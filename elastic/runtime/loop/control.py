@@ -12,6 +12,7 @@ from elastic.runtime.grad.sync import check_interruptions
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop import step_batches
 from elastic.runtime.loop.analysis.script_variables import check_variables
+from elastic.runtime.loop.analysis.unsaved_iterators import UnsavedIterators
 from elastic.runtime.loop.analysis.unsaved_objects import UnsavedObjects
 from elastic.runtime.loop.step import LoopContext, Step
 from elastic.runtime.loop.updates import UpdateDetector
@@ -54,9 +55,11 @@ class _Loop:
             if self._loops.is_first_start:
                 self._tracker.warn(advice)
 
-    def _watch_unsaved(self) -> UnsavedObjects:
+    @property
+    def _watched_state(self) -> object:
+        """The state, on the rank that looks for what the script has left out of it."""
         is_watching = self._tracker.keeps_state and self._mesh.rank == 0
-        return UnsavedObjects(self.state if is_watching else None)
+        return self.state if is_watching else None
 
     def _warn_of_unsaved(self, unsaved: UnsavedObjects, *, is_last: bool) -> None:
         for advice in unsaved.advice(is_last=is_last):
@@ -68,7 +71,8 @@ class _Loop:
         """Yields the steps that are left. The caller keeps the state of the last one."""
         tracker = self._tracker
         first = tracker.epoch_start
-        unsaved = self._watch_unsaved()
+        unsaved = UnsavedObjects(self._watched_state)
+        iterators = UnsavedIterators(self._watched_state)
         statistics = self._mesh.backend.running_statistics(self._mesh, self.state)
         loop = LoopContext(
             range(tracker.step - first, total),
@@ -85,6 +89,7 @@ class _Loop:
             for step in steps:
                 if not loop.is_left_out(step.index):
                     yield from self._run_step(step, statistics)
+                    iterators.end_step()
                 tracker.step = step.global_index + 1
                 is_last = step.index + 1 == total
                 self._warn_of_unsaved(unsaved, is_last=is_last)
@@ -229,7 +234,7 @@ class EpochLoop(_Loop):
         self._step = None
         self._updates.reset()
         self.epoch = epoch
-        unsaved = self._watch_unsaved()
+        unsaved = UnsavedObjects(self._watched_state)
         try:
             yield epoch
         finally:

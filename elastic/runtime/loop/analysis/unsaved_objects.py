@@ -19,7 +19,12 @@ import numpy as np
 from elastic.checkpoint.state.tensors import Frameworks
 from elastic.checkpoint.state.values import PerRank
 from elastic.errors import TrainingError
-from elastic.runtime.loop.analysis.variable_flow import find_running_loop, find_script_frame, parse
+from elastic.runtime.loop.analysis.variable_flow import (
+    find_running_loop,
+    find_script_frame,
+    is_run_by_integration,
+    parse,
+)
 from elastic.runtime.recovery.state.contents import StateContents, is_model
 from elastic.runtime.recovery.state_watch import objects_and_submodules
 
@@ -56,7 +61,7 @@ class UnsavedObjects:
         self._named: set[str] = set()
         self._next_check = 0.0
         frame = find_script_frame()
-        if state is None or frame is None or _is_run_by_integration():
+        if state is None or frame is None or is_run_by_integration():
             return
         found = _script_objects(frame)
         everything = [state, *(value for _, value in found.values())]
@@ -209,17 +214,6 @@ def _is_scalar(tensor: Any) -> bool:
         # As in a lazy module.
         log.debug("a tensor outside the state has no shape: %s", error)
         return False
-
-
-def _is_run_by_integration() -> bool:
-    """Returns whether something like an attached Trainer runs the loop, and not the script."""
-    script = find_script_frame()
-    frame = inspect.currentframe()
-    while frame and frame is not script:
-        if frame.f_globals.get("__name__", "").startswith("elastic.frameworks."):
-            return True
-        frame = frame.f_back
-    return False
 
 
 def _script_objects(frame: FrameType) -> dict[int, tuple[str, object]]:

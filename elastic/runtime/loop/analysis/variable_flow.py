@@ -99,6 +99,17 @@ def find_script_frame() -> FrameType | None:
     return frame
 
 
+def is_run_by_integration() -> bool:
+    """Returns whether something like an attached Trainer runs the loop, and not the script."""
+    script = find_script_frame()
+    frame = inspect.currentframe()
+    while frame and frame is not script:
+        if frame.f_globals.get("__name__", "").startswith("elastic.frameworks."):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def find_running_loop() -> RunningLoop | None:
     """Returns the script's loop that has called us, or None if it has called `next` itself."""
     frame = find_script_frame()
