@@ -47,6 +47,7 @@ NOT_RUN = {
         ): "tests/integration/hugging_face/test_recipes.py runs it through a kill"
         for phrase in ("resume_from_checkpoint", "save_state", "lightning.", "accelerator.scaler")
     },
+    ("performance.md", "make bench"): "tests/project/test_benchmarks.py runs small benchmarks",
     ("launcher.md", "[FLAGS]"): "it is a synopsis",
     ("collectives.md", "make test-gpu"): "it needs a GPU",
     (

@@ -160,7 +160,8 @@ def test_noise_and_dropout_are_the_same_on_any_mesh_and_padding_changes_no_buffe
     assert_all([losses for losses, *_ in two + four], two[0][0])
     assert all(is_untouched for _, is_untouched, *_ in two + four)
     assert [calls for *_, calls, _ in two + four] == [10, 5, 5, 5, 5, 0]
-    assert [has_mean for *_, has_mean in four] == [True, True, True, False]
+    # The rank that runs only padding gets the merged statistics too.
+    assert [has_mean for *_, has_mean in four] == [True, True, True, True]
 
 
 @pytest.mark.parametrize(("dies", "why"), [(False, "no such sample"), (True, "process has died")])

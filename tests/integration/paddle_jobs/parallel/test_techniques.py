@@ -24,12 +24,12 @@ def test_each_sample_counts_once_on_any_mesh(ask, mesh):
         assert found == pytest.approx(expected, abs=1e-5)
 
 
-def test_evaluation_has_the_first_ranks_statistics_and_disturbs_nothing(ask):
+def test_evaluation_has_the_merged_statistics_and_disturbs_nothing(ask):
     first, second = found = ask("trained_with_statistics", "sharding=2", True)
 
     assert found == ask("trained_with_statistics", "sharding=2", False)
     assert first[2] == second[2] == pytest.approx(first[1], abs=1e-6)
-    assert abs(first[1] - second[1]) > 1e-4
+    assert first[1] == second[1]
 
 
 @pytest.mark.parametrize(
