@@ -172,7 +172,7 @@ def _hook_of(layer: nn.Layer) -> _MarkKeys | None:
 
 def _is_stub(layer: nn.Layer) -> bool:
     """Returns whether it takes the place of a layer of another pipeline stage."""
-    return "_stands_for" in vars(layer)
+    return "_remote_name" in vars(layer)
 
 
 def _is_elsewhere(layer: nn.Layer) -> bool:

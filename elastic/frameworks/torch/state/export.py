@@ -217,7 +217,7 @@ def _hook_of(module: nn.Module) -> _MarkKeys | None:
 
 def _is_stub(module: nn.Module | None) -> bool:
     """Returns whether it takes the place of a module of another pipeline stage."""
-    return module is not None and "_stands_for" in vars(module)
+    return module is not None and "_remote_name" in vars(module)
 
 
 def _has_own_experts(experts: nn.Module, specs: dict[Tensor, ParamSpec]) -> bool:
