@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.state import values
+from elastic.checkpoint.state import fused, values
 from elastic.checkpoint.state.entries import TensorEntry, nest
 from elastic.checkpoint.state.flatten import FlatState, check_shard, unsupported
 from elastic.checkpoint.state.lazy import LazyTensor
@@ -110,8 +110,9 @@ class LoadPlan:
                 self._note_misfit(key, _summary(live) + hint, saved)
                 return None
         check_shard(key, live, self._rank)
-        first = self.fills.setdefault(live.memory.identity(), TensorFill(live, saved, key))
-        if first.source is saved or first.source.equals(saved):
+        source = fused.in_order_of(live, saved, key)
+        first = self.fills.setdefault(live.memory.identity(), TensorFill(live, source, key))
+        if first.source is source or first.source.equals(source):
             return None
         here = f"the same memory as {values.shown(first.key)}, whose saved values differ"
         return self._adopt_or_misfit(key, here, saved, adopting=adopting and live.layout is None)

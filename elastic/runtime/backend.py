@@ -67,6 +67,8 @@ class WholeState:
 
     values: OrderedDict[str, Any]
     metadata: dict[str, Any]
+    # The fused weights of Paddle's fleet that are only their shards end to end.
+    in_rank_order: list[str]
 
 
 class StateDicts(Protocol):

@@ -25,6 +25,8 @@ class Split:
     parts: Shape = ()
     # Or else the length of each shard.
     sizes: Shape = ()
+    # Of a fused weight of Paddle's fleet. Without `parts`, the whole fits only this many shards.
+    is_fused: bool = False
 
     def ranges_at(self, length: int, count: int, index: int) -> _Ranges:
         """Returns the ranges of a dimension that shard `index` of `count` holds."""

@@ -26,7 +26,7 @@ from elastic.checkpoint.formats import hugging_face, peft
 from elastic.checkpoint.formats.paddle import pdparams, unified
 from elastic.checkpoint.formats.source import Format, Source, open_source
 from elastic.checkpoint.formats.torch import dcp, save_file
-from elastic.checkpoint.state import discovery, values
+from elastic.checkpoint.state import discovery, fused, values
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from elastic.checkpoint.storage.reader import verify
@@ -228,6 +228,8 @@ def _open_and_apply_rules(
     state = source.state
     if flags.select is not None:
         state = _select(state, flags.select)
+    for key, tensor in discovery.tensors(state):
+        fused.check_not_in_rank_order(key, tensor)
     if given_rules:
         state = rules.apply_rules(state, given_rules, source.config())
     return source, state, given_rules

@@ -209,7 +209,8 @@ def _container(branch: Branch, items: dict[Any, object]) -> object:
 
 def _layout_to_json(layout: Layout, grid_number: int) -> dict[str, Any]:
     splits = [
-        {"axis": split.axis, "dim": split.dim} | _non_empty(parts=split.parts, sizes=split.sizes)
+        {"axis": split.axis, "dim": split.dim}
+        | _non_empty(parts=split.parts, sizes=split.sizes, fused=split.is_fused)
         for split in layout.splits
     ]
     flat = vars(layout.flat) if layout.flat else None
@@ -226,7 +227,7 @@ def _layout_from_json(row: dict[str, Any], grid: Grid) -> Layout:
         axis, dim = _numbers([split["axis"], split["dim"]])
         parts = _numbers(split.get("parts", ()))
         sizes = _numbers(split.get("sizes", ()))
-        splits.append(Split(axis, dim, parts=parts, sizes=sizes))
+        splits.append(Split(axis, dim, parts=parts, sizes=sizes, is_fused="fused" in split))
     flat = None
     if row.get("flat"):
         flat = Flat(*_numbers([row["flat"][name] for name in ("axis", "start", "step")]))

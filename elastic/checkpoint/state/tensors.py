@@ -64,6 +64,8 @@ class LocalTensor:
     memory: TensorAccess
     framework: str
     is_buffer: bool = False
+    # Of a fused weight of Paddle's fleet. On one rank it has no layout that could say so.
+    is_fused: bool = False
 
 
 class StateHandle(NamedTuple):

@@ -291,14 +291,17 @@ def _gather_alone(model: ShardedModel) -> WholeState:
 def _write(model: ShardedModel, gather: Callable[[], WholeState], beside: Path) -> str:
     framework = model.framework
     try:
-        weights = gather().values
+        whole = gather()
         path = _unused_path(beside, framework.suffix)
         unfinished = path.with_name(f".{path.name}.{model.mesh.rank}")
-        framework.save(weights, str(unfinished))
+        framework.save(whole.values, str(unfinished))
         unfinished.replace(path)
     except (CheckpointError, RuntimeError, OSError, MemoryError) as error:
         return _failure(error)
-    return f"The model's whole weights are safe: rank {model.mesh.rank} wrote {path}."
+    outcome = f"The model's whole weights are safe: rank {model.mesh.rank} wrote {path}."
+    if whole.in_rank_order:
+        outcome += f" There, a weight such as {whole.in_rank_order[0]} is its shards end to end."
+    return outcome
 
 
 def _unused_path(beside: Path, suffix: str) -> Path:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.state import fused
 from elastic.checkpoint.state.tensors import Frameworks
 from elastic.checkpoint.sync import AbsentError, ByteGather, RankSync, SingleRank
 from elastic.dtypes import Array
@@ -37,6 +38,11 @@ def full_state_dict(mesh: JobMesh, model: object) -> dict[str, Any]:
             )
     except CheckpointError as error:
         raise TrainingError(f"{_CALL} needs the same model on every rank: {error}") from None
+    if whole.in_rank_order:
+        raise TrainingError(
+            f"{_CALL} cannot put {whole.in_rank_order[0]} in one process's order, since it looks "
+            f"like a fused weight. {fused.HOW_TO_DECLARE}{_save_before_refusing(local)}"
+        )
     return state_dicts.as_state_dict(whole)
 
 
@@ -54,6 +60,11 @@ def _models_in(local: LocalState) -> Iterator[sharded_models.ShardedModel]:
     return filter(None, map(sharded_models.owner_of, local.tensors.values()))
 
 
+def _save_before_refusing(local: LocalState) -> str:
+    model = next(_models_in(local), None)
+    return f" {fallback_save.save_whole(model)}" if model else ""
+
+
 def _wait_for_all_ranks(mesh: JobMesh, local: LocalState) -> ByteGather:
     timeout = barrier.longest_timeout(mesh)
     everyone = range(mesh.sizes.world_size)
@@ -62,8 +73,7 @@ def _wait_for_all_ranks(mesh: JobMesh, local: LocalState) -> ByteGather:
             mesh, _CALL, message=b"here", timeout=timeout, among=everyone
         )
     except AbsentError as absent:
-        model = next(_models_in(local), None)
-        outcome = f" {fallback_save.save_whole(model)}" if model else ""
+        outcome = _save_before_refusing(local)
         raise TrainingError(
             f"rank {mesh.rank} called {_CALL}(model), and {name_ranks(absent.ranks)} did not. "
             f"Call it on every rank, and put only the saving under `if job.rank == 0`.{outcome}"

@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from elastic.checkpoint import save_plan
+from elastic.checkpoint.state import fused
 from elastic.checkpoint.state.entries import Entries, TensorEntry
 from elastic.checkpoint.state.flatten import FlatState, StateTable
 from elastic.checkpoint.state.lazy import view_of
@@ -63,10 +64,13 @@ def gather_state(
     numbers = {key: number for outline in outlines for key, number in outline["numbers"].items()}
     values: dict[str, Any] = {}
     tensor_by_number: dict[str, Any] = {}
+    in_rank_order = []
     for path, entry in entries.items():
         if not isinstance(entry, TensorEntry):
             continue
         key = str(path[0])
+        if fused.is_in_rank_order(entry.layout):
+            in_rank_order.append(key)
         if entry.tied:
             values[key] = values[str(entry.tied[0])]
         elif numbers.get(key) in tensor_by_number:
@@ -90,7 +94,7 @@ def gather_state(
         metadata.update(their_metadata)
     ordered = OrderedDict((key, values[key]) for key in _ordered_keys(outlines))
     whole_models.note_gathered(ordered)
-    return WholeState(ordered, metadata)
+    return WholeState(ordered, metadata, in_rank_order)
 
 
 def _receive(

@@ -9,6 +9,7 @@ from paddle.distributed import Partial, Replicate, Shard, fleet  # noqa: F401
 
 import elastic
 from elastic.checkpoint.errors import CheckpointError
+from elastic.frameworks.paddle.state import layouts
 from elastic.runtime.export import barrier
 
 MESHES = {
@@ -76,6 +77,75 @@ def save_without_split_axis(path):
         elastic.checkpoint.save({"it": weight}, path)
     except CheckpointError as error:
         return str(error)
+
+
+class Gated(paddle.nn.Layer):
+    """Each rank halves the output of one column. With 1 way, it is one process's model."""
+
+    def __init__(self, ways, parts=None):
+        super().__init__()
+        layers = fleet.meta_parallel
+        self.ways = ways
+        if ways == 1:
+            self.gate_up = paddle.nn.Linear(4, 16)
+            self.down = paddle.nn.Linear(8, 3)
+            return
+        group = dist.new_group([0, 1, 2, 3]) if ways == 4 else None
+        self.gate_up = layers.ColumnParallelLinear(
+            4, 16, has_bias=True, gather_output=False, mp_group=group
+        )
+        self.down = layers.RowParallelLinear(8, 3, input_is_parallel=True, mp_group=group)
+        if parts:
+            self.gate_up.weight.fused_parts = parts
+            self.gate_up.bias.fused_parts = parts
+
+    def own_term(self):
+        """This rank's term of the output for one input. Those of `ways` ranks add up to it."""
+        hidden = whole((4,)) @ self.gate_up.weight.numpy() + self.gate_up.bias.numpy()
+        gate, up = np.split(hidden, 2)
+        return ((np.tanh(gate) * up) @ self.down.weight.numpy()).tolist()
+
+
+def save_gated(path, ways, parts=None, as_state_dict=False):
+    model = Gated(ways, parts)
+    random = np.random.default_rng(dist.get_rank() % ways)
+    for parameter in (model.gate_up.weight, model.gate_up.bias, model.down.weight):
+        parameter.set_value(random.normal(0, 0.3, parameter.shape).astype("float32"))
+    elastic.checkpoint.save(model.state_dict() if as_state_dict else model, path)
+    return model.own_term()
+
+
+def load_gated(path, ways, parts=None):
+    model = Gated(ways, parts)
+    try:
+        elastic.checkpoint.load(path, into=model)
+    except CheckpointError as error:
+        return str(error)
+    return model.own_term()
+
+
+def gather_gated(folder, parts):
+    """Returns the output of one process that has the gathered weights."""
+    job = elastic.init(framework="paddle")
+    model = Gated(2, parts)
+    elastic.checkpoint.load(folder, into=model)
+    plain = Gated(1)
+    try:
+        plain.set_state_dict(job.full_state_dict(model))
+    except elastic.TrainingError as error:
+        return str(error)
+    return plain.own_term()
+
+
+def fused_among(**widths):
+    """Returns which columns look fused, in a layer whose row takes 8 features."""
+    layers = fleet.meta_parallel
+    model = paddle.nn.LayerDict()
+    for name, width in widths.items():
+        model[name] = layers.ColumnParallelLinear(4, width, has_bias=False, gather_output=False)
+    model["out"] = layers.RowParallelLinear(8, 4, input_is_parallel=True)
+    layouts.note_parallel_layers(dict(model.named_sublayers(include_self=True)))
+    return [name for name in widths if layouts.is_fused(model[name].weight)]
 
 
 def saves_fleets_model(folder, has_stages):

@@ -1,7 +1,12 @@
 """Fleet's parallel layers and distributed tensors, in and out of checkpoints."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
+from xxhash import xxh3_64_hexdigest
 
 from elastic.checkpoint import load, save
 from tests.integration.paddle_jobs import forked_ranks
@@ -74,6 +79,85 @@ def test_fleets_layers_hold_their_part_of_the_whole(job, tmp_path, is_own_group,
 def test_a_cut_parameter_that_does_not_say_how_is_refused(job, tmp_path):
     for error in job.ask(f"save_without_split_axis({str(tmp_path / 'x')!r})"):
         assert "is_distributed and no split_axis" in error
+
+
+def output_of(terms, ways):
+    return pytest.approx(np.sum(terms[:ways], axis=0), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("saved_ways", "saved_parts", "ways", "parts"),
+    [
+        (2, None, 2, None),
+        (2, None, 4, (1, 1)),
+        (4, None, 2, (1, 1)),
+        (1, None, 2, (1, 1)),
+        (2, (1, 1), 4, (1, 1)),
+        (2, (1, 1), 1, None),
+    ],
+)
+def test_a_fused_column_gives_the_same_output_after_a_load(
+    job, tmp_path, saved_ways, saved_parts, ways, parts
+):
+    path = str(tmp_path / "saved")
+    before = job.ask(f"save_gated({path!r}, {saved_ways}, {saved_parts})")
+
+    after = job.ask(f"load_gated({path!r}, {ways}, {parts})")
+
+    assert np.sum(after[:ways], axis=0) == output_of(before, saved_ways)
+
+
+@pytest.mark.parametrize(
+    ("saved_ways", "as_state_dict", "ways"),
+    [(2, False, 4), (2, False, 1), (1, False, 2), (2, True, 1)],
+)
+def test_a_fused_column_of_unknown_parts_is_refused_on_another_degree(
+    job, tmp_path, saved_ways, as_state_dict, ways
+):
+    path = str(tmp_path / "saved")
+    job.ask(f"save_gated({path!r}, {saved_ways}, as_state_dict={as_state_dict})")
+
+    for error in job.ask(f"load_gated({path!r}, {ways})"):
+        assert "Set fused_parts" in error
+
+
+def test_a_fused_column_loads_from_a_release_that_did_not_mark_it(job, tmp_path):
+    path = str(tmp_path / "saved")
+    before = job.ask(f"save_gated({path!r}, 2)")
+    index = tmp_path / "saved" / "index.json"
+    _, rest = index.read_bytes().replace(b',"fused":true', b"").split(b",", 1)
+    index.write_bytes(b'{"checksum":"%s",%s' % (xxh3_64_hexdigest(rest).encode(), rest))
+
+    assert job.ask(f"load_gated({path!r}, 2)") == before
+    assert all("Set fused_parts" in error for error in job.ask(f"load_gated({path!r}, 4)"))
+    assert np.sum(job.ask(f"load_gated({path!r}, 4, (1, 1))"), axis=0) == output_of(before, 2)
+
+
+def test_a_fused_column_is_converted_and_gathered_only_with_its_parts(job, tmp_path):
+    path = str(tmp_path / "saved")
+    before = job.ask(f"save_gated({path!r}, 2)")
+    program = Path(sys.executable).with_name("elastic-ckpt")
+
+    for command in (["convert", "--to", "safetensors"], ["reshard", "--mesh", "tp=4"]):
+        done = subprocess.run([program, *command, path, tmp_path / "out"], capture_output=True)
+        assert done.returncode == 2
+        assert b"Set fused_parts" in done.stderr
+    assert all("Set fused_parts" in error for error in job.ask(f"gather_gated({path!r}, None)"))
+    assert job.ask(f"gather_gated({path!r}, (1, 1))")[0] == output_of(before, 2)
+
+
+@pytest.mark.parametrize(
+    ("widths", "fused"),
+    [
+        ({"gate": 8, "up": 8}, []),
+        ({"q": 8, "k": 4, "v": 4}, []),
+        ({"qkv": 24}, ["qkv"]),
+        ({"q": 8, "both": 4}, ["both"]),
+        ({"q": 8, "kv": 8}, ["kv"]),
+    ],
+)
+def test_a_column_looks_fused_if_it_does_not_match_its_row(job, widths, fused):
+    assert job.ask(f"fused_among(**{widths})") == [fused] * 4
 
 
 @pytest.mark.long

@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle import optimizer as optim
 
+from elastic.checkpoint.state import fused
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.tensors import Share
 from elastic.dtypes import Array
@@ -221,16 +222,21 @@ def _own_state_dict(model: nn.Layer, state_dict: dict[str, Any]) -> dict[str, An
     lacking = tuple(f"{name}." if name else "" for name, layer in named if _is_elsewhere(layer))
     own = nn.Layer.state_dict(model, use_hook=False)
     return {
-        key: _own_shard(value, own[key], rank) if key in own else value
+        key: _own_shard(value, own[key], key=key, rank=rank) if key in own else value
         for key, value in state_dict.items()
         if key in own or not (isinstance(key, str) and key.startswith(lacking))
     }
 
 
-def _own_shard(value: Any, parameter: Tensor, rank: int) -> Any:
+def _own_shard(value: Any, parameter: Tensor, *, key: str, rank: int) -> Any:
     shape, layout = layouts.layout_of(parameter) or ((), None)
     if layout is None or tuple(getattr(value, "shape", ())) != shape:
         return value
+    if fused.is_in_rank_order(layout):
+        raise TrainingError(
+            f"set_state_dict cannot shard {key}, since it looks like a fused weight. "
+            f"{fused.HOW_TO_DECLARE}"
+        )
     is_tensor = isinstance(value, Tensor)
     whole = LazyTensor.of_array(tensors.local_tensor(value).memory.read() if is_tensor else value)
     shard = layout.shard(shape, rank)

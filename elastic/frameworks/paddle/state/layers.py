@@ -67,8 +67,9 @@ def _entries(layer: nn.Layer) -> list[tuple[str, str, Any]]:
     is_ordinary = type(layer).state_dict is nn.Layer.state_dict
     own = layer.state_dict(use_hook=False) if is_ordinary else layer.state_dict()
     wrapper_prefixes = []
-    for path, part in layer.named_sublayers(include_self=True, remove_duplicate=False):
-        layouts.note_group(part)
+    named = list(layer.named_sublayers(include_self=True, remove_duplicate=False))
+    layouts.note_parallel_layers(dict(named))
+    for path, part in named:
         inner = _compat.wrapped_attribute(part)
         if inner:
             wrapper_prefixes.append((f"{path}.{inner}.", f"{path}."))

@@ -4,6 +4,7 @@ That may be the work of `parallelize`, of fleet's parallel layers and `PipelineL
 Paddle's distributed tensors.
 """
 
+import gc
 import re
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from paddle import Tensor, nn
 from elastic.checkpoint.state.values import UnsupportedError
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.parallel import context
+from elastic.frameworks.paddle.state import fused_columns
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import Grid
@@ -21,6 +23,8 @@ from elastic.sharding.layout import Layout, Split
 
 # An attribute that we give a parallel layer's parameters: the ranks of its group.
 _GROUP = "_elastic_group"
+# One that we give the parameters of a column whose output seems to be several.
+_LOOKS_FUSED = "_elastic_looks_fused"
 _grid_of = lru_cache(maxsize=64)(Grid)
 
 
@@ -45,12 +49,25 @@ def layout_of(tensor: Tensor) -> tuple[Shape, Layout] | None:
     return None
 
 
-def note_group(layer: nn.Layer) -> None:
-    """Notes a parallel layer's group on its parameters, since it may not be the default one."""
-    group = getattr(layer, "model_parallel_group", None)
-    if group is not None:
+def note_parallel_layers(layers: dict[str, nn.Layer]) -> None:
+    """Notes on the parameters of fleet's layers what only the model knows of them.
+
+    That is their group, which may not be the default one, and whether they look fused.
+    """
+    groups = {name: vars(layer).get("model_parallel_group") for name, layer in layers.items()}
+    parallel = {name: layers[name] for name, group in groups.items() if group is not None}
+    fused = fused_columns.find(parallel, layers)
+    for name, layer in parallel.items():
         for parameter in layer.parameters(include_sublayers=False):
-            setattr(parameter, _GROUP, tuple(group.ranks))
+            setattr(parameter, _GROUP, tuple(layer.model_parallel_group.ranks))
+            if name in fused:
+                setattr(parameter, _LOOKS_FUSED, True)
+
+
+def is_fused(parameter: Tensor) -> bool:
+    """Returns whether the script says that it is a fused weight of fleet's, or it looks so."""
+    ratio = getattr(parameter, "fused_parts", ())
+    return len(ratio) > 1 if ratio else hasattr(parameter, _LOOKS_FUSED)
 
 
 def is_in_mesh(tensor: Any) -> bool:
@@ -60,20 +77,55 @@ def is_in_mesh(tensor: Any) -> bool:
 
 def _of_fleet(parameter: Any) -> tuple[Shape, Layout] | None:
     """Lays it out over its own group. A checkpoint finds out that other groups hold the same."""
-    ranks = getattr(parameter, _GROUP, None) or _compat.model_parallel_ranks()
+    if not hasattr(parameter, _GROUP):
+        _note_model_of(parameter)
+    ranks = getattr(parameter, _GROUP) or _compat.model_parallel_ranks()
     if ranks is None or len(ranks) == 1:
         return None
     dim = getattr(parameter, "split_axis", None)
     if dim is None:
         raise UnsupportedError("parameter with is_distributed and no split_axis (set that too)")
-    return _split_evenly(ranks, tuple(parameter.shape), dim)
+    ratio = tuple(getattr(parameter, "fused_parts", ()))
+    local = tuple(parameter.shape)
+    return _split_evenly(
+        ranks, local, dim, ratio=ratio, looks_fused=hasattr(parameter, _LOOKS_FUSED)
+    )
+
+
+def _note_model_of(parameter: Tensor) -> None:
+    """Searches the process for the model of a parameter that came alone, as in a state dict."""
+    setattr(parameter, _GROUP, None)
+    for model in _outermost_layers():
+        parameters = model.parameters()
+        if not any(own is parameter for own in parameters):
+            continue
+        # So that one search serves the whole model.
+        for own in parameters:
+            setattr(own, _GROUP, getattr(own, _GROUP, None))
+        note_parallel_layers(dict(model.named_sublayers(include_self=True)))
+
+
+def _outermost_layers() -> list[nn.Layer]:
+    found = [value for value in gc.get_objects() if issubclass(type(value), nn.Layer)]
+    # One whose constructor has failed may have no tables.
+    layers = [layer for layer in found if "training" in vars(layer)]
+    inner = {id(child) for layer in layers for child in layer.children()}
+    return [layer for layer in layers if id(layer) not in inner]
 
 
 @lru_cache(maxsize=4096)
-def _split_evenly(ranks: tuple[int, ...], local: Shape, dim: int) -> tuple[Shape, Layout]:
+def _split_evenly(
+    ranks: tuple[int, ...], local: Shape, dim: int, *, ratio: Shape, looks_fused: bool
+) -> tuple[Shape, Layout]:
     dim %= len(local)
+    if any(share < 1 or local[dim] * share % sum(ratio) for share in ratio):
+        raise UnsupportedError(
+            f"shard of length {local[dim]} with fused_parts {ratio} (they must divide it)"
+        )
     shape = (*local[:dim], local[dim] * len(ranks), *local[dim + 1 :])
-    return shape, Layout(Grid(("tp",), (len(ranks),), ranks), (Split(0, dim),))
+    parts = tuple(shape[dim] * share // sum(ratio) for share in ratio)
+    split = Split(0, dim, parts, is_fused=looks_fused or bool(parts))
+    return shape, Layout(Grid(("tp",), (len(ranks),), ranks), (split,))
 
 
 def _of_distributed(tensor: Any) -> tuple[Shape, Layout]:
@@ -120,10 +172,9 @@ def is_one_stage(layer: Any) -> bool:
 
 def fleet_sharding_of(model: nn.Layer, rank: int) -> FleetSharding | None:
     """Returns None if fleet has left this rank the whole model."""
-    sublayers = model.sublayers(include_self=True)
-    for layer in sublayers:
-        note_group(layer)
-    has_stages = any(map(is_one_stage, sublayers))
+    sublayers = dict(model.named_sublayers(include_self=True))
+    note_parallel_layers(sublayers)
+    has_stages = any(map(is_one_stage, sublayers.values()))
     holders = set(_stage_ranks()) if has_stages else {rank}
     whole = Layout(Grid(("tp",), (1,), (rank,)), ())
     specs = {}

@@ -20,7 +20,7 @@ from elastic.frameworks.paddle.arrays import (
     to_numpy,
     upload,
 )
-from elastic.frameworks.paddle.state.layouts import is_in_mesh, layout_of
+from elastic.frameworks.paddle.state.layouts import is_fused, is_in_mesh, layout_of
 from elastic.sharding.box import Shape
 from elastic.snapshot.client import copy
 
@@ -75,7 +75,13 @@ def local_tensor(tensor: Tensor, is_buffer: bool = False) -> LocalTensor:
     memory = _access_to(tensor)
     shape, layout = layout_of(tensor) or (memory.shape, None)
     return LocalTensor(
-        memory.dtype, shape, layout, memory=memory, framework="paddle", is_buffer=is_buffer
+        memory.dtype,
+        shape,
+        layout,
+        memory=memory,
+        framework="paddle",
+        is_buffer=is_buffer,
+        is_fused=is_fused(tensor),
     )
 
 
