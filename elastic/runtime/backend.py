@@ -126,8 +126,8 @@ class Backend(Protocol):
     def own_pass(self, mesh: "JobMesh", loaded: LoadedMicroBatch) -> AbstractContextManager[Any]:
         """Gives the batch on the device, and seeds the generators for the script's own passes."""
 
-    def running_statistics(self, mesh: "JobMesh", state: object) -> Any:
-        """Returns the `RunningStatistics` of the batch norms in a loop with that state."""
+    def loop_norms(self, mesh: "JobMesh", state: object) -> Any:
+        """Returns the `LoopNorms` of a loop with that state."""
 
     def prepare_loader(self) -> None:
         """Prepares a process that has been forked to load data."""

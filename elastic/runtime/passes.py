@@ -19,7 +19,7 @@ from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.loop.step import expert_parameters, loss_fractions
 from elastic.runtime.objective import Objective
 from elastic.runtime.parallel.check.object_state import ObjectState
-from elastic.runtime.review.batch_norms import RunningStatistics
+from elastic.runtime.review.loop_norms import LoopNorms
 from elastic.runtime.review.repeats import unreduced
 
 
@@ -113,7 +113,7 @@ class MicroBatchRunner(ModelRunner):
         # Each micro-batch's fraction of the global batch. That of padding is 0.
         self.shares = loss_fractions(grad_sync, loaded, weight or self._objective.weight)
         self._grad_sync = grad_sync
-        self._statistics = RunningStatistics.of_step(self._mesh)
+        self._statistics = LoopNorms.of_step(self._mesh).statistics
         self._loss_scale = self._scale_of(scaler)
         self._loss_sum = self._float64_zero()
         # Hooks that last for one backward pass.

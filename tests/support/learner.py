@@ -99,7 +99,7 @@ hook("settings")
 backend = SimpleNamespace(device="cpu", library="grpc", store=Store(), timeout=600)
 backend.state_dicts = SimpleNamespace(guard_if_sharded=lambda value, mesh: None)
 backend.watch_optimizers = lambda: None
-backend.running_statistics = lambda mesh, state: None
+backend.loop_norms = lambda mesh, state: None
 backend.load = lambda dataset, collate, steps, loaders: ([] for _ in steps)
 job = Job(JobMesh(World(backend.store, rank, MeshSpec.parse("dp=auto").resolve(size)), backend))
 

@@ -1,6 +1,7 @@
 """Paddle's implementation of `Backend`, which documents each method."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.state.export import PaddleStateDicts
 from elastic.frameworks.paddle.training import batches, loaders, passes, step_batches
 from elastic.runtime.loop.updates import note_training
+from elastic.runtime.review.loop_norms import LoopNorms
 from elastic.sharding.grid import Grid
 
 
@@ -44,7 +46,7 @@ class PaddleBackend:
     load = staticmethod(batches.load)
     describe_loader = staticmethod(loaders.describe_loader)
     own_pass = staticmethod(step_batches.own_pass)
-    running_statistics = staticmethod(LEAVES.running_statistics)
+    loop_norms = staticmethod(partial(LoopNorms, leaves=LEAVES))
     prepare_loader = staticmethod(batches.prepare_loader)
     forward_backward = staticmethod(passes.forward_backward)
     evaluator = passes.PaddleEvaluator

@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.updates import note_training
 from elastic.runtime.monitor.flight_recorder import Recorder
+from elastic.runtime.review.loop_norms import LoopNorms
 from elastic.sharding.grid import Grid
 
 log = logging.getLogger(__name__)
@@ -61,7 +63,7 @@ class TorchBackend:
     load = staticmethod(batches.load)
     describe_loader = staticmethod(loaders.describe_loader)
     own_pass = staticmethod(step_batches.own_pass)
-    running_statistics = staticmethod(LEAVES.running_statistics)
+    loop_norms = staticmethod(partial(LoopNorms, leaves=LEAVES))
     prepare_loader = staticmethod(batches.prepare_loader)
     evaluator = passes.TorchEvaluator
     state_dicts = TorchStateDicts()

@@ -19,7 +19,7 @@ from elastic.runtime.loop.updates import UpdateDetector
 from elastic.runtime.monitor.heartbeat import progress_reporter
 from elastic.runtime.recovery.resume import ResumableLoops
 from elastic.runtime.recovery.tracker import ProgressTracker, StepSettings
-from elastic.runtime.review.batch_norms import RunningStatistics
+from elastic.runtime.review.loop_norms import LoopNorms
 from elastic.snapshot.metadata import Finish
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class _Loop:
         first = tracker.epoch_start
         unsaved = UnsavedObjects(self._watched_state)
         iterators = UnsavedIterators(self._watched_state)
-        statistics = self._mesh.backend.running_statistics(self._mesh, self.state)
+        norms = self._mesh.backend.loop_norms(self._mesh, self.state)
         loop = LoopContext(
             range(tracker.step - first, total),
             save=tracker.save,
@@ -88,7 +88,7 @@ class _Loop:
         with contextlib.closing(progress_reporter().loading(data.steps(loop))) as steps:
             for step in steps:
                 if not loop.is_left_out(step.index):
-                    yield from self._run_step(step, statistics)
+                    yield from self._run_step(step, norms)
                     iterators.end_step()
                 tracker.step = step.global_index + 1
                 is_last = step.index + 1 == total
@@ -97,13 +97,13 @@ class _Loop:
                     return
                 tracker.end_step()
 
-    def _run_step(self, step: Step, statistics: RunningStatistics) -> Generator[Step, None, None]:
+    def _run_step(self, step: Step, norms: LoopNorms) -> Generator[Step, None, None]:
         self._updates.reset()
         self._step = step
         is_kept = self._tracker.keeps_state
         with (
             WATCH.in_step(self._mesh, index=step.index, state=self.state, is_kept=is_kept),
-            step_batches.in_step(statistics),
+            step_batches.in_step(norms),
         ):
             yield step
         self._step = None

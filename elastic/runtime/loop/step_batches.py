@@ -6,8 +6,10 @@ number of data ranks, and a padding micro-batch's by zero, and `len()` is that o
 """
 
 import contextlib
+import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NoReturn
 
 from elastic.errors import TrainingError
@@ -15,8 +17,16 @@ from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.analysis.criterion_state import CriterionWatch
-from elastic.runtime.review.batch_norms import RunningStatistics
 from elastic.runtime.review.forward_changes import is_thorough
+from elastic.runtime.review.loop_norms import LoopNorms
+from elastic.runtime.review.operations import raise_any, values_kept
+from elastic.runtime.review.spectral_norms import PowerIterations, counting_calls
+
+_NO_BACKWARD = (
+    "a loop over step.batches updates {} and has no backward pass, so they would depend on the "
+    "job's size. Put the model in eval mode for that loop. To recompute statistics, run every rank "
+    "over the same batches of a loader of your own."
+)
 
 
 class StepBatches:
@@ -41,11 +51,14 @@ class StepBatches:
         self._mesh = mesh
         self._micro_batches = micro_batches
         self._global_count = global_count
-        # Which of this rank's micro-batches the script is working on.
-        self._index: int | None = None
+        self._is_divided = mesh.data_size > 1 and global_count > 1
+        # The micro-batch that the script is working on.
+        self._running: LoadedMicroBatch | None = None
         self._backward_passes = 0
         # The script has iterated once without a backward pass.
         self._was_only_read = False
+        # The script's last loop has trained on some of its micro-batches, and left the others.
+        self._was_cut_short = False
         self._is_in_backward = False
         # Of the backward pass that is running.
         self.scale = 1.0
@@ -55,36 +68,78 @@ class StepBatches:
 
     def __iter__(self) -> Iterator[Any]:
         passes_before = self._backward_passes
-        statistics = RunningStatistics.of_step(self._mesh)
-        statistics.begin()
-        criterion = None
-        is_divided = self._mesh.data_size > 1 and self._global_count > 1
-        if is_divided and is_thorough(self._earlier_steps):
-            criterion = CriterionWatch(is_first_step=self._earlier_steps == 0)
+        norms = LoopNorms.of_step(self._mesh)
+        norms.expect_own_passes()
+        norms.statistics.begin()
         try:
-            for index, micro_batch in enumerate(self._micro_batches):
-                self._index = index
-                with (
-                    statistics.recording(index, is_padding=micro_batch.spec.is_padding),
-                    host_seeded(micro_batch.spec.seed),
-                    self._mesh.backend.own_pass(self._mesh, micro_batch) as batch,
-                ):
-                    yield batch
-                if criterion:
-                    criterion.check()
-            # Without a backward pass, this may be the only rank that looks at its batches.
-            if self._backward_passes > passes_before:
-                statistics.merge(rounds=len(self._micro_batches))
-            elif is_divided and statistics.have_changed():
-                raise TrainingError(
-                    "a loop over step.batches updates batch norm's running statistics and has no "
-                    "backward pass, so they would depend on the job's size. Put the model in eval "
-                    "mode for that loop. To recompute the statistics, run every rank over the "
-                    "same batches of a loader of your own."
-                )
+            iterations = yield from self._plan_power_iterations(norms)
+            with iterations.active() if iterations else contextlib.nullcontext():
+                yield from self._run_micro_batches(norms, iterations)
+        except GeneratorExit:
+            # Python is closing this generator, so an error would reach nobody.
+            has_trained = self._backward_passes > passes_before
+            if self._is_divided and (has_trained or norms.statistics.have_changed()):
+                self._was_cut_short = True
+            raise
         finally:
-            self._index = None
             self._was_only_read |= self._backward_passes == passes_before
+
+        # Without a backward pass, this may be the only rank that looks at its batches.
+        if self._backward_passes > passes_before:
+            self._was_cut_short = False
+            norms.statistics.merge(rounds=len(self._micro_batches))
+            if iterations:
+                iterations.share_last_vectors()
+                raise_any(self._mesh, norms.operations, iterations.problem)
+        elif self._is_divided and norms.statistics.have_changed():
+            raise TrainingError(_NO_BACKWARD.format("batch norm's running statistics"))
+        elif iterations and iterations.called_norms:
+            raise TrainingError(_NO_BACKWARD.format("spectral norm's vectors"))
+
+    def _plan_power_iterations(
+        self, norms: LoopNorms
+    ) -> Generator[Any, None, PowerIterations | None]:
+        """Counts the calls of any spectral norms, by giving the script a padding micro-batch."""
+        spectral_norms = norms.spectral_norms() if self._is_divided else []
+        if not spectral_norms:
+            return None
+        batch, spec = self._micro_batches[0]
+        # The script may change its batch in place.
+        padding = LoadedMicroBatch(copy.deepcopy(batch), spec._replace(is_padding=True))
+        vectors = [vector for norm in spectral_norms for vector in norm.vectors()]
+        with (
+            values_kept(self._mesh, norms.operations, vectors),
+            counting_calls(spectral_norms, iterations=1) as calls,
+        ):
+            yield from self._run(padding, norms, number=0)
+        expected = Counter({norm: calls[norm] for norm in spectral_norms})
+        return PowerIterations(self._mesh, norms.operations, expected)
+
+    def _run_micro_batches(
+        self, norms: LoopNorms, iterations: PowerIterations | None
+    ) -> Iterator[Any]:
+        criterion = None
+        if self._is_divided and is_thorough(self._earlier_steps):
+            criterion = CriterionWatch(is_first_step=self._earlier_steps == 0)
+        for number, micro_batch in enumerate(self._micro_batches):
+            if iterations:
+                iterations.begin_micro_batch(micro_batch.spec.is_padding)
+            yield from self._run(micro_batch, norms, number=number)
+            if criterion:
+                criterion.check()
+
+    def _run(self, loaded: LoadedMicroBatch, norms: LoopNorms, *, number: int) -> Iterator[Any]:
+        """Yields one batch to the script."""
+        self._running = loaded
+        try:
+            with (
+                norms.statistics.recording(number, is_padding=loaded.spec.is_padding),
+                host_seeded(loaded.spec.seed),
+                self._mesh.backend.own_pass(self._mesh, loaded) as batch,
+            ):
+                yield batch
+        finally:
+            self._running = None
 
     def __getitem__(self, index: int) -> Any:
         if self._global_count > 1:
@@ -93,11 +148,17 @@ class StepBatches:
 
     @property
     def is_in_last_micro_batch(self) -> bool:
-        return self._index == len(self._micro_batches) - 1
+        return self._running is self._micro_batches[-1]
 
     def check_may_step(self) -> None:
-        """Refuses an optimizer step inside the loop over the micro-batches."""
-        if self._global_count > 1 and self._index is not None:
+        """Refuses an optimizer step before the loop over the micro-batches has run to its end."""
+        if self._was_cut_short:
+            raise TrainingError(
+                "the optimizer steps after a loop over step.batches that was left early. Each rank "
+                "has run other micro-batches, so the result would depend on the job's size. Let "
+                "that loop finish. To drop a step, discard its gradients and do not step."
+            )
+        if self._global_count > 1 and self._running is not None:
             raise TrainingError(
                 "the optimizer steps inside the loop over step.batches, whose micro-batches run "
                 "on several ranks at once. Step it after that loop. For a step after each of the "
@@ -132,12 +193,12 @@ class StepBatches:
         """Returns what to multiply the loss by, for a backward pass that begins now."""
         if self._global_count > 1 and self._was_only_read:
             self._refuse("has gone through step.batches once before it calls backward")
-        index = 0 if self._global_count == 1 else self._index
-        if index is None:
+        micro_batch = self._micro_batches[0] if self._global_count == 1 else self._running
+        if micro_batch is None:
             # A loss of no micro-batch, such as a penalty, is the same on all ranks.
             return 1.0
         self._backward_passes += 1
-        if self._micro_batches[index].spec.is_padding:
+        if micro_batch.spec.is_padding:
             return 0.0
         return float(self._mesh.data_size)
 
@@ -151,15 +212,15 @@ class StepBatches:
 
 
 @contextlib.contextmanager
-def in_step(statistics: RunningStatistics) -> Iterator[None]:
+def in_step(norms: LoopNorms) -> Iterator[None]:
     """Wraps the script's code for one step, beyond which no backward pass is scaled."""
     StepBatches.current = None
-    RunningStatistics.current = statistics
+    LoopNorms.current = norms
     try:
         yield
     finally:
         StepBatches.current = None
-        RunningStatistics.current = None
+        LoopNorms.current = None
 
 
 def backward_scale() -> contextlib.AbstractContextManager[float]:

@@ -8,7 +8,7 @@ backward pass that the script runs itself. Start at `review.Review`.
 It merges:
     batch_norms      running statistics
     embeddings       the rows that `max_norm` has renormalised
-    spectral_norms   the vectors of the power iteration
+    spectral_norms   the vectors of the power iteration. `loop_norms` finds both kinds of norm.
     outside          the gradients of parameters outside the model, such as a loss's temperature.
                      `leaves` finds those, and `matching` pairs them across ranks.
 

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -60,9 +60,6 @@ class _Mark(NamedTuple):
 class RunningStatistics:
     """Merges the statistics of a training loop's batch norms after each step's passes."""
 
-    # Of the loop whose step is under way.
-    current: ClassVar["RunningStatistics | None"] = None
-
     def __init__(
         self,
         mesh: JobMesh,
@@ -80,11 +77,6 @@ class RunningStatistics:
         self._calls: Counter[BatchNorm] = Counter()
         # How often each micro-batch of the last step called each norm.
         self._last_calls: Array = np.zeros(0)
-
-    @classmethod
-    def of_step(cls, mesh: JobMesh) -> "RunningStatistics":
-        """Returns the running loop's, or a new one for a step that is used after its turn."""
-        return cls.current or mesh.backend.running_statistics(mesh, None)
 
     def begin(self) -> None:
         """Precedes a step's passes, and forgets any that an exception has left unmerged."""

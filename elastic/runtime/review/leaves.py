@@ -20,9 +20,9 @@ from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.optim.sharded import ShardedOptimizerBase
 from elastic.runtime.parallel.plan import Module
-from elastic.runtime.recovery.state.contents import StateContents, is_model
-from elastic.runtime.review.batch_norms import BatchNorm, RunningStatistics
+from elastic.runtime.review.batch_norms import BatchNorm
 from elastic.runtime.review.operations import TensorOperations
+from elastic.runtime.review.spectral_norms import SpectralNorm
 
 
 class FrameworkObjects(Protocol):
@@ -41,6 +41,9 @@ class FrameworkObjects(Protocol):
 
     def batch_norms_in(self, model: Module, device: Any) -> Iterable[tuple[str, BatchNorm]]:
         """Returns the model's norms that keep statistics on that device, each after its path."""
+
+    def spectral_norms_in(self, model: Module) -> Iterable[SpectralNorm]:
+        """Returns the model's spectral norms."""
 
     def groups_of(self, optimizer: Any) -> list[Sequence[Tensor]]:
         """Returns the tensors of each of its parameter groups."""
@@ -142,27 +145,6 @@ class LeafRegistry:
                 if model.mesh is mesh and not model.wrapper_reduces:
                     stack.enter_context(model.review.around_own_pass())
             yield
-
-    def running_statistics(self, mesh: JobMesh, state: object) -> RunningStatistics:
-        """Returns what merges the batch norms of the models on the mesh and in a loop's state."""
-
-        @functools.lru_cache(maxsize=1)
-        def find_norms(models_added: int) -> dict[str, BatchNorm]:
-            # One pipeline runs micro-batches in another order than one process, if it recomputes.
-            if mesh.data_size * mesh.pp == 1:
-                return {}
-            models = dict(StateContents(state).objects)
-            for grad_sync in self.models():
-                if grad_sync.mesh is mesh:
-                    models[f"model {grad_sync.review.number}"] = grad_sync.review.model.module()
-            by_module: dict[int, tuple[str, BatchNorm]] = {}
-            for name, model in models.items():
-                if is_model(model):
-                    for path, norm in self.objects.batch_norms_in(model, mesh.backend.device):
-                        by_module.setdefault(id(norm.module), (f"{name}/{path}", norm))
-            return dict(by_module.values())
-
-        return RunningStatistics(mesh, self.operations, lambda: find_norms(self.models_added))
 
     def search(self) -> None:
         """Looks through the whole process, which takes about as long as a garbage collection."""

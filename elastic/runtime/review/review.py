@@ -419,7 +419,7 @@ class Review:
         norms = self._all_spectral_norms()
         if mesh.pp > 1:
             own = self.model.spectral_norms
-            calls = Counter(norm for norm in own if getattr(norm.module(), "training", False))
+            calls = Counter(norm for norm in own if norm.is_training())
         else:
             with without_iterating(norms) as calls, passes.buffers_kept():
                 passes.repeat_with_loss()

@@ -21,8 +21,11 @@ from elastic.runtime.review.operations import TensorOperations, broadcast_copy, 
 _UNEVEN = (
     "the spectral norm of {} does not run equally often for each micro-batch, or runs again in "
     "backward, so no rank can tell how far one process would have iterated. Call it equally often "
-    "(once, with pp), outside activation checkpointing, or call backward yourself."
+    "(once, with pp), and outside activation checkpointing."
 )
+
+# By a norm's settings, what says how often to iterate. The last is of the innermost `iterating`.
+_steering: weakref.WeakKeyDictionary[Any, list[Callable[[], int]]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -43,6 +46,9 @@ class SpectralNorm:
         found = (getattr(self.module(), name, None) for name in self.vector_names)
         return [vector for vector in found if vector is not None]
 
+    def is_training(self) -> bool:
+        return bool(self.vectors()) and getattr(self.module(), "training", False)
+
     @contextlib.contextmanager
     def iterating(self, times: Callable[[], int]) -> Iterator[None]:
         """Makes each call in training mode iterate as much as `times()` calls would."""
@@ -52,29 +58,34 @@ class SpectralNorm:
         if module is None or settings is None or not vectors:
             yield
             return
+        steering = _steering.setdefault(settings, [])
         usual = settings.n_power_iterations
 
         def before_call(*_: object) -> None:
             # The check of a plan runs it on copies.
             is_real = module.training and self.vectors()[0] is vectors[0]
-            settings.n_power_iterations = usual * times() if is_real else usual
+            settings.n_power_iterations = usual * steering[-1]() if is_real else usual
 
-        hook = module.register_forward_pre_hook(self.never_compiled(before_call), prepend=True)
-        try:
+        with contextlib.ExitStack() as stack:
+            if not steering:
+                hook = self.never_compiled(before_call)
+                stack.callback(module.register_forward_pre_hook(hook, prepend=True).remove)
+                stack.callback(setattr, settings, "n_power_iterations", usual)
+            steering.append(times)
+            stack.callback(steering.pop)
             yield
-        finally:
-            hook.remove()
-            settings.n_power_iterations = usual
 
 
 @contextlib.contextmanager
-def without_iterating(norms: Sequence[SpectralNorm]) -> Iterator[Counter[SpectralNorm]]:
-    """Stops the norms from iterating, and yields how often each is called meanwhile."""
+def counting_calls(
+    norms: Sequence[SpectralNorm], *, iterations: int
+) -> Iterator[Counter[SpectralNorm]]:
+    """Yields how often each norm is called meanwhile. Each call stands for so many `iterations`."""
     calls: Counter[SpectralNorm] = Counter()
 
     def count(norm: SpectralNorm) -> int:
         calls[norm] += 1
-        return 0
+        return iterations
 
     with contextlib.ExitStack() as stack:
         for norm in norms:
@@ -82,8 +93,11 @@ def without_iterating(norms: Sequence[SpectralNorm]) -> Iterator[Counter[Spectra
         yield calls
 
 
+without_iterating = partial(counting_calls, iterations=0)
+
+
 class PowerIterations:
-    """Steers the norms in one `forward_backward`, which deals micro-batches to ranks in turn."""
+    """Steers the norms through one step's micro-batches, which are dealt to the ranks in turn."""
 
     def __init__(
         self, mesh: JobMesh, operations: TensorOperations, calls: Counter[SpectralNorm]
@@ -139,8 +153,9 @@ class PowerIterations:
 
     def _calls_to_make(self, norm: SpectralNorm) -> int:
         """Counts a call, and returns how many of one process's calls it stands for."""
+        # Padding comes last, so its vectors are replaced. New ones could overflow without this.
         if self._is_padding:
-            return 0
+            return 1
         self._calls[norm] += 1
         if self._calls[norm] > 1:
             return 1

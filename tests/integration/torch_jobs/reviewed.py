@@ -5,6 +5,7 @@ With no mesh, each script is plain torch in one process, which runs the same mic
 
 import functools
 import gc
+import itertools
 
 import torch
 from torch import nn
@@ -573,10 +574,11 @@ def with_batch_norms(mesh, recomputes=False, **options):
     return script.run() | statistics_of(script.model)
 
 
-def with_batch_norms_under_ddp(mesh, own_batches):
+def with_norms_under_ddp(mesh, own_batches, is_in_state=True):
     """The loss calls the model again, before which DDP would broadcast its buffers."""
     torch.manual_seed(0)
-    model = wrapper = nn.Sequential(nn.Embedding(40, 4), nn.BatchNorm1d(4)).double()
+    spectral = nn.utils.spectral_norm(nn.Linear(4, 4))
+    model = wrapper = nn.Sequential(nn.Embedding(40, 4), spectral, nn.BatchNorm1d(4)).double()
 
     def loss(output, words):
         return plain_loss(output + wrapper(words.flip(1) // 2), words)
@@ -588,7 +590,7 @@ def with_batch_norms_under_ddp(mesh, own_batches):
     job = job_on(mesh)
     wrapper = DistributedDataParallel(model)
     sizes = {"global_batch": 6, "micro_batch": MICRO_BATCH, "shuffle": False}
-    for step in job.steps(3, {"model": model}, dataset=WORDS, **sizes):
+    for step in job.steps(3, {"model": model} if is_in_state else None, dataset=WORDS, **sizes):
         if own_batches:
             for batch in step.batches:
                 loss(wrapper(batch), batch).backward()
@@ -596,6 +598,24 @@ def with_batch_norms_under_ddp(mesh, own_batches):
             step.forward_backward(wrapper, loss)
         model.zero_grad()
     return statistics_of(model)
+
+
+def leaving_the_batches_early(mesh, how):
+    script = Script(mesh)
+
+    def passes(step):
+        batches = step.batches
+        for batch in itertools.islice(batches, 1) if how == "islice" else batches:
+            (plain_loss(script.model(batch), batch) / len(batches)).backward()
+            if how != "islice":
+                break
+        if how == "again":
+            script.model.zero_grad()
+            for batch in batches:
+                (plain_loss(script.model(batch), batch) / len(batches)).backward()
+
+    script.passes = passes
+    return script.run()
 
 
 def with_forward_only_batches(mesh, is_training):

@@ -299,6 +299,10 @@ def test_a_loss_may_have_its_own_generator_and_records_no_repeated_call(on):
     [
         ("dp=2", {}),
         ("dp=2", {"global_batch": 6, "twice": True}),
+        ("dp=2", {"own_batches": True}),
+        ("dp=2", {"own_batches": True, "global_batch": 6, "twice": True}),
+        ("dp=2", {"own_batches": True, "global_batch": 2}),
+        ("sharding=2", {"own_batches": True, "sharded": True}),
         ("dp=2", {"global_batch": 2}),
         ("sharding=2", {"shard_parameters": True}),
         ("sp=2", {}),
@@ -310,7 +314,7 @@ def test_spectral_norm_iterates_as_in_one_process(on, mesh, options):
     assert_is_one_process(on, mesh, reviewed.with_spectral_norms, **options)
 
 
-def test_spectral_norm_in_a_scripts_own_loop_iterates_as_under_ddp(on):
+def test_spectral_norm_on_a_scripts_own_data_iterates_as_under_ddp(on):
     first, second = on("dp=2", reviewed.with_spectral_norms, own_backward=True)
     assert isinstance(first, dict) and first == second
 
@@ -341,12 +345,24 @@ def test_running_statistics_are_those_of_one_process(on, mesh, options):
     assert_is_one_process(on, mesh, reviewed.with_batch_norms, **options)
 
 
-@pytest.mark.parametrize("own_batches", [False, True])
-def test_ddp_does_not_overwrite_running_statistics(on, own_batches, kept_jobs):
-    assert_is_one_process(on, "dp=2", reviewed.with_batch_norms_under_ddp, own_batches=own_batches)
+@pytest.mark.parametrize(
+    "options",
+    [{"own_batches": False}, {"own_batches": True}, {"own_batches": True, "is_in_state": False}],
+)
+def test_ddp_does_not_overwrite_the_buffers_of_norms(on, options, kept_jobs):
+    assert_is_one_process(on, "dp=2", reviewed.with_norms_under_ddp, **options)
 
     # Or the next case would resume from this one's snapshot, and train nothing.
     kept_jobs.end()
+
+
+@pytest.mark.parametrize("how", ["break", "islice"])
+def test_a_step_on_only_some_of_its_micro_batches_is_refused(on, how):
+    assert_refused(on("dp=2", reviewed.leaving_the_batches_early, how=how), "left early")
+
+
+def test_a_loop_over_the_micro_batches_may_begin_again(on):
+    assert_is_one_process(on, "dp=2", reviewed.leaving_the_batches_early, how="again")
 
 
 def test_statistics_that_no_backward_pass_would_merge_are_refused(on):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from elastic.frameworks.hugging_face.validation import refuse
-from elastic.frameworks.torch.review.batch_norms import batch_norms_in
+from elastic.frameworks.torch.review.norms import batch_norms_in
 from elastic.runtime.job_mesh import JobMesh
 
 

@@ -167,7 +167,7 @@ class TrainSession:
         self._counters.find_variables()
         mesh = self._job.mesh
         self._buffers = ModelBuffers(trainer.model, mesh)
-        self._statistics = mesh.backend.running_statistics(mesh, {"model": trainer.model})
+        self._statistics = mesh.backend.loop_norms(mesh, {"model": trainer.model}).statistics
         self._statistics.begin()
         self._frozen = frozen_in_ddp(trainer.model_wrapped)
         check_optimizer(trainer)

@@ -9,6 +9,7 @@ from typing import Any
 
 import paddle
 from paddle import Tensor, nn, optimizer
+from paddle.nn.utils import spectral_norm_hook
 
 from elastic.frameworks.paddle import _compat, devices
 from elastic.frameworks.paddle.grad.backward_end import BACKWARD_END, watch_backward
@@ -16,6 +17,7 @@ from elastic.frameworks.paddle.optim.state import GIVEN_GROUPS
 from elastic.frameworks.paddle.review import operations
 from elastic.runtime.review.batch_norms import BatchNorm
 from elastic.runtime.review.leaves import LeafRegistry, instances_among
+from elastic.runtime.review.spectral_norms import SpectralNorm
 
 
 class PaddleObjects:
@@ -41,6 +43,18 @@ class PaddleObjects:
             if _compat.has_memory(mean) and devices.device_of(mean) == device:
                 decay = functools.partial(_compat.momentum_of, layer)
                 yield path, BatchNorm(layer, attributes, int(mean.size), decay)
+
+    def spectral_norms_in(self, model: nn.Layer) -> Iterator[SpectralNorm]:
+        for name, layer in model.named_sublayers(include_self=True):
+            for hook in _compat.hook_tables(layer)[0].values():
+                if isinstance(hook, spectral_norm_hook.SpectralNorm):
+                    yield SpectralNorm(
+                        name=name or "the model",
+                        module=weakref.ref(layer),
+                        settings=weakref.ref(hook),
+                        vector_names=[f"{hook.name}_{vector}" for vector in "uv"],
+                        never_compiled=lambda function: function,
+                    )
 
     def groups_of(self, optimizer: Any) -> list[Sequence[Tensor]]:
         if GIVEN_GROUPS in vars(optimizer):

@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Iterator
 
 from paddle import Tensor, nn
-from paddle.nn.utils import spectral_norm_hook
 
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.review.embeddings import PaddleTable, renormalises
@@ -13,7 +12,6 @@ from elastic.frameworks.paddle.state import layers
 from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.review.embeddings import find_tables
 from elastic.runtime.review.review import Review
-from elastic.runtime.review.spectral_norms import SpectralNorm
 
 _CHANGES_A_PART = (
     "a forward pass changes {}, but a rank has only a part of it on this mesh, so a norm or a mean "
@@ -50,7 +48,7 @@ class PaddleModel:
             grad_sync, self.names, holders=holders, renormalises=renormalises
         )
         self.tables = [PaddleTable(weight, embeddings) for weight, embeddings in tables.items()]
-        self.spectral_norms = list(_spectral_norms(model))
+        self.spectral_norms = list(LEAVES.objects.spectral_norms_in(model))
         # The model holds this object, and should go without a garbage collection.
         self._model = weakref.ref(model)
 
@@ -78,16 +76,3 @@ class PaddleModel:
     def problem_with_changing(self, parameter: Tensor) -> str | None:
         is_sharded = self._specs[parameter].is_sharded
         return _CHANGES_A_PART.format(self.names[parameter]) if is_sharded else None
-
-
-def _spectral_norms(model: nn.Layer) -> Iterator[SpectralNorm]:
-    for name, layer in model.named_sublayers(include_self=True):
-        for hook in _compat.hook_tables(layer)[0].values():
-            if isinstance(hook, spectral_norm_hook.SpectralNorm):
-                yield SpectralNorm(
-                    name=name or "the model",
-                    module=weakref.ref(layer),
-                    settings=weakref.ref(hook),
-                    vector_names=[f"{hook.name}_{vector}" for vector in "uv"],
-                    never_compiled=lambda function: function,
-                )

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdRef
 
 from elastic.frameworks.torch import _compat
-from elastic.frameworks.torch.review import batch_norms, operations
+from elastic.frameworks.torch.review import norms, operations
 from elastic.frameworks.torch.state.tensors import local_of
 from elastic.runtime.review.leaves import LeafRegistry, instances_among
 
@@ -20,7 +20,8 @@ class TorchObjects:
 
     optimizer_type: type = optim.Optimizer
     reference_type: Any = WeakIdRef
-    batch_norms_in = staticmethod(batch_norms.batch_norms_in)
+    batch_norms_in = staticmethod(norms.batch_norms_in)
+    spectral_norms_in = staticmethod(norms.spectral_norms_in)
 
     @property
     def wrapper_types(self) -> tuple[type, ...]:

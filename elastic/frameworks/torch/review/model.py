@@ -2,22 +2,20 @@
 
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from elastic.frameworks.torch import _compat, data_attribute
-from elastic.frameworks.torch.review.batch_norms import STATISTICS
 from elastic.frameworks.torch.review.embeddings import TorchTable, renormalises
 from elastic.frameworks.torch.review.gathered import GatheredParameterCheck
 from elastic.frameworks.torch.review.live_objects import LEAVES
+from elastic.frameworks.torch.review.norms import STATISTICS, spectral_norms_in
 from elastic.frameworks.torch.state import modules
 from elastic.frameworks.torch.state.tensors import local_of
 from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.review.embeddings import find_tables
 from elastic.runtime.review.review import Review
-from elastic.runtime.review.spectral_norms import SpectralNorm
 
 _CHANGES_A_COPY = (
     "a forward pass changes {} in place, as an embedding's max_norm does, but under FSDP2 it has "
@@ -52,7 +50,7 @@ class TorchModel:
             grad_sync, self.names, holders=holders, renormalises=renormalises
         )
         self.tables = [TorchTable(weight, embeddings) for weight, embeddings in tables.items()]
-        self.spectral_norms = list(_spectral_norms(model))
+        self.spectral_norms = list(spectral_norms_in(model))
         # The model holds this object, and should go without a garbage collection.
         self._model = weakref.ref(model)
         for parameter, name in self.names.items():
@@ -93,24 +91,3 @@ class TorchModel:
 
     def _report_copy(self, name: str) -> None:
         self.problem = self.problem or _CHANGES_A_COPY.format(name)
-
-
-def _spectral_norms(model: nn.Module) -> Iterator[SpectralNorm]:
-    """Yields torch's two kinds: a parametrization, and a hook."""
-    for name, module in model.named_modules():
-        before_forward = _compat.hook_tables(module)[0].values()
-        settings: Any
-        for settings in (module, *before_forward):
-            is_torchs = type(settings).__module__.startswith("torch.nn.utils.")
-            if not (is_torchs and hasattr(settings, "n_power_iterations")):
-                continue
-            buffers = list(_compat.own_buffers(module))
-            if settings is not module:
-                buffers = [f"{settings.name}_{vector}" for vector in "uv"]
-            yield SpectralNorm(
-                name=name or "the model",
-                module=weakref.ref(module),
-                settings=weakref.ref(settings),
-                vector_names=buffers,
-                never_compiled=_compat.never_compiled,
-            )

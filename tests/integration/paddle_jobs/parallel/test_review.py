@@ -56,6 +56,7 @@ def assert_refused(results, *words):
         ("dp=2", reviewed.with_buffers, {"kind": "statistics", "own_batches": True}),
         ("pp=2", reviewed.with_buffers, {"kind": "statistics"}),
         ("dp=2", reviewed.with_buffers, {"kind": "spectral norm", "global_batch": 6}),
+        ("dp=2", reviewed.with_buffers, {"kind": "spectral norm", "own_batches": True}),
         ("dp=2", reviewed.changing_itself, {"change": "clip", "own_backward": True}),
         ("dp=2", reviewed.with_collected_features, {}),
         ("dp=2", reviewed.with_a_running_centre, {"is_read": False}),
