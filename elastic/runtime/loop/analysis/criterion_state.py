@@ -79,21 +79,9 @@ class _LossFlow(VariableFlow):
         is_always_set = variable not in self.origins.get(variable, {variable})
         return is_always_set or variable in self._accumulated
 
-    def _run_statement(self, node: ast.stmt) -> None:
-        if isinstance(node, ast.If) and (flag := self._flag(node.test)) is not None:
-            self.run(node.body if flag else node.orelse)
-        else:
-            super()._run_statement(node)
-
-    def _evaluate(self, node: ast.AST | None) -> Origins:
-        if isinstance(node, ast.IfExp) and (flag := self._flag(node.test)) is not None:
-            return self._evaluate(node.body if flag else node.orelse)
-        return super()._evaluate(node)
-
-    def _flag(self, test: ast.expr) -> bool | None:
-        """Returns the value of a test that is only a flag, so that an unused option is skipped."""
-        value = self._value_of(test)
-        return value if isinstance(value, bool) else None
+    def _trusts_flags(self) -> bool:
+        # It reads the loop again for each micro-batch.
+        return True
 
     def _assign(self, target: ast.expr | None, origins: Origins) -> None:
         match target:

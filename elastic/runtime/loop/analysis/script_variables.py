@@ -1,5 +1,6 @@
 """Finds the variables of a script's loop that a restart would lose."""
 
+import ast
 import dis
 import inspect
 import math
@@ -18,6 +19,7 @@ from elastic.runtime.loop.analysis.variable_flow import (
     Variable,
     VariableFlow,
     find_running_loop,
+    is_random_generator,
     members_of,
 )
 
@@ -37,10 +39,11 @@ def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
     frame, loop, afterwards = found
     parts = list(_parts_of(state))
     flow = VariableFlow(frame, set(map(id, parts)))
-    flow.run_pass(loop)
+    flow.run_pass(loop, counter=_counter_of(loop))
     written = dict(flow.origins)
     # What only the loop sets is missing after a restart that skips it.
-    unset = {variable for variable in written if variable.value is MISSING} - flow.read
+    own = [variable for variable in written if not variable.is_in_library]
+    unset = {variable for variable in own if variable.value is MISSING} - flow.read
     flow.origins |= {variable: written[variable] | {variable} for variable in unset}
     flow.run(afterwards)
 
@@ -55,6 +58,8 @@ def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
     _refuse_effects(place, carried, flow)
 
     advice = []
+    # A library's other variables are its own business, such as a progress bar's count.
+    carried = {variable for variable in carried if not variable.is_in_library}
     if carried:
         advice.append(
             f"{place} carries {_listed(carried)} from one pass to the next, outside the state, so "
@@ -69,6 +74,16 @@ def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
             "loop. Keep that in the state's dict"
         )
     return advice
+
+
+def _counter_of(loop: ast.For) -> ast.Name | None:
+    """Returns the `i` of `for i, step in enumerate(steps)`, which a restart takes back to 0."""
+    match loop.target, loop.iter:
+        case ast.Tuple([ast.Name() as counter, _]), ast.Call(ast.Name("enumerate")) as call:
+            start = [*call.args[1:], *(keyword.value for keyword in call.keywords)]
+            if all(isinstance(value, ast.Constant) for value in start):
+                return counter
+    return None
 
 
 def _refuse_effects(place: str, carried: set[Variable], flow: VariableFlow) -> None:
@@ -86,7 +101,8 @@ def _refuse_effects(place: str, carried: set[Variable], flow: VariableFlow) -> N
                 f"{place} carries {_listed(lost)} from one pass to the next, outside the state. "
                 f"A restart would reset {origin.label}, which decides {effect}. Keep it in the "
                 f"state's dict and use it there, as in state[{origin.name!r}], or put the object "
-                "that holds it in the state, with state_dict() and load_state_dict()."
+                "that holds it in the state, with state_dict() and load_state_dict(). To count "
+                "steps, use step.index."
             )
 
 
@@ -133,6 +149,8 @@ def _is_progress(variable: Variable, origins: Origins, *, is_compared: bool) -> 
         is_best_so_far = is_compared or Source.WEIGHTS in origins
         is_member = variable.label != variable.name
         return is_best_so_far and (value is None or is_member)
+    if is_random_generator(value):
+        return True
     if Source.CLOCK in origins:
         return False
     if isinstance(value, int | float):

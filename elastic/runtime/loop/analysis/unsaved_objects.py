@@ -74,7 +74,7 @@ class UnsavedObjects:
         self._filename = frame.f_code.co_filename
         self._loop = loop.node if loop else None
         self._optimized = _optimized_ids(everything)
-        self._kept = _kept_ids(state)
+        self._kept = kept_ids(state)
         for name, value in found.values():
             if id(value) in self._kept:
                 continue
@@ -133,7 +133,7 @@ class UnsavedObjects:
     def _is_refilled(self, name: str, model: Any) -> bool:
         """Returns whether the loop may overwrite the model's weights with those of another."""
         script = parse(self._filename)
-        receivers = set(_overwritten_in(_code_run_by(self._loop or script, script)))
+        receivers = set(_overwritten_in(code_run_by(self._loop or script, script)))
         if name.rpartition(".")[2] in receivers:
             return True
         # A copy under another name, or weight by weight, is hardly of a model that trains itself.
@@ -145,7 +145,7 @@ class UnsavedObjects:
         if is_model(value):
             own = [tensor for tensor in value.parameters() if id(tensor) not in self._kept]
             return _Fingerprint([], _samples(own))
-        parts = [part for _, part in _walk("", value, _DEPTH + 1)]
+        parts = [part for _, part in walk("", value, _DEPTH + 1)]
         numbers: list[object] = [repr(part) for part in parts if isinstance(part, int | float)]
         tensors = [part for part in parts if hasattr(type(part), "shape")]
         own = [tensor for tensor in tensors if id(tensor) not in self._kept]
@@ -175,7 +175,7 @@ def _optimized_ids(objects: list[object]) -> set[int]:
     return {id(parameter) for group in groups for parameter in group["params"] or ()}
 
 
-def _code_run_by(loop: ast.AST, script: ast.Module) -> list[ast.AST]:
+def code_run_by(loop: ast.AST, script: ast.Module) -> list[ast.AST]:
     """Returns the nodes of the loop, and of the script's functions that it calls by name."""
     functions = defaultdict(list)
     for node in ast.walk(script):
@@ -221,7 +221,7 @@ def _script_objects(frame: FrameType) -> dict[int, tuple[str, object]]:
     variables = frame.f_globals | dict(frame.f_locals)
     found: dict[int, tuple[str, object]] = {}
     for variable, root in variables.items():
-        for name, value in _walk(variable, root, _DEPTH, stops_at_trained=True):
+        for name, value in walk(variable, root, _DEPTH, stops_at_trained=True):
             known_name, _ = found.get(id(value), (name, None))
             if _is_trained(value) and len(name) <= len(known_name):
                 found[id(value)] = name, value
@@ -236,12 +236,12 @@ def _is_trained(value: object) -> bool:
     return is_stateful and (advances or is_model(value))
 
 
-def _kept_ids(state: object) -> set[int]:
+def kept_ids(state: object) -> set[int]:
     """Returns the ids of what the state's objects hold, and so may save in their own way."""
     kept = set()
     parts = list(objects_and_submodules(state))
     parts += [used for part in parts for used in _used_by_state_dict(part)]
-    for _, value in _walk("", parts, _DEPTH_IN_STATE, is_in_state=True):
+    for _, value in walk("", parts, _DEPTH_IN_STATE, is_in_state=True):
         kept.add(id(value))
         if is_model(value):
             kept.update(map(id, value.parameters()))
@@ -261,7 +261,7 @@ def _used_by_state_dict(part: object) -> list[object]:
     return [*used.globals.values(), *used.nonlocals.values()]
 
 
-def _walk(
+def walk(
     name: str, value: Any, depth: int, *, stops_at_trained: bool = False, is_in_state: bool = False
 ) -> Iterator[tuple[str, Any]]:
     """Yields the value and what it holds, down to that depth, each after its name."""
@@ -273,7 +273,7 @@ def _walk(
         # A scheduler does not save its optimizer, nor an optimizer its parameters.
         is_scheduled = suffix == ".optimizer" and hasattr(type(value), "get_last_lr")
         if not (is_in_state and (is_scheduled or suffix == ".param_groups")):
-            yield from _walk(
+            yield from walk(
                 name + suffix,
                 child,
                 depth - 1,

@@ -1,25 +1,32 @@
 """Follows values through one pass of a script's loop, by reading its source.
 
 Each value has origins: the variables whose values from before the pass it depends on. Calls of the
-script's own functions and methods are followed. Nothing of the script is run.
+script's own functions are followed, and so are the methods of a library's objects, such as an early
+stopper's. Nothing of the script is run.
 """
 
 import ast
 import functools
 import inspect
 import linecache
+import random
 import re
+import sys
 from collections import deque
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 # The value of a variable that has none before the loop, or one that is not known.
 MISSING = object()
-# How many calls deep the script's own functions are followed.
-_CALL_DEPTH = 3
+# How many calls are followed in all, since each may make several more.
+_MAX_CALLS = 2000
+# How many calls deep a library's methods are followed.
+_LIBRARY_DEPTH = 3
 _ORDERINGS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _CLOCKS = {"time", "monotonic", "perf_counter", "now"}
 _GROWING_METHODS = {"append", "extend", "add", "insert"}
@@ -32,9 +39,18 @@ _TRAINS = re.compile(
 )
 # What is written to these is no file.
 _TERMINAL = re.compile(r"stdout|stderr|tqdm|bar\b")
-_LIBRARY = re.compile(
-    r"/(site|dist)-packages/|/lib/python3|/elastic/(runtime|frameworks|checkpoint)/"
+# A library's other files are its logs, and its other steps are those of what it wraps.
+_LIBRARY_EFFECT = re.compile(r"(torch|paddle)\.save|.*\.(load_state_dict|set_state_dict|set_lr)")
+_LIBRARY = re.compile(r"/(site|dist)-packages/")
+# Python's own modules, the frameworks, and ours.
+_NEVER_FOLLOWED = re.compile(
+    r"/lib/python3[^/]*/(?!(site|dist)-packages/)|/(site|dist)-packages/(torch|paddle|numpy)/"
+    r"|/elastic/(runtime|frameworks|checkpoint)/"
 )
+# Methods that set a random generator, wherever it stood.
+_RESEEDS = {"seed", "manual_seed", "set_state", "setstate"}
+# The generator that one of these gets is resumed with it.
+_MAKES_LOADER = re.compile(r".*(Loader|Sampler)")
 
 
 class Source(Enum):
@@ -55,6 +71,8 @@ class Variable:
     # Before the loop.
     value: Any = field(compare=False)
     is_in_state: bool = field(default=False, compare=False)
+    # Whether it was reached in a library's code, and not in the script's.
+    is_in_library: bool = field(default=False, compare=False)
 
 
 Origins = frozenset[Variable | Source]
@@ -71,12 +89,17 @@ class _Scope:
     # The variables of the loop's function, or those that a called function closes over.
     outer: Mapping[str, Any]
     locals: dict[str, Any] = field(default_factory=dict)
-    depth: int = 0
+    # The code of the calls that are under way.
+    calls: tuple[CodeType, ...] = ()
     inner_loops: int = 0
     # What decides whether the current statement runs: the tests around it, and earlier jumps.
     tests: Origins = _NONE
     jumps: Origins = _NONE
     returned: Origins = _NONE
+
+    @property
+    def library_depth(self) -> int:
+        return sum(bool(_LIBRARY.search(code.co_filename)) for code in self.calls)
 
 
 class RunningLoop(NamedTuple):
@@ -146,6 +169,7 @@ class VariableFlow:
         self._kept_ids = kept_ids
         outer = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
         self._scope = _Scope(frame.f_code.co_filename, frame.f_globals, outer)
+        self._calls_followed = 0
         self.origins: dict[Variable, Origins] = {}
         # Those whose value from before the pass is read, and those where it is compared by size.
         self.read: set[Variable | Source] = set()
@@ -155,9 +179,13 @@ class VariableFlow:
         # For each one that decides a file, the training or the loop's end, the first such place.
         self.effects: dict[Variable | Source, str] = {}
 
-    def run_pass(self, loop: ast.For) -> None:
-        """Interprets the loop's body once."""
+    def run_pass(self, loop: ast.For, *, counter: ast.Name | None = None) -> None:
+        """Interprets the loop's body once. `counter` is a target that counts the passes."""
         self._assign(loop.target, _NONE)
+        if variable := self._find(counter):
+            del self.origins[variable]
+            variable = replace(variable, value=0)
+            self.origins[variable] = frozenset([variable])
         self.run(loop.body)
         self._scope.jumps = _NONE
 
@@ -175,6 +203,8 @@ class VariableFlow:
                 self._run_assignment([target], value)
             case ast.AugAssign(target, _, value):
                 self._update(target, self._evaluate(target) | self._evaluate(value))
+            case ast.If(test, body, orelse) if (flag := self._flag(test)) is not None:
+                self.run(body if flag else orelse)
             case ast.If(test, body, orelse):
                 self._run_branches(self._evaluate(test), [body, orelse])
             case ast.Try(body, handlers, orelse, finalbody):
@@ -195,13 +225,22 @@ class VariableFlow:
                 # A tuple's items cannot be told apart afterwards, and most are innocent.
                 if not isinstance(value, ast.Tuple):
                     scope.returned |= origins | scope.tests
-                self._jump(node, ends_loop=not scope.depth)
+                self._jump(node, ends_loop=not scope.calls)
             case ast.Break():
-                self._jump(node, ends_loop=not (scope.depth or scope.inner_loops))
+                self._jump(node, ends_loop=not (scope.calls or scope.inner_loops))
             case ast.Continue():
                 self._jump(node, ends_loop=False)
             case ast.Expr(value):
                 self._evaluate(value)
+
+    def _flag(self, test: ast.expr) -> bool | None:
+        """Returns the value of a test that is only an option, so that an unused one is skipped."""
+        value = self._value_of(test)
+        return value if isinstance(value, bool) and self._trusts_flags() else None
+
+    def _trusts_flags(self) -> bool:
+        """Returns False where a later pass may well have changed one."""
+        return self._scope.library_depth > 0
 
     def _run_assignment(self, targets: list[ast.expr], value: ast.expr) -> None:
         match targets, value:
@@ -290,6 +329,8 @@ class VariableFlow:
         match node:
             case ast.Call():
                 return self._call(node)
+            case ast.IfExp(test, body, orelse) if (flag := self._flag(test)) is not None:
+                return self._evaluate(body if flag else orelse)
             case ast.NamedExpr(target, value):
                 origins = self._evaluate(value)
                 self._assign(target, origins)
@@ -310,6 +351,9 @@ class VariableFlow:
         return _NONE.union(*map(self._evaluate, nodes))
 
     def _read(self, variable: Variable) -> Origins:
+        if is_random_generator(variable.value) and not variable.is_in_state:
+            # Whatever gets it draws from it, and so changes it.
+            self.origins.setdefault(variable, frozenset([variable]))
         origins = self.origins.get(variable, frozenset([variable]))
         if isinstance(variable.value, dict):
             items = (item for item in self.origins if item.owner == id(variable.value))
@@ -319,14 +363,25 @@ class VariableFlow:
         return origins - {Source.STATE}
 
     def _call(self, node: ast.Call) -> Origins:
-        returned = self._follow(node)
-        if returned is not None:
-            return returned
+        returned, is_in_library = self._follow(node)
+        if returned is None:
+            return self._call_unread(node)
+        # A library is read only in part, so its call also counts for what its name suggests.
+        return returned | self._call_unread(node) if is_in_library else returned
+
+    def _call_unread(self, node: ast.Call) -> Origins:
+        """Interprets a call by its name alone."""
         callee = ast.unparse(node.func)
         method = callee.rpartition(".")[2]
         receiver = node.func.value if isinstance(node.func, ast.Attribute) else None
         owner = self._find(receiver)
-        origins = self._evaluate_all([*node.args, *node.keywords])
+        arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+        if _MAKES_LOADER.fullmatch(callee):
+            arguments = [given for given in arguments if not self._is_generator(given)]
+        origins = self._evaluate_all(arguments)
+        if receiver and method in _RESEEDS and self._is_generator(receiver):
+            self._assign(receiver, origins)
+            return origins
         if receiver and owner and isinstance(owner.value, list | set | deque):
             if method in _GROWING_METHODS:
                 self._update(receiver, origins | self.origins.get(owner, {owner}))
@@ -337,7 +392,7 @@ class VariableFlow:
         origins |= self._evaluate(receiver)
         if owner and method == "step":
             origins |= self._run_schedule(owner.value)
-        if _TRAINS.fullmatch(callee) or _writes_file(node, callee):
+        if self._has_effect(node, callee):
             self._note_effect(node, origins)
         if method in ("min", "max"):
             self.compared |= origins
@@ -348,6 +403,16 @@ class VariableFlow:
         # A script that counts its draws does so to find its place in the data again.
         return _NONE if callee == "next" else origins
 
+    def _has_effect(self, node: ast.Call, callee: str) -> bool:
+        """Returns whether the call writes a file, or decides the training or its end."""
+        if self._scope.library_depth:
+            return bool(_LIBRARY_EFFECT.fullmatch(callee))
+        return bool(_TRAINS.fullmatch(callee)) or _writes_file(node, callee)
+
+    def _is_generator(self, node: ast.expr) -> bool:
+        variable = self._find(node)
+        return variable is not None and is_random_generator(variable.value)
+
     def _run_schedule(self, scheduler: object) -> Origins:
         """Returns the origins of what the functions of a `LambdaLR` return."""
         origins = _NONE
@@ -356,29 +421,43 @@ class VariableFlow:
         self.scheduled |= origins
         return origins
 
-    def _follow(self, node: ast.Call) -> Origins | None:
-        """Runs through a function of the script's own. Returns None for any other."""
+    def _follow(self, node: ast.Call) -> tuple[Origins | None, bool]:
+        """Runs through the called function if it can, and returns whether that is a library's."""
         function, instance = self._find_function(node.func)
         # A lambda's source is known only by its line, which may have several.
-        if getattr(function, "__name__", None) == "<lambda>":
-            return None
-        return self._run_function(function, instance, node)
+        if not isinstance(function, FunctionType) or function.__name__ == "<lambda>":
+            return None, False
+        is_in_library = self._is_in_library(function)
+        return self._run_function(function, instance, node), is_in_library
+
+    def _is_in_library(self, function: FunctionType) -> bool:
+        return bool(_LIBRARY.search(function.__code__.co_filename))
+
+    def _may_follow(self, function: FunctionType, instance: object) -> bool:
+        if function.__code__ in self._scope.calls or self._calls_followed >= _MAX_CALLS:
+            return False
+        if not self._is_in_library(function):
+            return True
+        # A library keeps its state in objects, and those of the script's state lose nothing.
+        may_lose = instance is not MISSING and id(instance) not in self._kept_ids
+        return may_lose and self._scope.library_depth < _LIBRARY_DEPTH
 
     def _run_function(self, function: object, instance: object, node: ast.Call) -> Origins | None:
-        """Interprets a function's body with the call's arguments, if it is the script's own."""
+        """Interprets a function's body with the call's arguments, if it is one to follow."""
         caller = self._scope
-        if not isinstance(function, FunctionType) or caller.depth == _CALL_DEPTH:
+        if not (isinstance(function, FunctionType) and self._may_follow(function, instance)):
             return None
         body = _find_body(function.__code__)
         if body is None:
             return None
+        self._calls_followed += 1
         code = function.__code__
         scope = _Scope(
             filename=code.co_filename,
             globals=function.__globals__,
             outer=_closure_of(function),
             locals=dict.fromkeys(code.co_varnames + code.co_cellvars, MISSING),
-            depth=caller.depth + 1,
+            calls=(*caller.calls, code),
         )
         names = list(code.co_varnames[: code.co_argcount])
         if instance is not MISSING and names:
@@ -448,7 +527,8 @@ class VariableFlow:
         if isinstance(node, ast.Attribute) and label.startswith("self."):
             label = f"{type(owner).__name__}.{node.attr}"
         is_in_state = bool({id(owner), id(value)} & self._kept_ids)
-        return Variable(id(owner), name, label, value, is_in_state)
+        is_in_library = self._scope.library_depth > 0
+        return Variable(id(owner), name, label, value, is_in_state, is_in_library)
 
     def _value_of(self, node: ast.AST) -> Any:
         """Returns the object that an expression has now, or `MISSING`."""
@@ -458,6 +538,15 @@ class VariableFlow:
     def _is_unchanged(self, variable: Variable) -> bool:
         """Returns whether it may still hold the object that it held before the loop."""
         return variable.owner is self._scope or variable in self.origins.get(variable, {variable})
+
+
+def is_random_generator(value: object) -> bool:
+    """Returns whether it is one of Python's, NumPy's or torch's, other than the global ones."""
+    kind = type(value)
+    if kind in (random.Random, np.random.Generator, np.random.RandomState):
+        return True
+    torch = sys.modules.get("torch")
+    return torch is not None and kind is torch.Generator and value is not torch.default_generator
 
 
 def members_of(value: object) -> Mapping[str, Any]:
@@ -481,8 +570,8 @@ def parse(filename: str) -> ast.Module:
 
 @functools.cache
 def _find_body(code: CodeType) -> list[ast.stmt] | None:
-    """Returns the statements of a function of the script's, and None for any other."""
-    if code.co_flags & inspect.CO_GENERATOR or _LIBRARY.search(code.co_filename):
+    """Returns the statements of a function, or None if it is not to be followed."""
+    if code.co_flags & inspect.CO_GENERATOR or _NEVER_FOLLOWED.search(code.co_filename):
         return None
     # Several on one line cannot be told apart, so all of them count.
     lambdas: list[ast.stmt] = []

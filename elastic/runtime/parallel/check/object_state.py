@@ -158,7 +158,7 @@ class ObjectState:
         elif isinstance(value, types.FunctionType):
             yield from self._visit_function(path, value)
         elif isinstance(value, type):
-            if _is_user_module(value.__module__):
+            if is_user_module(value.__module__):
                 read = partial(_class_attributes, value)
                 yield from self._record(value.__name__, read, partial(_set_attributes, value))
                 yield from ((path, base) for base in value.__bases__)
@@ -177,7 +177,7 @@ class ObjectState:
     def _visit_function(
         self, path: str, function: types.FunctionType
     ) -> Iterator[tuple[str, object]]:
-        if not _is_user_module(function.__module__):
+        if not is_user_module(function.__module__):
             # Such as a decorator's.
             yield path, getattr(function, "__wrapped__", None)
             return
@@ -208,7 +208,7 @@ class ObjectState:
             return False
         module = type(value).__module__
         is_wanted = isinstance(value, self._framework.module_type) or module in _ENTERED_LIBRARIES
-        return (is_wanted or _is_user_module(module)) and hasattr(value, "__dict__")
+        return (is_wanted or is_user_module(module)) and hasattr(value, "__dict__")
 
 
 @functools.cache
@@ -217,7 +217,7 @@ def may_store(kind: type) -> bool:
     methods = [
         inspect.unwrap(method)
         for base in kind.__mro__
-        if _is_user_module(base.__module__)
+        if is_user_module(base.__module__)
         for name, method in vars(base).items()
         if isinstance(method, types.FunctionType) and name not in _BUILDERS
     ]
@@ -229,7 +229,7 @@ def may_store(kind: type) -> bool:
 
 
 @functools.cache
-def _is_user_module(module: str | None) -> bool:
+def is_user_module(module: str | None) -> bool:
     """Whether a Python module is the script's own, and no library's."""
     if module in (None, "__main__") or module not in sys.modules:
         return True

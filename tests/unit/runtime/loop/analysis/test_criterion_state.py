@@ -1,5 +1,6 @@
 """Which loops over `step.batches` carry something from one micro-batch's loss to the next."""
 
+import contextlib
 import runpy
 
 import pytest
@@ -17,7 +18,7 @@ for x in batches():
 """
 
 
-def run_loop(body, folder):
+def run_loop(body, folder, **variables):
     def batches():
         watch = CriterionWatch(is_first_step=True)
         for number in (3, 1, 2):
@@ -26,7 +27,7 @@ def run_loop(body, folder):
 
     script = folder / "train.py"
     script.write_text(PRELUDE + "".join(f" {line}\n" for line in body))
-    runpy.run_path(str(script), {"batches": batches})
+    runpy.run_path(str(script), {"batches": batches, **variables})
 
 
 @pytest.mark.parametrize(
@@ -57,3 +58,34 @@ def test_state_that_the_next_loss_reads_is_refused(tmp_path, body, name):
 )
 def test_metrics_and_scratch_space_are_accepted(tmp_path, body):
     run_loop(body, tmp_path)
+
+
+LIBRARY = """
+import torch
+
+class Centred(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(()))
+
+    def forward(self, x):
+        loss = torch.ones((), requires_grad=True) * (x - self.centre)
+        if self.training:
+            self.update(x)
+        return loss
+
+    def update(self, x):
+        self.centre = 0.9 * self.centre + 0.1 * x
+"""
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+def test_a_librarys_criterion_is_read_too(tmp_path, is_training):
+    library = tmp_path / "site-packages" / "losses.py"
+    library.parent.mkdir()
+    library.write_text(LIBRARY)
+    centred = runpy.run_path(str(library))["Centred"]().train(is_training)
+    refusal = pytest.raises(TrainingError, match=r"changes Centred\.centre,")
+
+    with refusal if is_training else contextlib.nullcontext():
+        run_loop(["centred(x).backward()"], tmp_path, centred=centred)

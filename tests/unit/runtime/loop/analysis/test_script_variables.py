@@ -10,6 +10,7 @@ from elastic import TrainingError
 from elastic.runtime.loop.analysis.script_variables import check_variables
 
 PRELUDE = """
+import random
 import time
 from unittest.mock import Mock
 
@@ -102,6 +103,13 @@ def test_what_a_restart_would_lose_is_named(tmp_path, body, advice):
         "k = 1\nfor n in steps(state):\n for m in range(2):\n  k = m\n print(k)",
         "last = time.time()\nfor n in steps(state):\n print(last)\n last = time.time()",
         "for n in steps({'all': [scheduler]}):\n scheduler.step()",
+        "for k, n in enumerate(steps(state)):\n output(n).backward()",
+        "rng = random.Random(0)\nfor n in steps([rng]):\n output(rng.random()).backward()",
+        "rng = random.Random()\nfor n in steps(state):\n rng.seed(n)\n output(rng).backward()",
+        "rng = random.Random()\nfor n in steps(state):\n torch.DataLoader(rng).backward()",
+        "import io, tqdm\nbar = tqdm.tqdm(file=io.StringIO())\n"
+        "for n in steps(state):\n bar.update(1)\n bar.set_postfix(n=n)\n"
+        " torch.save(n)\nbar.close()",
         "for n in steps(state):\n loss = n\nloss = 3\nprint(loss)",
         "for n in steps(state):\n k = n\nprint([k for k in range(2)])",
         "loss = None\nfor n in steps(state):\n loss = n\nprint(loss)",
@@ -157,6 +165,13 @@ def test_a_script_that_loses_nothing_hears_nothing(tmp_path, body):
         ("total = 0\nfor n in steps(state):\n total += n\nprint(total, file=file)", "total"),
         ("k = 0\nfor n in steps(state):\n k += 1\n for g in [{}]: g['lr'] = 1 / k", "k"),
         ("k = 0\nfor n in steps(state):\n k += 1\n state['best'] = k", "k"),
+        ("for k, n in enumerate(steps(state)):\n output(k).backward()", "k"),
+        ("rng = random.Random(0)\nfor n in steps(state):\n output(rng.random()).backward()", "rng"),
+        (
+            "def a(n): b(n)\ndef b(n): c(n)\ndef c(n): d(n)\ndef d(n): stopper(n); n and a(0)\n"
+            "for n in steps(state):\n a(n)\n if stopper.is_over: break",
+            "Stopper.b",
+        ),
         (
             "kept = None\nfor n in steps(state):\n if n: kept = torch.state_dict()\n"
             "torch.load_state_dict(kept)",
@@ -190,3 +205,19 @@ def test_a_lost_variable_that_a_schedule_reads_is_refused(tmp_path, holder, func
     # A file is parsed only once.
     (tmp_path / "other").mkdir()
     assert advice_on(script.format("factor = 1 / (n + 1)"), tmp_path / "other") == ""
+
+
+@pytest.mark.parametrize("effect", ["if stopper.is_over: break", "pass"])
+def test_a_librarys_object_is_read_too(tmp_path, effect):
+    library = tmp_path / "site-packages" / "stopping.py"
+    library.parent.mkdir()
+    library.write_text(PRELUDE)
+    script = (
+        f"import runpy\nstopper = runpy.run_path({str(library)!r})['Stopper']()\n"
+        f"for n in steps(state):\n stopper(n)\n {effect}"
+    )
+    if effect == "pass":
+        assert advice_on(script, tmp_path) == ""
+    else:
+        with pytest.raises(TrainingError, match=r"would reset Stopper\.b"):
+            advice_on(script, tmp_path)
