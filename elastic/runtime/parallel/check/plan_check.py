@@ -1,8 +1,11 @@
 """Decides when a plan is checked, runs the trials, and has the ranks agree on the verdict."""
 
 import contextlib
+import inspect
+import itertools
 import json
 import logging
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,6 +25,8 @@ from elastic.runtime.parallel.framework import Call, tensors_in
 
 log = logging.getLogger(__name__)
 
+# In the name of an argument that holds earlier keys and values.
+_CACHE = re.compile("cache|past")
 _Result = TypeVar("_Result")
 
 # Rounding may send a token to another expert. That does not happen again with jittered weights.
@@ -109,7 +114,9 @@ class PlanCheck:
         can_check = not pipeline or pipeline.is_start_deferred or not (is_training or is_scheduled)
         # Sampling makes them differ only from the second call on. Training is spared the wait.
         if not self._grad_sync.in_passes and (not is_training or (can_check and self._is_due())):
-            self._check_inputs_are_equal(call, ("sp", "tp") if is_scheduled else ("pp", "sp", "tp"))
+            self._check_inputs_are_equal(
+                _without_caches(forward, call), ("sp", "tp") if is_scheduled else ("pp", "sp", "tp")
+            )
         if can_check and self._is_due():
             self._check(forward, call)
         if pipeline:
@@ -184,13 +191,13 @@ class PlanCheck:
 
     # The checks
 
-    def _check_inputs_are_equal(self, call: Call, axes: tuple[str, ...]) -> None:
+    def _check_inputs_are_equal(self, inputs: list[object], axes: tuple[str, ...]) -> None:
         framework = self._framework
         group = self._sharded.mesh.group(*axes)
         if group.size == 1:
             return
         checksum = squares = 0.0
-        for tensor in tensors_in(framework, call):
+        for tensor in tensors_in(framework, inputs):
             values = framework.finite(tensor)
             checksum += float((values * framework.noise(values, seed=0)).sum())
             squares += float(values.square().sum())
@@ -446,3 +453,11 @@ def _error_of(run: Callable[[], object]) -> Exception | None:
         log.debug("a trial of the plan has failed", exc_info=True)
         return error
     return None
+
+
+def _without_caches(forward: Callable[..., Any], call: Call) -> list[object]:
+    """Returns the arguments that all ranks must share. A cache has only one rank's heads."""
+    arguments, keywords = call
+    names = itertools.chain(inspect.signature(forward).parameters, itertools.repeat(""))
+    named = [*zip(names, arguments, strict=False), *keywords.items()]
+    return [value for name, value in named if not _CACHE.search(name)]
