@@ -8,7 +8,8 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Number
-from typing import Any
+from types import FrameType
+from typing import Any, TypeGuard
 
 from elastic.errors import TrainingError
 from elastic.formatting import listed
@@ -22,9 +23,12 @@ from elastic.runtime.loop.analysis.variable_flow import (
     is_random_generator,
     members_of,
 )
+from elastic.runtime.recovery.state.contents import is_model
 
 # A number that is this many seconds behind a clock is taken for a timer's start.
 _TIMER_AGE_S = 600.0
+# Methods that fill a model or a weight, whatever it held.
+_FILLS = {"load_state_dict", "set_state_dict", "copy_", "set_value"}
 
 
 def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
@@ -38,7 +42,7 @@ def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
         return []
     frame, loop, afterwards = found
     parts = list(_parts_of(state))
-    flow = VariableFlow(frame, set(map(id, parts)))
+    flow = _RestartFlow(frame, parts)
     flow.run_pass(loop, counter=_counter_of(loop))
     written = dict(flow.origins)
     # What only the loop sets is missing after a restart that skips it.
@@ -60,6 +64,8 @@ def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
     advice = []
     # A library's other variables are its own business, such as a progress bar's count.
     carried = {variable for variable in carried if not variable.is_in_library}
+    # `UnsavedObjects` names those, if they do change.
+    carried -= flow.refilled
     if carried:
         advice.append(
             f"{place} carries {_listed(carried)} from one pass to the next, outside the state, so "
@@ -76,6 +82,57 @@ def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
     return advice
 
 
+class _RestartFlow(VariableFlow):
+    """Also follows a model outside the state that is filled from another, as a DQN's target is."""
+
+    def __init__(self, frame: FrameType, parts: list[Any]) -> None:
+        super().__init__(frame, set(map(id, parts)))
+        models = filter(is_model, parts)
+        self._kept_weights = {id(weight) for model in models for weight in model.parameters()}
+        self.refilled: set[Variable] = set()
+
+    def _call_unread(self, node: ast.Call) -> Origins:
+        match node.func:
+            case ast.Attribute(target, method) if method in _FILLS:
+                if models := self._unsaved_models_behind(target):
+                    self._refill(models, self._evaluate_all(node.args))
+                    return frozenset()
+        origins = super()._call_unread(node)
+        match node.func:
+            case ast.Attribute(used, "state_dict") | used:
+                if self._is_unsaved_model(self._find(used)):
+                    return origins | self._evaluate(used)
+        return origins
+
+    def _assign(self, target: ast.expr | None, origins: Origins) -> None:
+        match target:
+            case ast.Attribute(weight, "data") if models := self._unsaved_models_behind(weight):
+                self._refill(models, origins)
+            case _:
+                super()._assign(target, origins)
+
+    def _refill(self, models: list[Variable], origins: Origins) -> None:
+        for model in models:
+            self.refilled.add(model)
+            self.origins[model] = (origins - {model}) | {Source.WEIGHTS}
+
+    def _unsaved_models_behind(self, target: ast.expr) -> list[Variable]:
+        """Returns the model that it names, or those whose weights an inner loop has put in it."""
+        while isinstance(target, ast.Attribute) and target.attr == "data":
+            target = target.value
+        variable = self._find(target)
+        if variable is None:
+            return []
+        candidates = [variable] if is_model(variable.value) else self.origins.get(variable, ())
+        return [origin for origin in candidates if self._is_unsaved_model(origin)]
+
+    def _is_unsaved_model(self, origin: Variable | Source | None) -> TypeGuard[Variable]:
+        if not isinstance(origin, Variable) or origin.is_in_state or not is_model(origin.value):
+            return False
+        # A wrapper has the weights of a model that is in the state.
+        return self._kept_weights.isdisjoint(map(id, origin.value.parameters()))
+
+
 def _counter_of(loop: ast.For) -> ast.Name | None:
     """Returns the `i` of `for i, step in enumerate(steps)`, which a restart takes back to 0."""
     match loop.target, loop.iter:
@@ -86,14 +143,15 @@ def _counter_of(loop: ast.For) -> ast.Name | None:
     return None
 
 
-def _refuse_effects(place: str, carried: set[Variable], flow: VariableFlow) -> None:
+def _refuse_effects(place: str, carried: set[Variable], flow: _RestartFlow) -> None:
     """Raises if a carried variable decides a file, the training or the loop's end."""
     lost = set()
     for variable in carried:
         # A flag usually marks the first pass of a process, which a restart is meant to set again.
         is_flag = isinstance(variable.value, bool) and variable not in flow.scheduled
         # What has a state of its own may be assigned anew only to wrap or move it.
-        if not is_flag and not hasattr(type(variable.value), "state_dict"):
+        may_be_wrapped = hasattr(type(variable.value), "state_dict")
+        if variable in flow.refilled or not (is_flag or may_be_wrapped):
             lost.add(variable)
     for origin, effect in flow.effects.items():
         if isinstance(origin, Variable) and origin in lost:

@@ -221,3 +221,27 @@ def test_a_librarys_object_is_read_too(tmp_path, effect):
     else:
         with pytest.raises(TrainingError, match=r"would reset Stopper\.b"):
             advice_on(script, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        "target.load_state_dict(model.state_dict())",
+        "for p, q in zip(target.parameters(), model.parameters()): p.data.copy_(q)",
+        "for p, q in zip(target.parameters(), model.parameters()): p.data = q.clone()",
+    ],
+)
+def test_a_model_that_is_filled_from_another_must_be_saved_if_it_is_used_later(tmp_path, fill):
+    def advice(name, kept, body):
+        script = (
+            "from torch import nn, ones\nmodel, target = nn.Linear(1, 1), nn.Linear(1, 1)\n"
+            f"for n in steps([{kept}]):\n{body}"
+        )
+        (tmp_path / name).mkdir()
+        return advice_on(script, tmp_path / name)
+
+    use = " target(ones(1)).backward()\n"
+    with pytest.raises(TrainingError, match="would reset target"):
+        advice("stale", "model", f"{use} if n:\n  {fill}")
+    assert advice("saved", "model, target", f"{use} if n:\n  {fill}") == ""
+    assert advice("fresh", "model", f" {fill}\n{use}") == ""
