@@ -112,8 +112,7 @@ class RankMonitor:
         if self.overdue:
             return None
         place = int(self.cells[layout.PLACE])
-        in_no_step = self.stage in (WorkerPhase.OUTSIDE, WorkerPhase.BETWEEN_STEPS)
-        if in_no_step and not self.in_phase and self.stalled_for > self._limits.for_step():
+        if self.stalled_for > self._limits.for_step() and self._owes_last_step_nothing():
             return place + 1
         # One that it has just let go may not have moved yet.
         return max(place - 1, 0)
@@ -173,6 +172,15 @@ class RankMonitor:
             return False
         status: int = _tgkill(pid, int(self.cells[layout.TASK]), layout.STACK_SIGNAL)
         return status == 0
+
+    def _owes_last_step_nothing(self) -> bool:
+        """Whether it is past its last step, and its threads have been able to send what is left.
+
+        A collective returns before its last message has left. A signal or the GIL can keep that in.
+        """
+        if self.in_phase or self._stopped_since is not None:
+            return False
+        return self.is_outside or (self.stage == WorkerPhase.BETWEEN_STEPS and self.has_answered)
 
     def _is_overdue(self, now: float, step_time: float) -> bool:
         if self._stopped_since is not None:

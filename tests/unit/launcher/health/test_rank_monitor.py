@@ -13,8 +13,11 @@ from elastic.launcher.config import parsers
 from elastic.launcher.health.hang_limits import HangLimits
 from elastic.launcher.health.rank_monitor import RankMonitor
 from elastic.options import OptionError
+from elastic.rendezvous.coordinator.progress import find_hung_rank
+from elastic.rendezvous.protocol.messages import ProgressReport
 from elastic.runtime.monitor import progress_page as at
 from elastic.runtime.monitor.heartbeat import ProgressReporter
+from elastic.runtime.monitor.progress_page import WorkerPhase
 
 
 class Rank:
@@ -152,6 +155,48 @@ def test_a_stopped_rank_is_overdue_soon_even_in_a_phase(make_rank, process):
 
     with rank.reporter.phase("evaluation", None):
         assert 30 <= rank.overdue_after() <= 31 and rank.monitor.overdue.stopped
+
+
+@pytest.mark.parametrize(
+    "stage, how, blamed",
+    [
+        (WorkerPhase.BETWEEN_STEPS, "stopped", "ahead"),
+        (WorkerPhase.BETWEEN_STEPS, "holds the GIL", "ahead"),
+        (WorkerPhase.OUTSIDE, "stopped", "ahead"),
+        # It has sent all that it will, so the other waits for a call that nobody else makes.
+        (WorkerPhase.BETWEEN_STEPS, "sleeps", "waiting"),
+        (WorkerPhase.OUTSIDE, "sleeps", "waiting"),
+    ],
+)
+def test_a_rank_that_cannot_send_its_steps_last_message_is_blamed_and_not_its_peer(
+    make_rank, process, stage, how, blamed
+):
+    ranks = {"waiting": make_rank(2), "ahead": make_rank(2)}
+    waiting, ahead = ranks.values()
+    for rank in ranks.values():
+        rank.step(0, 0, 0)
+    waiting.cells[at.BLOCKED] = 1
+    ahead.cells[at.STAGE] = stage
+    ahead.cells[at.MOVES] += 1
+    ahead.monitor.process = process
+
+    for now in (tick / 4 for tick in range(100)):
+        if how == "stopped" and now == 0.5:
+            process.suspend()
+            os.waitpid(process.pid, os.WUNTRACED)
+        reports = {}
+        for name, rank in ranks.items():
+            if rank is waiting or how == "sleeps":
+                rank.cells[at.ANSWERED] = rank.cells[at.ASKED]
+            monitor = rank.monitor
+            monitor.poll(now, step_time=0.0)
+            reports[name] = ProgressReport(
+                "ticket", 0.0, overdue=monitor.overdue, holds_from=monitor.holds_from, witness=name
+            )
+        if hang := find_hung_rank(reports, all_reported=True):
+            break
+
+    assert hang.node_id == blamed
 
 
 def test_a_rank_is_not_charged_for_a_wait_that_has_ended(make_rank):
