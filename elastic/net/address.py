@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # torchrun's, so that firewall rules carry over.
 DEFAULT_PORT = 29400
@@ -16,6 +17,14 @@ _HOST_AND_PORT = re.compile(
     re.VERBOSE,
 )
 _SYNTAX_ADVICE = "write it as HOST:PORT, or [ADDRESS]:PORT for IPv6"
+
+
+class AgentAddress(NamedTuple):
+    """Where an agent listens. It lets in only those who know its id."""
+
+    id: str
+    address: str
+    port: int
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ import ssl
 import struct
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+from elastic.net.address import AgentAddress
 from elastic.net.security import Security
 
 # Names the abstract socket on which a node's agent serves its workers.
@@ -30,14 +31,6 @@ _LENGTH = struct.Struct("!I")
 _LONGEST_FRAME = 64 << 20
 _CHUNK_BYTES = 4 << 20
 _CREDENTIALS = struct.Struct("iII")
-
-
-class AgentAddress(NamedTuple):
-    """Where an agent listens. It lets in only those who know its id."""
-
-    id: str
-    address: str
-    port: int
 
 
 class RpcRefusedError(ConnectionError):

@@ -12,14 +12,8 @@ import threading
 from collections.abc import Callable
 
 from elastic.concurrency.threads import in_thread
-from elastic.net.address import is_loopback
-from elastic.net.rpc import (
-    LONG_CONNECT_TIMEOUT,
-    AgentAddress,
-    ProtocolError,
-    RpcConnection,
-    peer_pid_and_uid,
-)
+from elastic.net.address import AgentAddress, is_loopback
+from elastic.net.rpc import LONG_CONNECT_TIMEOUT, ProtocolError, RpcConnection, peer_pid_and_uid
 from elastic.net.security import Security
 
 log = logging.getLogger(__name__)

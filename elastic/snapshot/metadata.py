@@ -4,7 +4,7 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from elastic.net.rpc import AgentAddress
+from elastic.net.address import AgentAddress
 
 
 class SnapshotId(NamedTuple):

@@ -79,7 +79,8 @@ def _init_grpc(name: str, size: int, *, store: tuple[str, str, int], timeout: fl
     from elastic import logs
     from elastic.collectives.grpc.group import GrpcGroup
     from elastic.collectives.grpc.settings import read_security
-    from elastic.net.rpc import AgentAddress, dial_peer
+    from elastic.net.address import AgentAddress
+    from elastic.net.rpc import dial_peer
 
     logs.configure()
     host = dial_peer(AgentAddress(*store), read_security(os.environ))

@@ -24,8 +24,8 @@ from elastic.formatting import printable, seconds
 from elastic.launcher.preflight import probes
 from elastic.launcher.preflight.config import CheckConfig, CheckOutcome
 from elastic.launcher.preflight.leader import TaskDispatcher, lead
-from elastic.net.address import host_and_port
-from elastic.net.rpc import SIGN_OF_LIFE_INTERVAL, AgentAddress, Message, RpcConnection, dial_peer
+from elastic.net.address import AgentAddress, host_and_port
+from elastic.net.rpc import SIGN_OF_LIFE_INTERVAL, Message, RpcConnection, dial_peer
 from elastic.net.rpc_server import RpcServer
 from elastic.net.security import Security
 

@@ -26,9 +26,9 @@ from elastic.launcher.errors import UsageError
 from elastic.launcher.platform import devices
 from elastic.launcher.platform.paddle_devices import PaddleDevices, installed_paddle
 from elastic.launcher.preflight.config import CheckConfig
-from elastic.net.address import is_loopback
+from elastic.net.address import AgentAddress, is_loopback
 from elastic.net.machine import this_machine
-from elastic.net.rpc import AgentAddress, Message
+from elastic.net.rpc import Message
 from elastic.snapshot.checkpoint_id import CheckpointId
 
 _log = logging.getLogger(__name__)

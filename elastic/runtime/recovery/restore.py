@@ -17,7 +17,8 @@ from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from elastic.checkpoint.sync import RankSync
 from elastic.errors import StateLostError
 from elastic.formatting import listed
-from elastic.net.rpc import LONG_CONNECT_TIMEOUT, AgentAddress
+from elastic.net.address import AgentAddress
+from elastic.net.rpc import LONG_CONNECT_TIMEOUT
 from elastic.runtime.recovery import direct_save
 from elastic.runtime.recovery.context import RecoveryContext
 from elastic.snapshot.checkpoint_id import CheckpointId

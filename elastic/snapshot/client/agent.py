@@ -8,7 +8,8 @@ from typing import NamedTuple, Self
 
 from elastic.concurrency.threads import in_thread
 from elastic.errors import TrainingError
-from elastic.net.rpc import AgentAddress, ProtocolError
+from elastic.net.address import AgentAddress
+from elastic.net.rpc import ProtocolError
 from elastic.snapshot.config import RecoveryConfig
 from elastic.snapshot.metadata import PartMetadata, SnapshotId, SnapshotStep
 from elastic.snapshot.protocol import messages

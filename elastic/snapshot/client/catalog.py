@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 
-from elastic.net.rpc import AgentAddress
+from elastic.net.address import AgentAddress
 from elastic.net.security import Security
 from elastic.snapshot.client.parts import PartStore
 from elastic.snapshot.client.reader import Snapshot

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from elastic import descriptors
 from elastic.checkpoint.errors import CheckpointError
-from elastic.net.rpc import AgentAddress, describe_failure
+from elastic.net.address import AgentAddress
+from elastic.net.rpc import describe_failure
 from elastic.net.security import Security
 from elastic.snapshot.client.placement import PlacementPlan
 from elastic.snapshot.metadata import Inventory, PartMetadata, SnapshotId

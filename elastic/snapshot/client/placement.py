@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 from elastic.checkpoint.state import entries
 from elastic.checkpoint.state.entries import Entries, TensorEntry
 from elastic.checkpoint.state.values import Key
-from elastic.net.rpc import AgentAddress
+from elastic.net.address import AgentAddress
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
 

@@ -22,7 +22,7 @@ from elastic.checkpoint.state.tensors import TensorAccess
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.sync import RankSync
 from elastic.dtypes import Array
-from elastic.net.rpc import AgentAddress
+from elastic.net.address import AgentAddress
 from elastic.snapshot.client.agent import AgentClient
 from elastic.snapshot.client.finite import FiniteChecker, FiniteResult, TensorSpan
 from elastic.snapshot.client.placement import PlacementPlan

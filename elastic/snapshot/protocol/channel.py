@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Self, TypeVar
 
+from elastic.net.address import AgentAddress
 from elastic.net.rpc import (
     SILENCE_TIMEOUT,
-    AgentAddress,
     ProtocolError,
     RpcConnection,
     RpcRefusedError,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from elastic.errors import TrainingError
-from elastic.net.rpc import AgentAddress
+from elastic.net.address import AgentAddress
 from elastic.snapshot.config import RecoveryConfig
 from elastic.snapshot.metadata import Inventory, PartMetadata, SnapshotId, SnapshotStep
 

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
-from elastic.net.rpc import AgentAddress, RpcRefusedError
+from elastic.net.address import AgentAddress
+from elastic.net.rpc import RpcRefusedError
 from elastic.snapshot.config import RecoveryConfig
 from elastic.snapshot.metadata import NO_SNAPSHOT, SnapshotId, SnapshotStep
 from elastic.snapshot.protocol.messages import (

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable, Sequence
 
 from elastic.concurrency.threads import in_thread
-from elastic.net.rpc import SHORT_CONNECT_TIMEOUT, AgentAddress
+from elastic.net.address import AgentAddress
+from elastic.net.rpc import SHORT_CONNECT_TIMEOUT
 from elastic.net.security import Security
 from elastic.snapshot.protocol.channel import Channel, Reply
 from elastic.snapshot.protocol.messages import Message

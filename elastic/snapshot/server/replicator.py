@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-from elastic.net.rpc import AgentAddress, describe_failure
+from elastic.net.address import AgentAddress
+from elastic.net.rpc import describe_failure
 from elastic.net.security import Security
 from elastic.snapshot.metadata import PartMetadata, SnapshotId
 from elastic.snapshot.protocol.channel import Channel, expect

@@ -17,7 +17,8 @@ from collections.abc import Callable, Sequence
 
 from elastic.concurrency.exits import run_probe
 from elastic.formatting import count, printable, seconds, size
-from elastic.net.rpc import SHORT_CONNECT_TIMEOUT, AgentAddress, RpcRefusedError
+from elastic.net.address import AgentAddress
+from elastic.net.rpc import SHORT_CONNECT_TIMEOUT, RpcRefusedError
 from elastic.snapshot.metadata import NO_SNAPSHOT, SnapshotId
 from elastic.snapshot.persist import rescue_folders
 from elastic.snapshot.protocol.messages import (

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from elastic.net.rpc import AgentAddress, RpcConnection
+from elastic.net.address import AgentAddress
+from elastic.net.rpc import RpcConnection
 from elastic.rendezvous.protocol.messages import (
     Directive,
     Generation,

@@ -9,7 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from elastic.net.rpc import AgentAddress, RpcRefusedError
+from elastic.net.address import AgentAddress
+from elastic.net.rpc import RpcRefusedError
 from elastic.net.security import Security, Tls
 from elastic.snapshot.metadata import Inventory
 from elastic.snapshot.protocol.channel import Channel

@@ -8,7 +8,7 @@ import pytest
 
 from elastic.checkpoint.state.entries import TensorEntry
 from elastic.dtypes import BY_NAME
-from elastic.net.rpc import AgentAddress
+from elastic.net.address import AgentAddress
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Flat, Layout, Split
 from elastic.snapshot.client.placement import PlacementPlan

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 import pytest
 
 from elastic.errors import TrainingError
-from elastic.net.rpc import AgentAddress, ProtocolError
+from elastic.net.address import AgentAddress
+from elastic.net.rpc import ProtocolError
 from elastic.snapshot.config import read_recovery_config
 from elastic.snapshot.metadata import Inventory, PartMetadata, SnapshotId, TrainingProgress
 from elastic.snapshot.protocol import codec, messages

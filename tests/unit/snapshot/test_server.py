@@ -12,7 +12,8 @@ from unittest import mock
 import pytest
 
 from elastic.errors import TrainingError
-from elastic.net.rpc import AgentAddress, RpcRefusedError
+from elastic.net.address import AgentAddress
+from elastic.net.rpc import RpcRefusedError
 from elastic.net.security import Security
 from elastic.snapshot.client.agent import AgentClient, subscribe
 from elastic.snapshot.config import read_recovery_config

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from elastic.checkpoint.state.entries import TensorEntry
 from elastic.dtypes import BY_NAME
-from elastic.net.rpc import AgentAddress
+from elastic.net.address import AgentAddress
 from elastic.runtime.recovery.decisions import actions
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
