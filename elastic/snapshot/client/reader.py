@@ -81,14 +81,22 @@ class Snapshot:
         sources = self._sources_by_rank.get(rank)
         return sources[0].agent_id if sources else None
 
-    def is_self_sufficient(self, agent_id: str, ranks: list[int]) -> bool:
-        """Whether that agent's own parts have all that goes into the files of those ranks."""
+    def has_whole_node(self, agent_id: str, ranks: list[int]) -> bool:
+        """Whether those ranks are all of one node's, and that agent has their whole parts."""
         node = self.plan.nodes[ranks[0]]
-        return (
-            all(self._original_at.get(rank) == agent_id for rank in ranks)
-            and len(ranks) == self._ranks_by_node[node]
-            and not self._has_partial_sums
-        )
+        is_whole = all(self._original_at.get(rank) == agent_id for rank in ranks)
+        return is_whole and len(ranks) == self._ranks_by_node[node]
+
+    def agents_with_terms(self, entry: TensorEntry, rank: int) -> set[str]:
+        """Returns agents that between them have each term of that rank's shard of a partial sum."""
+        layout = layout_of(entry)
+        axes = [layout.grid.names[axis] for axis in layout.partial]
+        agents: set[str] = set()
+        for holder in layout.grid.through(rank, axes).ranks:
+            holders = self.plan.holders_of(entry, holder)
+            node, *_ = self.plan.sources(holders, self._original_at, self._sources_by_rank)
+            agents.update(filter(None, map(self.agent_of, holders.ranks_by_node[node])))
+        return agents
 
     @functools.cached_property
     def entries(self) -> entries.Entries:
@@ -175,10 +183,6 @@ class Snapshot:
     @functools.cached_property
     def _ranks_by_node(self) -> Counter[int]:
         return Counter(self.plan.nodes)
-
-    @functools.cached_property
-    def _has_partial_sums(self) -> bool:
-        return any(layout_of(entry).partial for entry in self.plan.tensors.values())
 
     @property
     def _value_ranks(self) -> list[int]:

@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -92,6 +93,20 @@ class _RankFileWriter:
         with ThreadPoolExecutor(_MOST_FILES_AT_ONCE) as pool:
             return [file for file in pool.map(self._write_one, ranks) if file]
 
+    def agents_with_terms(self) -> dict[int, set[str]]:
+        """Returns, for each rank whose file has a partial sum, the agents that have its terms."""
+        # Tensors that lie alike and have the same writers need the same agents.
+        examples = {}
+        for key, entry in self._snapshot.plan.tensors.items():
+            stored = self.entries[key]
+            if layout_of(entry).partial and isinstance(stored, TensorEntry):
+                examples[entry.layout, entry.is_buffer, stored.written.grid] = entry
+        agents: dict[int, set[str]] = defaultdict(set)
+        for (_, _, writers), entry in examples.items():
+            for rank in writers.ranks:
+                agents[rank] |= self._snapshot.agents_with_terms(entry, rank)
+        return agents
+
     def _write_one(self, rank: int) -> RankFile | None:
         # An agent that was lost while it wrote may have left half of it.
         self._staged.file_of(rank).remove()
@@ -159,7 +174,9 @@ class CheckpointWriter:
         for rank in range(snapshot.world_size):
             ranks_by_agent.setdefault(snapshot.agent_of(rank) or own_id, []).append(rank)
         own_ranks = ranks_by_agent.pop(own_id, [])
-        shares = self._shares(staged, snapshot, ranks_by_agent)
+        shares = self._shares(
+            staged, snapshot, ranks_by_agent=ranks_by_agent, terms_at=writer.agents_with_terms()
+        )
 
         try:
             staged.prepare()
@@ -240,24 +257,31 @@ class CheckpointWriter:
         return staged, dataclasses.replace(index, job=job_field(progress), frozen=progress.frozen)
 
     def _shares(
-        self, staged: StagedCheckpoint, snapshot: Snapshot, ranks_by_agent: dict[str, list[int]]
+        self,
+        staged: StagedCheckpoint,
+        snapshot: Snapshot,
+        *,
+        ranks_by_agent: dict[str, list[int]],
+        terms_at: dict[int, set[str]],
     ) -> dict[str, WriteShare]:
         """Returns the request for each agent, with only the inventories that it needs."""
         inventories = {}
         for agent_id, inventory in self._catalog.inventories.items():
             parts = [part for part in inventory.parts if part.snapshot == snapshot.id]
             inventories[agent_id] = inventory._replace(parts=parts)
-        all_inventories = list(inventories.values())
         shares = {}
         for agent_id, ranks in ranks_by_agent.items():
-            is_self_sufficient = snapshot.is_self_sufficient(agent_id, ranks)
+            if snapshot.has_whole_node(agent_id, ranks):
+                needed = {agent_id}.union(*(terms_at.get(rank, ()) for rank in ranks))
+            else:
+                needed = set(inventories)
             shares[agent_id] = WriteShare(
                 snapshot=snapshot.id,
                 ranks=ranks,
                 target=str(staged.target),
                 token=staged.token,
                 is_staged=staged.staged,
-                inventories=[inventories[agent_id]] if is_self_sufficient else all_inventories,
+                inventories=[inventories[other] for other in sorted(needed)],
             )
         return shares
 
