@@ -51,7 +51,7 @@ class RpcServer:
         )
         self._watch(self._local)
 
-    def contact_at(self, address: str, port: int = 0) -> AgentAddress:
+    def open_port(self, address: str, port: int = 0) -> AgentAddress:
         """Opens a TCP port, once, and returns how to reach it. Any thread may call it.
 
         It opens only now, so that a script with no `job.steps` has none.

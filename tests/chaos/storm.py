@@ -15,7 +15,7 @@ import psutil
 
 from tests.support.cluster import DEADLINE
 
-TRAINEE = str(Path(__file__).with_name("trainee.py"))
+SCRIPT = str(Path(__file__).with_name("train.py"))
 KINDS = ("kill worker", "freeze worker", "kill node", "freeze node", "partition", "leave", "join")
 # The last two are those of a recovery from the fault before.
 MOMENTS = ("step", "backward", "snapshot", "start", "restore")
@@ -106,9 +106,9 @@ def let_on(worker, text):
 
 def undisturbed(cluster, shape, world, last, result):
     flags = f"--nproc-per-node={world}", f"--mesh={shape.mesh}"
-    node = cluster.launch(*flags, TRAINEE, result, *shape.arguments)
+    node = cluster.launch(*flags, SCRIPT, result, *shape.arguments)
     record = Record()
-    serve(cluster, [node], record, lambda _, it: "finish" * (it.get("step") == last))
+    serve(cluster, [node], record, lambda _, report: "finish" * (report.get("step") == last))
     assert node.wait() == 0
     return record
 
@@ -134,7 +134,7 @@ class Storm:
         self._since = 0
         # When each is due, and what it does.
         self._later = []
-        self._troubled = set()
+        self._disrupted = set()
         self._cold = set()
 
     def run(self):
@@ -170,14 +170,14 @@ class Storm:
             assert node.process.poll() is None or self.record.top == self.last, (
                 f"{node.name} exited"
             )
-        is_calm = not (self.faults or self._troubled or self._is_warming_up())
+        is_calm = not (self.faults or self._disrupted or self._is_warming_up())
         if self.last is None and is_calm and self.record.top > self._since + 3:
             self.last = self.record.top + 8
 
     def _strike(self, fault, reporter, moment):
         self._since = self.record.top
         kind = fault.kind
-        healthy = [node for node in self._nodes if node not in self._troubled]
+        healthy = [node for node in self._nodes if node not in self._disrupted]
         own = [node for node in healthy if node.pid == reporter.launcher_pid]
         node = (
             self._rng.choice((fault.hits_reporter and own) or healthy) if len(healthy) > 1 else None
@@ -196,10 +196,10 @@ class Storm:
         elif kind == "freeze node":
             processes = [psutil.Process(node.pid), *node.descendants()]
             _signal(processes, signal.SIGSTOP)
-            self._trouble(node, fault.seconds, lambda: _signal(processes, signal.SIGCONT))
+            self._disrupt(node, fault.seconds, lambda: _signal(processes, signal.SIGCONT))
         elif kind == "partition":
             self._nodes[node].block()
-            self._trouble(node, fault.seconds, self._nodes[node].heal)
+            self._disrupt(node, fault.seconds, self._nodes[node].heal)
         else:
             self._remove(node, gently=kind == "leave")
 
@@ -216,7 +216,7 @@ class Storm:
     def _add_node(self):
         if all(machine in self._nodes.values() for machine in self._machines):
             self._machines.append(self._network.machine())
-        machine = next(it for it in self._machines if it not in self._nodes.values())
+        machine = next(machine for machine in self._machines if machine not in self._nodes.values())
         shape = self.shape
         events = self.cluster.folder / f"events-{len(self.cluster.nodes)}.jsonl"
         node = self.cluster.add_node(
@@ -224,7 +224,7 @@ class Storm:
             *self._flags,
             f"--events={events}",
             conf=CONF,
-            script=(TRAINEE, "result", *shape.arguments),
+            script=(SCRIPT, "result", *shape.arguments),
             program=machine.command(*self.cluster.program),
             # Of its own, since a machine that vanishes cleans nothing up.
             env={"OMP_NUM_THREADS": "1", "TMPDIR": tempfile.mkdtemp(dir=self.cluster.temporary)},
@@ -241,15 +241,15 @@ class Storm:
         if node in self._nodes:
             used = _processor_time(node)
             if 1 < used == before or any(
-                it.launcher_pid == node.pid for it in self.cluster.workers
+                worker.launcher_pid == node.pid for worker in self.cluster.workers
             ):
                 self._cold.remove(node)
             else:
                 self._after(0.5, lambda: self._see_whether_warm(node, used))
 
-    def _trouble(self, node, seconds, heal):
-        self._troubled.add(node)
-        self._after(seconds, lambda: (heal(), self._troubled.remove(node)))
+    def _disrupt(self, node, seconds, heal):
+        self._disrupted.add(node)
+        self._after(seconds, lambda: (heal(), self._disrupted.remove(node)))
 
     def _after(self, seconds, action):
         self._later.append((time.monotonic() + seconds, action))

@@ -30,7 +30,7 @@ LONG = [
 
 @pytest.mark.parametrize(
     "name, mode, seed, faults",
-    IN_CI + [pytest.param(*it, marks=pytest.mark.long) for it in [*SHORT, *LONG]],
+    IN_CI + [pytest.param(*case, marks=pytest.mark.long) for case in [*SHORT, *LONG]],
 )
 def test_a_storm_of_faults_changes_nothing(network, cluster, start_etcd, name, mode, seed, faults):
     etcd = start_etcd(machines=[network.machine()]) if mode == "etcd" else None
@@ -45,11 +45,11 @@ def test_a_storm_of_faults_changes_nothing(network, cluster, start_etcd, name, m
     for step in range(storm.last):
         (loss,) = expected.losses[step]
         (whole,) = expected.micro_batches(step)
-        assert all(abs(it - loss) <= tolerance for it in found.losses[step]), step
+        assert all(abs(other - loss) <= tolerance for other in found.losses[step]), step
         assert whole in found.micro_batches(step), step
         assert all(run <= whole for run in found.micro_batches(step)), step
     ended, wanted = (
-        dict(discovery.leaves(load(cluster.folder / it))) for it in ("result", "expected")
+        dict(discovery.leaves(load(cluster.folder / name))) for name in ("result", "expected")
     )
     assert ended.keys() == wanted.keys()
     for key, values in wanted.items():

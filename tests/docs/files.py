@@ -16,9 +16,9 @@ _WIDTH = 24
 
 
 def _weights():
-    layer = [f"self_attn.{it}_proj" for it in "qkvo"]
-    layer += [f"mlp.{it}_proj" for it in ("gate", "up", "down")]
-    matrices = ["model.embed_tokens", *(f"model.layers.0.{it}" for it in layer), "lm_head"]
+    layer = [f"self_attn.{letter}_proj" for letter in "qkvo"]
+    layer += [f"mlp.{kind}_proj" for kind in ("gate", "up", "down")]
+    matrices = ["model.embed_tokens", *(f"model.layers.0.{matrix}" for matrix in layer), "lm_head"]
     weights = {f"{name}.weight": np.ones((_WIDTH, _WIDTH), np.float32) for name in matrices}
     norms = ["model.layers.0.input_layernorm", "model.norm"]
     return weights | {f"{name}.weight": np.ones(_WIDTH, np.float32) for name in norms}

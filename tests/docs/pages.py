@@ -45,8 +45,13 @@ class Page:
         text = path.read_text()
         self.prose = _FENCE.sub("", text)
         self.blocks = [
-            Block(self.name, text.count("\n", 0, it.start()) + 1, it[1], textwrap.dedent(it[2]))
-            for it in _FENCE.finditer(text)
+            Block(
+                self.name,
+                text.count("\n", 0, fence.start()) + 1,
+                fence[1],
+                textwrap.dedent(fence[2]),
+            )
+            for fence in _FENCE.finditer(text)
         ]
 
     def __str__(self):
@@ -67,7 +72,7 @@ class Page:
         for title in re.findall(r"^#+ (.*)", self.prose, re.MULTILINE):
             found.append(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-"))
         numbers = (found[:at].count(anchor) for at, anchor in enumerate(found))
-        return {f"{it}-{n}" if n else it for it, n in zip(found, numbers, strict=True)}
+        return {f"{anchor}-{n}" if n else anchor for anchor, n in zip(found, numbers, strict=True)}
 
 
 PAGES = [Page(path) for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]]
@@ -87,6 +92,6 @@ def our_command(line):
     for at, word in enumerate(words[:-1]):
         if (program := word.rpartition("/")[2]) in PROGRAMS:
             rest = words[at + 1 :]
-            ends = (n for n, it in enumerate(rest) if re.fullmatch(r"[&|;]+|\d?[<>].*", it))
+            ends = (n for n, word in enumerate(rest) if re.fullmatch(r"[&|;]+|\d?[<>].*", word))
             return [program, *rest[: next(ends, None)]]
     return None

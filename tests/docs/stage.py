@@ -77,7 +77,7 @@ def _run_block(block, stand_ins, module):
     text = re.sub(r"^(\w[^=\n]*\))  # ([({].*)", r"assert \1 == \2", block.text, flags=re.MULTILINE)
     tree = ast.increment_lineno(ast.parse(text), block.line)
     code = compile(tree, path := block.page, "exec")
-    statements = [it for it in ast.walk(tree) if isinstance(it, ast.stmt)]
+    statements = [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
     lines = set()
 
     def trace(frame, *_):
@@ -96,7 +96,7 @@ def _run_block(block, stand_ins, module):
         exec(code, names := _Names(stand_ins, module))
     stand_ins.after(names)
     if os.environ.get("RANK", "0") == "0":
-        missed = [it.lineno for it in statements if it.lineno not in lines]
+        missed = [statement.lineno for statement in statements if statement.lineno not in lines]
         print(f"statements that did not run: {missed}")
 
 
@@ -136,7 +136,7 @@ def _serve(request, module):
         def work():
             _run_script(request["argv"])
     else:
-        (block,) = [it for it in BLOCKS if str(it) == request["block"]]
+        (block,) = [candidate for candidate in BLOCKS if str(candidate) == request["block"]]
         stand_ins = module.stand_ins_for(block)
         mesh = stand_ins.mesh
 

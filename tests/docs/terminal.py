@@ -84,7 +84,7 @@ class Terminal:
                 self._fetch(words)
             case ["export" | "(umask", *_] if _is_local(line):
                 done = self._run(["bash", "-ec", f"{line}\nenv -0"])
-                pairs = (it.split("=", 1) for it in done.stdout.split("\0") if it)
+                pairs = (entry.split("=", 1) for entry in done.stdout.split("\0") if entry)
                 self._cluster.environment.update(pairs)
             case _:
                 raise AssertionError(
@@ -115,7 +115,9 @@ class Terminal:
         return self._start_etcd().endpoints
 
     def _here(self, words, replica=0):
-        words = [part for it in words for part in (it.split("=", 1) if it[:2] == "--" else [it])]
+        words = [
+            part for word in words for part in (word.split("=", 1) if word[:2] == "--" else [word])
+        ]
         is_etcd = (_value(words, "--rdzv-backend") or "").startswith("etcd")
 
         def moved(flag, value):
@@ -140,7 +142,9 @@ class Terminal:
             return value.lstrip("/~")
 
         words = [moved(*pair) for pair in zip(["", *words], words, strict=False)]
-        for script in [it for it in words if self._real and re.fullmatch(r"examples/.*\.py", it)]:
+        for script in [
+            word for word in words if self._real and re.fullmatch(r"examples/.*\.py", word)
+        ]:
             words += _ARGUMENTS.get(script, ["--steps=2"])
         return words
 
@@ -170,7 +174,9 @@ class Terminal:
         words += [] if _value(words, "--listen") else ["--listen", "any"]
         for replica in range(2 if _value(words, "--etcd") else 1):
             self._servers.append(self._launch(self._here(words, replica)))
-        self._wait(self._servers, lambda: all("listening on" in it.output for it in self._servers))
+        self._wait(
+            self._servers, lambda: all("listening on" in server.output for server in self._servers)
+        )
 
     def _operate(self, words, variables):
         # The default port may be somebody's own daemon.

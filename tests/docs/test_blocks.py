@@ -16,7 +16,9 @@ EXPECTED = [
     if block.language != "text"
     and not any(block.page == page and phrase in block.text for page, phrase in NOT_RUN)
 ]
-TO_RUN = [it for it in EXPECTED if it.page in RUN and it.language in ("python", "sh", "toml")]
+TO_RUN = [
+    block for block in EXPECTED if block.page in RUN and block.language in ("python", "sh", "toml")
+]
 
 EXAMPLES = ROOT / "examples"
 # The mesh of its two ranks, or None for one process, and its arguments.
@@ -33,8 +35,10 @@ SCRIPTS = {
 
 
 def each_block(language, having=""):
-    blocks = [it for it in TO_RUN if it.language == language and having in it.text]
-    cases = [pytest.param(it, marks=[pytest.mark.long] * (it.page in LONG)) for it in blocks]
+    blocks = [block for block in TO_RUN if block.language == language and having in block.text]
+    cases = [
+        pytest.param(block, marks=[pytest.mark.long] * (block.page in LONG)) for block in blocks
+    ]
     return pytest.mark.parametrize("block", cases, ids=str)
 
 
@@ -70,7 +74,7 @@ def test_no_example_is_left_out():
     scripts = "".join((EXAMPLES / name).read_text() for name in SCRIPTS)
     imported = {f"{name}.py" for name in re.findall(r"^from (\w+) import", scripts, re.MULTILINE)}
 
-    assert {it.name for it in EXAMPLES.glob("*.py")} - imported == {*SCRIPTS, "demo.py"}
+    assert {path.name for path in EXAMPLES.glob("*.py")} - imported == {*SCRIPTS, "demo.py"}
 
 
 @each_block("sh")

@@ -30,7 +30,7 @@ def leads_somewhere(page, link):
     target = (page.path.parent / path).resolve() if path else page.path.resolve()
     if not anchor:
         return target.exists()
-    return any(it.path.resolve() == target and anchor in it.anchors() for it in PAGES)
+    return any(other.path.resolve() == target and anchor in other.anchors() for other in PAGES)
 
 
 @each_page
@@ -70,7 +70,7 @@ def test_the_flags_that_it_names_exist(page):
 
 
 def test_the_real_parsers_take_every_command_of_the_pages_and_the_examples():
-    lines = [line for it in BLOCKS if it.language == "sh" for line in it.commands()]
+    lines = [line for block in BLOCKS if block.language == "sh" for line in block.commands()]
     for path in (ROOT / "examples").glob("*.py"):
         lines += ast.get_docstring(ast.parse(path.read_text())).splitlines()[1:]
     commands = list(filter(None, map(our_command, lines)))
@@ -87,5 +87,5 @@ def test_the_real_parsers_take_every_command_of_the_pages_and_the_examples():
 
 def test_the_enrolment_names_nothing_that_is_gone():
     for page, phrase in NOT_RUN:
-        assert any(it.page == page and phrase in it.text for it in BLOCKS), (page, phrase)
+        assert any(block.page == page and phrase in block.text for block in BLOCKS), (page, phrase)
     assert {*RUN, *LONG, *FOREIGN_FLAGS} <= {page.name for page in PAGES}

@@ -65,7 +65,9 @@ def programs():
     """The real parser of each program and subcommand."""
     found = {"elastic-run": command_line.build_parser({})}
     for parser in (ckpt._build_parser(), rendezvous._build_parser()):
-        (commands,) = (it for it in parser._actions if isinstance(it, argparse._SubParsersAction))
+        (commands,) = (
+            action for action in parser._actions if isinstance(action, argparse._SubParsersAction)
+        )
         found[parser.prog] = parser
         found |= {f"{parser.prog} {name}": sub for name, sub in commands.choices.items()}
     return found
@@ -116,7 +118,7 @@ def _described(name, thing):
 def _members(name, kind):
     ours = [base for base in kind.__mro__ if base.__module__.partition(".")[0] == "elastic"]
     names = {member for base in ours for member in [*vars(base), *_attributes(base)]}
-    for member in sorted(it for it in names if not it.startswith("_")):
+    for member in sorted(attribute for attribute in names if not attribute.startswith("_")):
         value = getattr(kind, member, None)
         is_method = inspect.isfunction(value) or inspect.ismethod(value)
         yield f"{name}.{member}{_signature(value) if is_method else ''}"
@@ -144,7 +146,9 @@ def _signature(function):
         return parameter.replace(annotation=parameter.empty, default=default)
 
     parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([bare(it) for it in parameters if it.name != "self"]))
+    return str(
+        inspect.Signature([bare(parameter) for parameter in parameters if parameter.name != "self"])
+    )
 
 
 def _commands():
@@ -171,7 +175,9 @@ def _vocabulary():
     for section, actions in rules_parser._ACTIONS.items():
         for action, settings in actions.items():
             yield f"[[{section}]] {action}"
-            yield from (f"[[{section}]] {action} {it}" for it in (*settings, *rules_parser._SHARED))
+            yield from (
+                f"[[{section}]] {action} {key}" for key in (*settings, *rules_parser._SHARED)
+            )
 
 
 def _exit_codes():
@@ -293,9 +299,9 @@ def name_of(line):
 
 def read_pins():
     """The public lines, and the internal names."""
-    lines = [it for it in PINS.read_text().splitlines() if it and not it.startswith("#")]
-    internal = {it.removeprefix(INTERNAL) for it in lines if it.startswith(INTERNAL)}
-    return [it for it in lines if not it.startswith(INTERNAL)], internal
+    lines = [line for line in PINS.read_text().splitlines() if line and not line.startswith("#")]
+    internal = {line.removeprefix(INTERNAL) for line in lines if line.startswith(INTERNAL)}
+    return [line for line in lines if not line.startswith(INTERNAL)], internal
 
 
 def broken(pinned, surface):
@@ -332,7 +338,9 @@ def _parameters(line):
     defaults = [None] * (len(given.args) - len(given.defaults)) + given.defaults
     places = [*range(len(given.args)), *[None] * len(given.kwonlyargs)]
     rows = zip(given.args + given.kwonlyargs, places, defaults + given.kw_defaults, strict=True)
-    return {it.arg: (place, default and ast.unparse(default)) for it, place, default in rows}
+    return {
+        argument.arg: (place, default and ast.unparse(default)) for argument, place, default in rows
+    }
 
 
 def unpinned(pinned, internal, surface):
@@ -342,7 +350,9 @@ def unpinned(pinned, internal, surface):
 def undocumented(lines):
     """Those whose name no page shows as code. A flag may be spelled with underscores."""
     code = " ".join(text for page in PAGES for text in page.code())
-    shown = {it for word in (r"\w+", r"[\w.-]+", r"/[\w.-]+") for it in re.findall(word, code)}
+    shown = {
+        token for word in (r"\w+", r"[\w.-]+", r"/[\w.-]+") for token in re.findall(word, code)
+    }
     shown |= {word.replace("_", "-") for word in shown}
     # The manual gives a rule for the variables of flags, and no list.
     names = [word[2:].replace("-", "_").upper() for word in shown if word.startswith("--")]
@@ -368,7 +378,7 @@ def main():
         sys.exit("Nothing was pinned, since this breaks what is:\n  " + "\n  ".join(problems))
     new = unpinned(pinned, internal, surface)
     missing = undocumented(new)
-    lines = {name_of(it): it for it in [*pinned, *new] if it not in missing}
+    lines = {name_of(line): line for line in [*pinned, *new] if line not in missing}
     # Those that are gone need no mark any more.
     marks = [INTERNAL + name for name in sorted(internal & set(map(name_of, surface)))]
     PINS.write_text("\n".join([HEADER, *sorted(lines.values()), "", *marks, ""]))

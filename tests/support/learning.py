@@ -85,7 +85,7 @@ def step_in(checkpoint):
 def snapshot_buffers(node):
     """The size of each."""
     files = Path(f"/proc/{node.pid}/fd").iterdir()
-    found = [it.stat() for it in files if "elastic-snapshot" in str(it.resolve())]
+    found = [file.stat() for file in files if "elastic-snapshot" in str(file.resolve())]
     return sorted({status.st_ino: status.st_size for status in found}.values())
 
 

@@ -159,11 +159,11 @@ def command(name: str, text: str) -> tuple[str, ...]:
     return tuple(options.path(name, word) if _HOME_PATH.match(word) else word for word in words)
 
 
-def unsupported(advice: str, harmless: str = "") -> Parser:
-    """Makes a parser that refuses any text but the `harmless` one, which changes nothing."""
+def unsupported(advice: str, allowed: str = "") -> Parser:
+    """Makes a parser that refuses any text but the `allowed` one, which changes nothing."""
 
     def refuse(name: str, text: str) -> None:
-        if text not in ("", harmless):
+        if text not in ("", allowed):
             raise OptionError(f"{name} is not supported. {advice}")
 
     return refuse

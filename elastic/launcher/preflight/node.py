@@ -44,7 +44,7 @@ class TaskRunner:
         address = os.environ["ELASTIC_NODE_ADDRESS"]
         self._store: dict[str, str] = {}
         # A port like those that the job's snapshots and collectives will open.
-        self._server = _start_server(security, self._serve_store).contact_at(address)
+        self._server = _start_server(security, self._serve_store).open_port(address)
         self._folder = probes.FolderTest(config, os.environ["TORCHELASTIC_RUN_ID"], rank)
         self._all_reduce = probes.AllReduceTest(config, address)
         # Each with what a message calls it.
@@ -168,7 +168,7 @@ def check_node(config: CheckConfig) -> CheckOutcome:
         if rank == 0:
             dispatcher = TaskDispatcher(config, int(os.environ["WORLD_SIZE"]))
             server = _start_server(security, dispatcher.serve, _LEADER_ID)
-            server.contact_at(leader.address, leader.port)
+            server.open_port(leader.address, leader.port)
             connection, other_end = map(RpcConnection, socket.socketpair())
             in_thread(dispatcher.serve, other_end)
             own_part = in_thread(runner.serve, connection)

@@ -149,8 +149,8 @@ def remove_drafts(folder: str) -> None:
     """Removes what a write that was cut short has left, and the folder if that was all."""
     if not is_marked(folder):
         return
-    for draft in list(Path(folder).rglob(".*.partial")):
-        shutil.rmtree(draft, ignore_errors=True)
+    for staged in list(Path(folder).rglob(".*.partial")):
+        shutil.rmtree(staged, ignore_errors=True)
     if not _indexes_in(folder):
         remove(folder)
 

@@ -146,14 +146,14 @@ def _create(file: StoragePath, data: bytes) -> None:
     if not file.is_local:
         file.replace_with(data)
         return
-    draft = file.parent / f".{file.name}.{secrets.token_hex(4)}.partial"
+    staged = file.parent / f".{file.name}.{secrets.token_hex(4)}.partial"
     try:
-        draft.replace_with(data)
-        os.link(draft.path, file.path)
+        staged.replace_with(data)
+        os.link(staged.path, file.path)
     except FileExistsError:
         log.debug("another process has created %s", file)
     except OSError:
         # A filesystem with no links.
         file.replace_with(data)
     finally:
-        draft.remove()
+        staged.remove()

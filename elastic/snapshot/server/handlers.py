@@ -115,7 +115,7 @@ class RequestHandler:
         node = self._node
         group = self._group
         try:
-            node.peers.own = node.rpc_server.contact_at(group.address)
+            node.peers.own = node.rpc_server.open_port(group.address)
         except (OSError, SettingsError) as error:
             return Refusal(f"the launcher cannot open a port for snapshots: {error}")
         return messages.NodeInfo(

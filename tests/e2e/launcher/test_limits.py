@@ -128,13 +128,15 @@ def test_the_largest_message_of_a_real_node_fits_and_a_larger_is_refused(cluster
     work = WorkerGroupStatus(
         "ticket", NodeAssignment(0, last, last, last, "127.0.0.1"), failures=failures
     )
-    seats = tuple(range(MAX_NODES))
+    group_ranks = tuple(range(MAX_NODES))
     suspects = Quarantine(
         set_aside=(QuarantineEntry("i" * 16, "r" * 200, "t" * 32),) * MOST_SET_ASIDE
     )
     failed = FailedSize(last, last, ("i" * 16,) * MOST_SUSPECTS, "🔥" * LONGEST_ERROR)
     sizes = SizeHistory(given_up=(failed,) * MOST_GIVEN_UP)
-    record = JobState("run", gone_seats=seats, finished_seats=seats, suspects=suspects, sizes=sizes)
+    record = JobState(
+        "run", gone_seats=group_ranks, finished_seats=group_ranks, suspects=suspects, sizes=sizes
+    )
     largest = hello("🔥" * MAX_NAME_LENGTH, name, status=Status(worker_group=work), record=record)
     larger = hello("larger", status=Status(leaving="x" * MAX_MESSAGE_BYTES))
 

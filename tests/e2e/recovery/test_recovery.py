@@ -173,25 +173,25 @@ def test_copies_go_behind_the_token_and_tls(cluster, tmp_path):
     ours = Certificates(tmp_path / "ours")
     flags = ["--tls-ca", ours.ca, "--tls-cert", ours.cert, "--tls-key", ours.key, "--tls-mutual"]
     flags += ["--token-file", cluster.write("token", "open sesame"), *EVERY_STEP]
-    tell_peer = "rank == 1 == index and print('contact', json.dumps(job._loops._context.peers[1]))"
+    tell_peer = "rank == 1 == index and print('peer', json.dumps(job._loops._context.peers[1]))"
     a, b = start(cluster, 2, "1:2", *flags, settings="import json", early=tell_peer)
     train(cluster, 1)
-    contact = AgentAddress(*json.loads(b.wait_for("contact (.*)\n")[1]))
-    assert contact.port == snapshot_port(b)
+    peer = AgentAddress(*json.loads(b.wait_for("peer (.*)\n")[1]))
+    assert peer.port == snapshot_port(b)
 
-    def ask(token="open sesame", tls=Tls(ours.ca, ours.cert, ours.key), id=contact.id):  # noqa: B008
-        channel = Channel.to_peer(contact._replace(id=id), Security(token, tls))
+    def ask(token="open sesame", tls=Tls(ours.ca, ours.cert, ours.key), id=peer.id):  # noqa: B008
+        channel = Channel.to_peer(peer._replace(id=id), Security(token, tls))
         with channel.connection.socket:
             return channel.call(GetInventory(), Inventory)
 
-    assert ask().agent == contact
+    assert ask().agent == peer
     for wrong in ({"token": "open barley"}, {"token": None}, {"id": "another"}):
         with pytest.raises(RpcRefusedError):
             ask(**wrong)
     for tls in (None, Tls(ours.ca)):
         with pytest.raises(OSError):
             ask(tls=tls)
-    with socket.create_connection(("127.0.0.1", contact.port)) as stranger:
+    with socket.create_connection(("127.0.0.1", peer.port)) as stranger:
         stranger.sendall(b"GET / HTTP/1.0\r\n\r\n")
 
     a.kill()

@@ -59,12 +59,12 @@ def test_a_crash_a_killed_node_and_a_join(cluster):
 
     assert [each.is_failure for each in breakdown.interruptions] == [True, True, False]
     # Any node that stayed knows it all, and this one's times are those of the diary's rank.
-    for number, it in enumerate(accounts_of(files[0]).interruptions, 1):
+    for number, interruption in enumerate(accounts_of(files[0]).interruptions, 1):
         last = [step for step in steps if step[0] == number][-1]
         first = next(step for step in steps if step[0] == number + 1)
-        assert it.steps_lost == last[1] + 1 - first[1]
-        assert it.seconds == pytest.approx(first[3] - last[3], abs=0.15)
-        assert it.phases.keys() == set(Phase) - {Phase.REFORMING, Phase.RESUMING}
+        assert interruption.steps_lost == last[1] + 1 - first[1]
+        assert interruption.seconds == pytest.approx(first[3] - last[3], abs=0.15)
+        assert interruption.phases.keys() == set(Phase) - {Phase.REFORMING, Phase.RESUMING}
     kept = {index: end - began for _, index, began, end in steps}
     assert breakdown.steps_lost == len(steps) - len(kept) > 0
     # A step that the script breaks out of has not finished.

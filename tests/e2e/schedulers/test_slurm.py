@@ -41,7 +41,7 @@ def shown(output, *names):
     return sorted(tuple(worker[name] for name in names) for worker in workers)
 
 
-def trainee(**hooks):
+def training_command(**hooks):
     return shlex.join(learner(**hooks))
 
 
@@ -193,7 +193,7 @@ def batch_script_of_the_docs(command):
 
 def test_at_the_time_limits_warning_the_job_saves_requeues_and_resumes(cluster, slurm):
     ends = "os.getenv('SLURM_RESTART_COUNT') and open('finish', 'w')"
-    command = f"elastic-run --events events.jsonl {SELDOM} {trainee(before=ends)}"
+    command = f"elastic-run --events events.jsonl {SELDOM} {training_command(before=ends)}"
     script = batch_script_of_the_docs(command)
     job = slurm.submit(script, "-N2", "--gpus-per-node=1")
     train(cluster, 1)
@@ -226,7 +226,7 @@ def test_at_the_time_limits_warning_the_job_saves_requeues_and_resumes(cluster, 
     ],
 )
 def test_a_signal_leads_to_a_checkpoint_of_the_last_step(cluster, slurm, script, whom, number):
-    command = f"elastic-run {SELDOM} {trainee(late=NOTE_STEP)}"
+    command = f"elastic-run {SELDOM} {training_command(late=NOTE_STEP)}"
     text = batch_script_of_the_docs(command) if script == "docs" else f"srun {command}\necho after"
     job = slurm.submit(text, "-N2", "--gpus-per-node=1")
     train(cluster, 1)
@@ -241,7 +241,7 @@ def test_a_signal_leads_to_a_checkpoint_of_the_last_step(cluster, slurm, script,
 @pytest.mark.long
 @pytest.mark.parametrize("number", ["TERM", "USR1"])
 def test_without_srun_exec_lets_the_signal_through(cluster, slurm, number):
-    job = slurm.submit(f"exec elastic-run {SELDOM} {trainee()}")
+    job = slurm.submit(f"exec elastic-run {SELDOM} {training_command()}")
     train(cluster, 1)
 
     slurm.ask("scancel", f"--signal={number}", "--batch", job.number)
@@ -254,7 +254,7 @@ def test_without_srun_exec_lets_the_signal_through(cluster, slurm, number):
 @pytest.mark.parametrize("how", ["time limit", "warning", "requeue", "cancel"])
 @pytest.mark.parametrize("script", ["docs", "bare"])
 def test_slurm_itself_ends_a_job_and_loses_no_step(cluster, slurm, script, how):
-    command = f"elastic-run {SELDOM} {trainee(settings='step_time = 0.2', late=NOTE_STEP)}"
+    command = f"elastic-run {SELDOM} {training_command(settings='step_time = 0.2', late=NOTE_STEP)}"
     text = batch_script_of_the_docs(command) if script == "docs" else f"srun {command}"
     flags = ["-N2", "--gpus-per-node=1", "--time=60", *["--signal=USR1@300"] * (how == "warning")]
     job = slurm.submit(text.replace("--signal=USR1@120", ""), *flags)
@@ -279,7 +279,9 @@ def test_with_no_kill_the_job_outlives_a_machine(cluster, slurm):
     flags = "--nnodes 2:3 --snapshot-every 1 --rdzv-conf last_call_timeout=600,heartbeat_timeout=2"
     flags += " --events events.jsonl"
     job = slurm.submit(
-        f"srun --no-kill --kill-on-bad-exit=0 elastic-run {flags} {trainee()}", "-N3", "--no-kill"
+        f"srun --no-kill --kill-on-bad-exit=0 elastic-run {flags} {training_command()}",
+        "-N3",
+        "--no-kill",
     )
     train(cluster, 1)
 

@@ -96,7 +96,7 @@ KILLS_ITS_LINKER = """
 
     if os.environ["ELASTIC_GENERATION"] == "1":
         subprocess.run = die_with_half_a_kernel
-    print("got", torch.compile(lambda it: it * 2 + 1)(torch.ones(1)).item())
+    print("got", torch.compile(lambda x: x * 2 + 1)(torch.ones(1)).item())
 """
 
 
@@ -134,7 +134,7 @@ SLOW_TO_COMPILE = """
         return graph
 
     job = elastic.init()
-    double = torch.compile(lambda it: it * 2, backend=backend, dynamic=False)
+    double = torch.compile(lambda x: x * 2, backend=backend, dynamic=False)
     for step in job.steps(5):
         double(torch.ones(1 + step.index // 2))
         if step.index == 3:

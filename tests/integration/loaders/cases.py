@@ -23,7 +23,7 @@ EPOCHS = 3
 RESIZES = (2, 2), (3, 2), (1, 3), (2, None)
 KILLS = (1, 2), (1, 2), (1, 3), (1, None)
 
-kit = None
+framework = None
 
 
 def squared_error(output, batch):
@@ -48,7 +48,7 @@ def weights_after(start, steps):
 
 def begin(script):
     job = elastic.init()
-    model, optimizer = kit.linear()
+    model, optimizer = framework.linear()
     script.note("start", weights_of(model))
     model = elastic.parallelize(model, job.mesh)
     return job, model, optimizer, {"model": model, "optimizer": optimizer}
@@ -85,12 +85,12 @@ def train(make_loader, plan, form="job.epochs"):
     def run(script):
         job, model, optimizer, state = begin(script)
         # As many scripts do.
-        kit.seed(job.rank)
+        framework.seed(job.rank)
         for step in loops_of(job, state, form, make_loader(Points(script))):
             script.may_die()
             step.forward_backward(model, squared_error)
             optimizer.step()
-            kit.zero(optimizer)
+            framework.zero(optimizer)
             script.note("step", step.samples)
         script.note("end", weights_of(model))
 
@@ -102,9 +102,9 @@ def train(make_loader, plan, form="job.epochs"):
 
 def plain_steps(name):
     def run(script):
-        loader = kit.SEEDED[name](Points(), True)
+        loader = framework.SEEDED[name](Points(), True)
         for epoch in range(EPOCHS):
-            kit.set_epoch(loader, epoch)
+            framework.set_epoch(loader, epoch)
             batches = [batch[2].flatten().tolist() for batch in loader]
             for start in range(0, len(batches), 2):
                 script.note("step", list(itertools.chain(*batches[start : start + 2])))
@@ -113,13 +113,13 @@ def plain_steps(name):
 
 
 def has_plain_order(name, form="job.epochs", plan=RESIZES):
-    notes = train(lambda dataset: kit.SEEDED[name](dataset, False), plan, form)
+    notes = train(lambda dataset: framework.SEEDED[name](dataset, False), plan, form)
     assert notes["step"] == plain_steps(name)
 
 
 def has_undisturbed_order(name, form="job.epochs", plan=RESIZES):
-    steps = train(kit.SHUFFLED[name], plan, form)["step"]
-    assert steps == train(kit.SHUFFLED[name], [(1, None)], form)["step"]
+    steps = train(framework.SHUFFLED[name], plan, form)["step"]
+    assert steps == train(framework.SHUFFLED[name], [(1, None)], form)["step"]
     epochs = [tuple(itertools.chain(*steps[start : start + 4])) for start in (0, 4, 8)]
     assert len(set(epochs)) == EPOCHS
     assert all(sorted(epoch) == list(range(LENGTH)) for epoch in epochs)
@@ -130,13 +130,13 @@ def has_plain_weights_on(mesh):
 
     def run(script):
         job = elastic.init(mesh=mesh if os.environ["WORLD_SIZE"] == "4" else None)
-        model, optimizer = kit.two_layers(job.mesh)
-        loader = kit.distributed(Points(), alone=True)
+        model, optimizer = framework.two_layers(job.mesh)
+        loader = framework.distributed(Points(), alone=True)
         for step in loops_of(job, {"model": model, "optimizer": optimizer}, "job.epochs", loader):
             script.may_die()
             step.forward_backward(model, squared_error)
             optimizer.step()
-            kit.zero(optimizer)
+            framework.zero(optimizer)
         whole = job.full_state_dict(model).values()
         script.note("end", [value for tensor in whole for value in tensor.flatten().tolist()])
 
@@ -147,9 +147,9 @@ def has_plain_weights_on(mesh):
 def refusal_of_a_schedule(counts_loader):
     def run(script):
         job, model, optimizer, state = begin(script)
-        loader = kit.distributed(Points())
+        loader = framework.distributed(Points())
         total = EPOCHS * (len(loader) if counts_loader else 4)
-        state["scheduler"] = kit.scheduler(optimizer, lambda step: 1 - step / total)
+        state["scheduler"] = framework.scheduler(optimizer, lambda step: 1 - step / total)
         for step in loops_of(job, state, "job.epochs", loader):
             script.may_die()
             step.forward_backward(model, squared_error)
@@ -192,7 +192,7 @@ def refusal_without(left_out, habit=""):
 
     def run(script):
         job, model, optimizer, state = begin(script)
-        state["scheduler"] = scheduler = kit.scheduler(optimizer, lambda step: 0.5**step)
+        state["scheduler"] = scheduler = framework.scheduler(optimizer, lambda step: 0.5**step)
         state.pop(left_out)
 
         class Holder:
@@ -204,11 +204,11 @@ def refusal_without(left_out, habit=""):
 
         if habit == "held":
             state["holder"] = Holder()
-        for step in job.steps(kit.SHUFFLED["shuffle"](Points()), state):
+        for step in job.steps(framework.SHUFFLED["shuffle"](Points()), state):
             step.forward_backward(model, squared_error)
             optimizer.step()
             scheduler.step()
-            kit.zero(optimizer)
+            framework.zero(optimizer)
 
     try:
         launch(run)
@@ -218,15 +218,17 @@ def refusal_without(left_out, habit=""):
 
 
 def loads_no_finished_batch():
-    notes = train(kit.SHUFFLED["shuffle"], [(1, 6), (1, None)])
+    notes = train(framework.SHUFFLED["shuffle"], [(1, 6), (1, None)])
     # The step that it died in was loaded twice.
     assert len(notes["loaded"]) == EPOCHS * LENGTH + 6
 
 
 def shares_its_generator_with_validation():
     def loaders():
-        generator = kit.seeded()
-        return [kit.DataLoader(Points(), 3, shuffle=True, generator=generator) for _ in range(2)]
+        generator = framework.seeded()
+        return [
+            framework.DataLoader(Points(), 3, shuffle=True, generator=generator) for _ in range(2)
+        ]
 
     def plain(script):
         loader, validation = loaders()
@@ -268,7 +270,7 @@ def stream_has_undisturbed_order():
 
 def is_refused(name, **options):
     def run(script):
-        make = (kit.REFUSED | kit.SHUFFLED)[name]
+        make = (framework.REFUSED | framework.SHUFFLED)[name]
         next(elastic.init().steps(make(Points()), **options))
 
     return refusal(run)
@@ -277,7 +279,7 @@ def is_refused(name, **options):
 def differs_between_ranks():
     def run(script):
         job = elastic.init()
-        loader = kit.with_sampler(Points(), list(np.roll(range(LENGTH), job.rank)))
+        loader = framework.with_sampler(Points(), list(np.roll(range(LENGTH), job.rank)))
         next(job.steps(loader))
         job.mesh.group().barrier()
 
@@ -288,7 +290,9 @@ def changes_after_a_restart():
     def run(script):
         job, _, _, state = begin(script)
         shift = os.path.exists(os.environ["ELASTIC_CHECKPOINT_DIR"])
-        for _ in job.steps(kit.with_sampler(Points(), list(np.roll(range(LENGTH), shift))), state):
+        for _ in job.steps(
+            framework.with_sampler(Points(), list(np.roll(range(LENGTH), shift))), state
+        ):
             script.may_die()
 
     return refusal(run, (1, 2), (1, None))
@@ -301,20 +305,20 @@ def own_passes(style, size, global_batch=9):
     """Returns the weights. Alone, the loader's batches are cut into steps with no job."""
 
     def run(script):
-        loader = kit.DataLoader(Points(), 3)
+        loader = framework.DataLoader(Points(), 3)
         if size is None:
-            model, optimizer = kit.linear()
+            model, optimizer = framework.linear()
             batches = list(loader)
             count = global_batch // 3
             steps = [batches[start : start + count] for start in range(0, len(batches), count)]
         else:
             job = elastic.init()
-            model, optimizer = kit.linear()
+            model, optimizer = framework.linear()
             if style == "fsdp":
-                kit.torch.distributed.fsdp.fully_shard(model)
-                optimizer = kit.torch.optim.SGD(model.parameters(), **optimizer.defaults)
+                framework.torch.distributed.fsdp.fully_shard(model)
+                optimizer = framework.torch.optim.SGD(model.parameters(), **optimizer.defaults)
             elif style == "no_sync":
-                model = kit.torch.nn.parallel.DistributedDataParallel(model)
+                model = framework.torch.nn.parallel.DistributedDataParallel(model)
             else:
                 model = elastic.parallelize(model, job.mesh)
             if style == "sharded":
@@ -326,7 +330,7 @@ def own_passes(style, size, global_batch=9):
         for batches in steps:
             PASSES[style](model, optimizer, batches)
             optimizer.step()
-            kit.zero(optimizer)
+            framework.zero(optimizer)
         is_sharded = size and style == "fsdp"
         whole = job.full_state_dict(model).values() if is_sharded else model.parameters()
         script.note("end", [value for tensor in whole for value in tensor.flatten().tolist()])
@@ -407,7 +411,7 @@ def own_passes_are_refused(style):
 
 def _made_in_each_epoch(job, state, loader):
     for epoch in range(2):
-        kit.set_epoch(loader, epoch)
+        framework.set_epoch(loader, epoch)
         batches = iter(loader)
         for _ in job.steps(len(loader), state):
             yield [next(batches)]
@@ -415,7 +419,7 @@ def _made_in_each_epoch(job, state, loader):
 
 def _zipped_in_job_epochs(job, state, loader):
     for epoch in job.epochs(2, state):
-        kit.set_epoch(loader, epoch)
+        framework.set_epoch(loader, epoch)
         for _, batch in zip(job.steps(len(loader)), loader, strict=False):
             yield [batch]
 
@@ -428,14 +432,14 @@ def _made_again_at_its_end(job, state, loader):
             yield [next(batches)]
         except StopIteration:
             epoch += 1
-            kit.set_epoch(loader, epoch)
+            framework.set_epoch(loader, epoch)
             batches = iter(loader)
             yield [next(batches)]
 
 
 def _endless(loader):
     for epoch in itertools.count():
-        set_epoch = kit.set_epoch
+        set_epoch = framework.set_epoch
         set_epoch(loader, epoch)
         yield from loader
 
@@ -451,7 +455,7 @@ def _sliced(job, state, loader):
     for step in job.steps(16, state):
         epoch, at = divmod(step.index, len(loader))
         if batches is None or at == 0:
-            kit.set_epoch(loader, epoch)
+            framework.set_epoch(loader, epoch)
             batches = itertools.islice(loader, at, None)
         yield [next(batches)]
 
@@ -470,7 +474,7 @@ def _caught_up(job, state, loader):
 def _sampler_told(job, state, loader):
     sampler = From()
     batches = None
-    loader = kit.with_sampler(loader.dataset, sampler)
+    loader = framework.with_sampler(loader.dataset, sampler)
     for step in job.steps(16, state):
         if batches is None or step.index % 7 == 0:
             sampler.start = step.index % 7 * 3
@@ -545,7 +549,7 @@ def _sliced_and_prefetched(job, state, loader):
     for step in job.steps(16, state):
         epoch, at = divmod(step.index, len(loader))
         if batches is None or at == 0:
-            kit.set_epoch(loader, epoch)
+            framework.set_epoch(loader, epoch)
             batches = sliced(at)
         yield [next(batches)]
 
@@ -577,15 +581,15 @@ def _itertools_cycle(job, state, loader):
 def _drawing(habit, name):
     def run(script):
         if name == "accelerate":
-            loader = kit.REFUSED[name](Points())
+            loader = framework.REFUSED[name](Points())
         job, _, _, state = begin(script)
         np.random.seed(0)
         if name == "counting":
-            loader = kit.with_sampler(Points(), Counting())
-        elif name in kit.SHUFFLED:
-            loader = kit.SHUFFLED[name](Points())
-        elif name in kit.SEEDED:
-            loader = kit.SEEDED[name](Points(), False)
+            loader = framework.with_sampler(Points(), Counting())
+        elif name in framework.SHUFFLED:
+            loader = framework.SHUFFLED[name](Points())
+        elif name in framework.SEEDED:
+            loader = framework.SEEDED[name](Points(), False)
         for batches in globals()[f"_{habit}"](job, state, loader):
             script.may_die()
             script.note("step", [batch[2].flatten().tolist() for batch in batches])
@@ -623,7 +627,7 @@ def keeps_its_batches_through_resizes():
     def run(script):
         job, _, _, state = begin(script)
         state["steps"] = 0
-        loader = kit.distributed(np.arange(18), batch_size=6 // job.world_size)
+        loader = framework.distributed(np.arange(18), batch_size=6 // job.world_size)
         for (batch,) in _cycled(job, state, loader):
             script.may_die()
             script.note("drawn", [state["steps"], batch.tolist()])
@@ -641,7 +645,7 @@ def keeps_its_batches_through_resizes():
 
 def is_made_before_init():
     def run(script):
-        batches = iter(kit.SHUFFLED["shuffle"](Points()))
+        batches = iter(framework.SHUFFLED["shuffle"](Points()))
         job, _, _, state = begin(script)
         next(batches)
         for _ in job.steps(3, state):
@@ -654,11 +658,11 @@ def drawing_is_refused(habit):
     return refusal(_drawing(habit, "shuffle"))
 
 
-def serve(framework):
-    global kit
+def serve(framework_name):
+    global framework
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    kit = importlib.import_module(f"tests.integration.loaders.on_{framework}")
+    framework = importlib.import_module(f"tests.integration.loaders.on_{framework_name}")
     # As the fork server does. Each launch would otherwise search and copy all of these objects.
     gc.freeze()
     for line in sys.stdin:

@@ -60,7 +60,13 @@ def test_a_view_keeps_its_memory_after_paddle_has_let_go_and_no_longer():
 
 
 @pytest.mark.parametrize(
-    "cut", [lambda it: it.T, lambda it: it[1:, ::2], lambda it: it[::-1], lambda it: it[2]]
+    "cut",
+    [
+        lambda array: array.T,
+        lambda array: array[1:, ::2],
+        lambda array: array[::-1],
+        lambda array: array[2],
+    ],
 )
 def test_a_view_is_saved_as_its_values_and_loaded_in_place(tmp_path, cut):
     values = np.arange(12, dtype=np.float32).reshape(3, 4)

@@ -13,7 +13,7 @@ TRAINING = """
     def train(state):
         for _ in range(2):
             # Fleet's parallel layers cannot run on a CPU, and this needs only each rank's part.
-            sum((3 * it + 1).sin().sum() for it in state["model"].parameters()).backward()
+            sum((3 * weight + 1).sin().sum() for weight in state["model"].parameters()).backward()
             state["optimizer"].step()
             state["optimizer"].clear_grad()
 """

@@ -74,10 +74,14 @@ def test_each_generation_gets_fresh_variables_and_ports_that_it_can_use(cluster)
     second = cluster.wait_for_generation(2)
 
     master, *endpoints = endpoints_of(second)
-    assert [it.partition(":")[0] for it in endpoints] == ["127.0.0.1", "127.0.0.2", "127.0.0.2"]
+    assert [endpoint.partition(":")[0] for endpoint in endpoints] == [
+        "127.0.0.1",
+        "127.0.0.2",
+        "127.0.0.2",
+    ]
     assert not {master, *endpoints} & set(endpoints_of(first))
     assert master == "{MASTER_ADDR}:{MASTER_PORT}".format(**second.workers[0].environment)
-    assert [it.variable("PADDLE_NNODES") for it in (first, second)] == ["1", "2"]
+    assert [generation.variable("PADDLE_NNODES") for generation in (first, second)] == ["1", "2"]
     for worker in second.workers:
         worker.run("host, port = os.environ['PADDLE_CURRENT_ENDPOINT'].split(':')")
         worker.run("server = socket.create_server((host, int(port)))")
@@ -125,7 +129,7 @@ def test_exit_code_101_restarts_every_worker_and_spends_no_restart(cluster):
     assert (a.wait(), b.wait()) == (1, 1)
     assert f"rank 1 on {b.name} asked for a restart" in a.stderr
     events = read_events(cluster.folder / "events-0.jsonl")
-    assert [it["exit_code"] for it in events if it["event"] == "failure"] == [100]
+    assert [event["exit_code"] for event in events if event["event"] == "failure"] == [100]
 
 
 def test_a_script_that_only_ever_asks_for_a_restart_fails(cluster):
@@ -185,6 +189,8 @@ def test_data_parallel_survives_a_join_and_a_kill_with_the_losses_of_one_process
     assert steps.count(1) == 1
     flags = [f"--steps={max(steps)}", "--log-every=1", "--checkpoint=alone"]
     alone = dict(losses(cluster.run(EXAMPLE, *flags, program=[sys.executable])))
-    assert [it for _, it in losses(first)] == pytest.approx([alone[it] for it in steps], abs=2e-4)
+    assert [loss for _, loss in losses(first)] == pytest.approx(
+        [alone[step] for step in steps], abs=2e-4
+    )
     assert "left to each worker" not in first.stderr
     assert "restart" not in first.stderr

@@ -72,7 +72,9 @@ def test_fleets_layers_hold_their_part_of_the_whole(job, tmp_path, is_own_group,
 
     for name, (shape, dim) in cuts.items():
         parts = [whole(shape)] * ways if dim is None else np.split(whole(shape), ways, dim)
-        assert [it[name] for it in held] == [parts[rank % ways].tolist() for rank in range(4)]
+        assert [shards[name] for shards in held] == [
+            parts[rank % ways].tolist() for rank in range(4)
+        ]
         np.testing.assert_array_equal(load(target)["model"][name], whole(shape))
 
 

@@ -69,7 +69,9 @@ def test_its_trainer_survives_a_join_and_a_kill(cluster):
     steps = [step for step, _ in losses(first)]
     assert steps.count(1) == 1
     alone = dict(train_alone(cluster, "alone", max(steps)))
-    assert [it for _, it in losses(first)] == pytest.approx([alone[it] for it in steps], abs=1e-4)
+    assert [loss for _, loss in losses(first)] == pytest.approx(
+        [alone[step] for step in steps], abs=1e-4
+    )
     assert alone[max(steps)] < alone[1] - 0.1
 
 
@@ -97,7 +99,7 @@ def test_we_open_what_it_saves_and_it_goes_on_from_our_export(cluster):
     assert dict(resumed) == pytest.approx(dict(unbroken[3:]))
     for stem in ("model", "optimizer"):
         ends = [
-            tensors(cluster.folder / it / "checkpoint-6", stem) for it in ("resumed", "unbroken")
+            tensors(cluster.folder / run / "checkpoint-6", stem) for run in ("resumed", "unbroken")
         ]
         assert ends[0]
         for name, array in ends[1].items():

@@ -65,7 +65,7 @@ def train(step, model, optimizer, rate, seen):
     seen.add_(paddle.ones([2]))
 
 def ending(state):
-    own = [it.tolist() for it in state["model"].parameters() if it.trainable or job.rank == 0]
+    own = [p.tolist() for p in state["model"].parameters() if p.trainable or job.rank == 0]
     return own, state["seen"].tolist(), paddle.rand([3]).tolist()
 
 points = np.sin(np.arange(160, dtype="float32")).reshape(32, 5)
@@ -150,7 +150,9 @@ def test_the_example_keeps_its_loss_curve_from_three_nodes_to_two_and_four(clust
         return re.findall(r"step (\d+)  loss (\S+)  .*sharding=(\d)", lines)
 
     def wait_for(step, size):
-        cluster.wait_until(lambda: (step, size) in [it[::2] for it in steps()], f"step {step}")
+        cluster.wait_until(
+            lambda: (step, size) in [record[::2] for record in steps()], f"step {step}"
+        )
 
     host, lost, kept = cluster.start(3, "2:3", *flags, **how)
     wait_for("7", "3")

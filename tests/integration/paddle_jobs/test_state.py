@@ -105,7 +105,7 @@ SCHEDULES = {
 def test_a_scheduler_is_kept_with_its_optimizer_or_by_itself(path, schedule, is_in_state):
     first, second = (state_of(seed, rate=SCHEDULES[schedule]()) for seed in (0, 1))
     train(first)
-    one, other = (it["optimizer"]._learning_rate for it in (first, second))
+    one, other = (state["optimizer"]._learning_rate for state in (first, second))
     save({"scheduler": one} if is_in_state else first, path)
 
     load(path, into={"scheduler": other} if is_in_state else second)
@@ -226,7 +226,7 @@ def test_wrappers_leave_no_trace_in_the_keys_and_ties_stay(path):
 
     with warnings.catch_warnings(action="ignore"):
         first = build(0, paddle.DataParallel)
-        second = build(1, lambda it: it)
+        second = build(1, lambda unchanged: unchanged)
     save(first, path)
 
     load(path, into=second)

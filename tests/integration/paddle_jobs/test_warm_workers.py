@@ -45,9 +45,9 @@ def test_fleet_in_forked_workers_through_a_crash(cluster):
         def store_sockets():
             import psutil, socket
             port = int(os.environ["PADDLE_MASTER"].rpartition(":")[2])
-            for it in psutil.Process().net_connections():
-                if it.raddr and it.raddr.port == port:
-                    with socket.socket(fileno=os.dup(it.fd)) as twin:
+            for connection in psutil.Process().net_connections():
+                if connection.raddr and connection.raddr.port == port:
+                    with socket.socket(fileno=os.dup(connection.fd)) as twin:
                         yield twin.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
         def catches(number):
@@ -138,7 +138,11 @@ def standbys_of(cluster, generation):
 
     def waiting():
         # The library's thread shows that its import has come far.
-        found = [it for it in server.children() if it not in workers and it.num_threads() == 2]
+        found = [
+            child
+            for child in server.children()
+            if child not in workers and child.num_threads() == 2
+        ]
         return found if len(found) == len(workers) else None
 
     return cluster.wait_until(waiting, "the standbys", recheck=0.05)

@@ -208,7 +208,7 @@ def with_paddles_habits(mesh, loop):
         points = POINTS[6 * index : 6 * index + 6]
         if running and loop == "ours":
             (step,) = running.steps(1, dataset=points, global_batch=6, micro_batch=2, shuffle=False)
-            loss = step.forward_backward(model, lambda output, it: loss_of(output[0], it))
+            loss = step.forward_backward(model, lambda output, batch: loss_of(output[0], batch))
         else:
             parts = paddle.to_tensor(points).split(3 if loop == "ours" else 2)
             parts = parts[running.rank :: 2] if running else parts

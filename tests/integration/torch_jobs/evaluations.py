@@ -27,7 +27,7 @@ def scores(mesh, family, **options):
     sentences = [models.Sentences()[index] for index in range(1, 36)]
     asked = [(sentences[:13], 2, None), (sentences[:1], 2, metrics), (sentences, 1, metrics)]
     if not mesh:
-        return [_in_one_process(model.eval(), *it) for it in asked]
+        return [_in_one_process(model.eval(), *request) for request in asked]
     job = job_on(mesh)
     elastic.parallelize(model, job.mesh, **options)
     return [
@@ -49,10 +49,12 @@ def _in_one_process(model, data, size, loss_fn):
     batches = list(filter(models.tokens, batches))
     weights = [int(models.tokens(batch)) for batch in batches]
     if not loss_fn:
-        return float(np.average([model(**it).loss.item() for it in batches], weights=weights))
-    found = [loss_fn(model(it["input_ids"], it["attention_mask"]), it) for it in batches]
+        return float(np.average([model(**batch).loss.item() for batch in batches], weights=weights))
+    found = [
+        loss_fn(model(batch["input_ids"], batch["attention_mask"]), batch) for batch in batches
+    ]
     return {
-        name: float(np.average([float(it[name]) for it in found], weights=weights))
+        name: float(np.average([float(metrics[name]) for metrics in found], weights=weights))
         for name in found[0]
     }
 
@@ -87,7 +89,7 @@ def trained(mesh, wrapper, evaluates):
         optimizer.step()
         optimizer.zero_grad()
         drawn += [random.random(), np.random.rand(), torch.rand(()).item()]
-    return flat(plain.state_dict().values()), drawn, [it.training for it in plain.modules()]
+    return flat(plain.state_dict().values()), drawn, [module.training for module in plain.modules()]
 
 
 def with_statistics_of_its_own(mesh):
@@ -105,8 +107,8 @@ def of_a_copy(mesh):
     whole = copy.deepcopy(model)
     elastic.parallelize(model, job.mesh)
     return [
-        job.evaluate(it, models.Sentences(), micro_batch=12, collate=models.pad)
-        for it in (model, whole, copy.deepcopy(model))
+        job.evaluate(evaluated, models.Sentences(), micro_batch=12, collate=models.pad)
+        for evaluated in (model, whole, copy.deepcopy(model))
     ]
 
 

@@ -57,7 +57,9 @@ class Sentences:
 
 
 def pad(samples):
-    words = nn.utils.rnn.pad_sequence([it for it, _ in samples], batch_first=True, padding_value=-1)
+    words = nn.utils.rnn.pad_sequence(
+        [tokens for tokens, _ in samples], batch_first=True, padding_value=-1
+    )
     counts = (words >= 0) & torch.tensor([counts for _, counts in samples])[:, None]
     labels = words.masked_fill(~counts, -100)
     return {
@@ -111,7 +113,7 @@ class Block(nn.Module):
 
     def forward(self, states):
         parts = self.qkv(self.norm(states)).chunk(3, -1)
-        mixed = self.attend(*(it.unflatten(-1, (-1, 8)).transpose(1, 2) for it in parts))
+        mixed = self.attend(*(part.unflatten(-1, (-1, 8)).transpose(1, 2) for part in parts))
         mixed = self.inner_dropout(mixed.transpose(1, 2).flatten(2))
         states = states + self.outer_dropout(self.out(mixed))
         # Only the first two experts ever get tokens, so with ep=2 one rank gets none.

@@ -54,7 +54,7 @@ def _on_mesh(model, job, wrapper, recompute, compile, backend):
     else:
         plan = models.OWN_PLAN if hasattr(model, "blocks") else None
         elastic.parallelize(model, job.mesh, plan=plan, shard_parameters=wrapper == "fsdp")
-    layers = next(it for it in model.modules() if isinstance(it, nn.ModuleList))
+    layers = next(module for module in model.modules() if isinstance(module, nn.ModuleList))
     for number, layer in enumerate(layers):
         if recompute == "wrapper":
             layers[number] = checkpoint_wrapper(layer)
@@ -172,7 +172,7 @@ def with_a_huge_scale(mesh):
         scaler.update()
         norms.append(optimizer.grad_norm)
     copies = copy.deepcopy(scaler), pickle.loads(pickle.dumps(scaler))
-    return norms, [it.get_scale() for it in (scaler, *copies)]
+    return norms, [each.get_scale() for each in (scaler, *copies)]
 
 
 def mistakes(mesh):

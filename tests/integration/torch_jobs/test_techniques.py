@@ -102,7 +102,9 @@ def test_bfloat16_autocast(assert_agrees, tmp_path, mesh, family, tolerance):
 
     _, in_float32 = techniques.trained(None, family, options["steps"])
     saved = load(tmp_path / "end")["model"]
-    assert max(abs(saved[name] - it.numpy()).max() for name, it in in_float32.items()) > 1e-5
+    assert (
+        max(abs(saved[name] - tensor.numpy()).max() for name, tensor in in_float32.items()) > 1e-5
+    )
 
 
 @pytest.mark.long_except("pp=2,tp=2-own-reentrant", "sharding=2,sp=2-llama-plain")

@@ -94,7 +94,9 @@ def test_on_the_meta_device_a_parent_sets_its_children_and_nothing_stays_unset(r
 
     assert ranks.ask("uses.initialised('sharding=2')") == [[[[7], [0], [0, 1, 2]], False]] * 2
     for flaw, message in {"buffer": "mask is on the meta", "attribute": "Make it a buffer"}.items():
-        assert all(message in it for it in ranks.ask(f"uses.initialised('sharding=2', {flaw!r})"))
+        assert all(
+            message in error for error in ranks.ask(f"uses.initialised('sharding=2', {flaw!r})")
+        )
 
 
 @pytest.mark.parametrize(
@@ -127,4 +129,6 @@ def test_a_language_models_weights_fit_under_another_head(ranks_for, tmp_path, k
     ],
 )
 def test_a_mistake_is_named(ranks_for, mesh, kind, message):
-    assert all(message in it for it in ranks_for(mesh).ask(f"uses.mistake({mesh!r}, {kind!r})"))
+    assert all(
+        message in error for error in ranks_for(mesh).ask(f"uses.mistake({mesh!r}, {kind!r})")
+    )

@@ -116,7 +116,7 @@ def compiled_gradients(mesh):
         elastic.parallelize(model, job_on(mesh).mesh, plan={"0": "column", "2": "row"})
         run = torch.compile(model, backend="aot_eager")
     run(POINTS).square().mean().backward()
-    return flat(it.grad for it in model.parameters())
+    return flat(parameter.grad for parameter in model.parameters())
 
 
 def norm_under_autocast(mesh, **options):
@@ -138,7 +138,7 @@ def gradients_through_a_part(mesh):
         elastic.parallelize(model, job.mesh)
     model.first.requires_grad_()
     model.first(POINTS[job.rank :: job.world_size] if job else POINTS).square().mean().backward()
-    return flat(it.grad for it in model.first.parameters())
+    return flat(parameter.grad for parameter in model.first.parameters())
 
 
 class Optional(nn.Module):
@@ -160,7 +160,7 @@ def two_models(mesh):
     torch.manual_seed(0)
     pair = [Optional().double(), Optional().double()]
     states = torch.randn(2, 50).double()
-    optimizers = [torch.optim.SGD(it.parameters(), lr=1) for it in pair]
+    optimizers = [torch.optim.SGD(model.parameters(), lr=1) for model in pair]
     if job:
         optimizers = list(map(elastic.ShardedOptimizer, pair, optimizers))
     for rank in [job.rank] if job else range(2):
@@ -168,7 +168,7 @@ def two_models(mesh):
         (loss if job else loss / 2).backward()
     for optimizer in optimizers:
         optimizer.step()
-    return flat(it.bias for model in pair for it in model.layers)
+    return flat(layer.bias for model in pair for layer in model.layers)
 
 
 def evaluated(mesh, family):
@@ -234,7 +234,7 @@ def initialised(mesh, flaw=None):
     if message := refusal(elastic.parallelize, model, job.mesh, shard_parameters=True):
         return message
     parts = model.last.weight, model.attention.out_proj.bias, model.places
-    return [sorted({*flat([it])}) for it in parts], model.last.weight.decays
+    return [sorted({*flat([part])}) for part in parts], model.last.weight.decays
 
 
 def with_weights(mesh, kind, save):

@@ -29,7 +29,7 @@ def refusal(call, *arguments, **options):
 
 
 def elements(model):
-    return sum(prod(it.shape) for it in model.parameters())
+    return sum(prod(parameter.shape) for parameter in model.parameters())
 
 
 def evaluated(mesh, recipe):
@@ -56,7 +56,7 @@ def with_its_own_loop(mesh, save):
         optimizer.clear_grad()
     if job:
         return elastic.checkpoint.save({"model": copy.deepcopy(model)}, save)
-    return {name: it.numpy() for name, it in model.state_dict().items()}
+    return {name: tensor.numpy() for name, tensor in model.state_dict().items()}
 
 
 def dropout_masks(mesh):
@@ -93,7 +93,9 @@ def order_of_passes(mesh):
         seen.append("F")
         output.register_hook(lambda _: seen.append("B"))
 
-    next(it for it in model.llama.layers if hasattr(it, "mlp")).register_forward_post_hook(note)
+    next(layer for layer in model.llama.layers if hasattr(layer, "mlp")).register_forward_post_hook(
+        note
+    )
     next(steps_of(recipe)).forward_backward(model)
     return "".join(seen)
 
@@ -159,7 +161,11 @@ def experts_that_nobody_chose(mesh):
     elastic.parallelize(model, job.mesh, plan={"experts": "experts"})
     (states := paddle.ones([1, 3, 32])).stop_gradient = False
     model(states).sum().backward()
-    used = {name[0] for name, it in model.experts.named_parameters() if it.grad is not None}
+    used = {
+        name[0]
+        for name, parameter in model.experts.named_parameters()
+        if parameter.grad is not None
+    }
     return states.grad.flatten().tolist(), sorted(used)
 
 

@@ -74,4 +74,4 @@ def exchange(group):
 def gradients(collective, *arguments):
     """This rank's, flat, and what one process has in its place."""
     own, alone = collective(job_on(MESH).mesh.group("tp"), *arguments)
-    return [it.grad.flatten().tolist() if it.size else [] for it in (own, alone)]
+    return [tensor.grad.flatten().tolist() if tensor.size else [] for tensor in (own, alone)]

@@ -46,7 +46,7 @@ class Sentences:
 
 
 def pad(samples):
-    words = np.zeros((len(samples), max(len(it) for it, _ in samples)), np.int64)
+    words = np.zeros((len(samples), max(len(tokens) for tokens, _ in samples)), np.int64)
     labels = np.full_like(words, IGNORED)
     for row, (sentence, counts) in enumerate(samples):
         words[row, : len(sentence)] = sentence

@@ -30,7 +30,7 @@ def scores(mesh):
     sentences = [models.Sentences()[index] for index in range(1, 14)]
     asked = [(sentences, 2, None), (sentences[:1], 2, metrics), (sentences, 3, metrics)]
     if not mesh:
-        return [_in_one_process(model, *it) for it in asked]
+        return [_in_one_process(model, *request) for request in asked]
     job = job_on(mesh)
     elastic.parallelize(model, job.mesh, plan=recipe.plan)
     return [
@@ -53,10 +53,10 @@ def _in_one_process(model, data, size, loss_fn):
     batches = list(filter(models.tokens, batches))
     weights = list(map(models.tokens, batches))
     if not loss_fn:
-        return float(np.average([model(**it)[0].item() for it in batches], weights=weights))
-    found = [loss_fn(model(it["input_ids"]), it) for it in batches]
+        return float(np.average([model(**batch)[0].item() for batch in batches], weights=weights))
+    found = [loss_fn(model(batch["input_ids"]), batch) for batch in batches]
     return {
-        name: float(np.average([float(it[name]) for it in found], weights=weights))
+        name: float(np.average([float(metrics[name]) for metrics in found], weights=weights))
         for name in found[0]
     }
 
@@ -78,7 +78,7 @@ def trained_with_statistics(mesh, evaluates):
             found.append(job.evaluate(model, POINTS[:7], squared, micro_batch=2))
         optimizer.step()
         drawn.append(paddle.rand([1]).item())
-    state = [it.numpy().tolist() for it in model.state_dict().values()]
+    state = [tensor.numpy().tolist() for tensor in model.state_dict().values()]
     model.eval()
     own = squared(model(paddle.to_tensor(POINTS)), None).item()
     model.train()
@@ -109,7 +109,9 @@ def scaled(mesh, optimizer):
     if job and optimizer != "plain":
         chosen = elastic.ShardedOptimizer(model, chosen)
     if not job or job.rank == job.world_size - 1:
-        model.head.weight.register_hook(lambda it: it + (np.inf if len(scales) in (1, 4) else 0))
+        model.head.weight.register_hook(
+            lambda gradient: gradient + (np.inf if len(scales) in (1, 4) else 0)
+        )
     # It scales only after a float16 `auto_cast`, which a CPU does not have.
     with mock.patch("paddle.amp.grad_scaler.amp_global_state") as amp:
         amp().amp_dtype = "float16"
@@ -122,7 +124,7 @@ def scaled(mesh, optimizer):
                 ]
                 # Not as one batch, since Paddle's mean counts the padding too.
                 batches = [models.pad(samples[at : at + 2]) for at in (0, 2, 4)]
-                parts = [model(**it)[0] * n for it in batches if (n := models.tokens(it))]
+                parts = [model(**batch)[0] * n for batch in batches if (n := models.tokens(batch))]
                 loss = sum(parts) / sum(map(models.tokens, batches))
                 scaler.scale(loss).backward()
                 losses.append(loss.item())

@@ -35,7 +35,7 @@ GATED = f"""
 
 
 def losses_in(text):
-    return {int(step): float(it) for step, it in re.findall(r"step (\d+)  loss (\S+)", text)}
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+)  loss (\S+)", text)}
 
 
 def train(ranks_for, folder, mesh, recipe, backend="grpc", tolerance=1e-4, **options):
@@ -45,7 +45,7 @@ def train(ranks_for, folder, mesh, recipe, backend="grpc", tolerance=1e-4, **opt
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "mesh, backend", [(it, "grpc") for it in MESHES] + [(it, "gloo") for it in MESHES[:6]]
+    "mesh, backend", [(mesh, "grpc") for mesh in MESHES] + [(mesh, "gloo") for mesh in MESHES[:6]]
 )
 def test_twenty_steps_on_each_axis_and_each_pair(ranks_for, tmp_path, mesh, backend):
     train(

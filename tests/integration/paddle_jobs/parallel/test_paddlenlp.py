@@ -48,7 +48,7 @@ def test_it_trains_as_in_one_process(job, mesh, settings):
 
 def test_its_criterion_leaves_the_logits_sharded(job):
     found = job.ask("cases.widths_of_logits('dp=2,tp=2', 'paddlenlp')")
-    assert [it[-1] for it in found] == [31, 30, 31, 30]
+    assert [result[-1] for result in found] == [31, 30, 31, 30]
 
 
 def test_a_lazy_model_takes_its_pretrained_weights_and_generates(job):

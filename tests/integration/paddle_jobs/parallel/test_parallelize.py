@@ -35,24 +35,33 @@ def test_the_role_loss_keeps_the_logits_sharded(ranks_for):
     length = found[0][0]
     first = length - length // 2
     second = length // 2
-    assert [it[1:] for it in found] == [[first, 31], [first, 30], [second, 31], [second, 30]]
+    assert [result[1:] for result in found] == [
+        [first, 31],
+        [first, 30],
+        [second, 31],
+        [second, 30],
+    ]
 
 
 def test_dropout_differs_over_tp_only_where_activations_are_sharded(ranks_for):
     found = ranks_for("tp=4").ask("cases.dropout_masks('tp=4')")
 
-    assert all(it["outer"] == found[0]["outer"] for it in found)
-    assert len({mask for it in found for mask in it["inner"] + it["outer"]}) == 4 * 3 + 3
+    assert all(result["outer"] == found[0]["outer"] for result in found)
+    assert (
+        len({mask for result in found for mask in result["inner"] + result["outer"]}) == 4 * 3 + 3
+    )
 
 
 def test_no_two_parts_of_a_sequence_or_stages_share_a_mask(ranks_for):
     found = ranks_for("pp=2,sp=2").ask("cases.dropout_masks('pp=2,sp=2')")
-    assert len({mask for it in found for mask in it["inner"] + it["outer"]}) == 2 * 2 * 3
+    assert (
+        len({mask for result in found for mask in result["inner"] + result["outer"]}) == 2 * 2 * 3
+    )
 
 
 @pytest.mark.long
 def test_recomputed_activations_have_the_same_dropout(ranks_for):
-    call = "[cases.norm_with_dropout('tp=4', it) for it in (None, True, False)]"
+    call = "[cases.norm_with_dropout('tp=4', flag) for flag in (None, True, False)]"
     plain, *recomputed = ranks_for("tp=4").ask(call)[0]
     assert recomputed == pytest.approx([plain] * 2, rel=1e-5)
 
@@ -77,8 +86,8 @@ def test_lazy_weights_do_not_depend_on_the_mesh(ranks_for, tmp_path, family):
     for mesh, held in shares.items():
         np.testing.assert_equal(dict(load(tmp_path / mesh)["model"]), expected)
         assert max(held) < 0.55
-    matrices = {name: it for name, it in expected.items() if it.size > 500}
-    assert len({it.tobytes() for it in matrices.values()}) == len(matrices) > 10
+    matrices = {name: array for name, array in expected.items() if array.size > 500}
+    assert len({matrix.tobytes() for matrix in matrices.values()}) == len(matrices) > 10
     for name, values in matrices.items():
         assert values.std() == pytest.approx(built[name].numpy().std(), rel=0.15)
 
@@ -95,8 +104,8 @@ def test_a_lazy_model_takes_its_pieces_from_paddles_own_file(ranks_for, tmp_path
     )
 
     found = dict(load(tmp_path / "sharded")["model"])
-    np.testing.assert_equal(found, {name: it.numpy() for name, it in saved.items()})
-    assert {it.dtype.name for it in found.values()} == {"float64"}
+    np.testing.assert_equal(found, {name: tensor.numpy() for name, tensor in saved.items()})
+    assert {array.dtype.name for array in found.values()} == {"float64"}
 
 
 def test_weights_of_another_model_are_refused(ranks_for, tmp_path):
@@ -198,7 +207,9 @@ REFUSED = [
 ]
 
 
-@pytest.mark.parametrize("mesh, model, options, message", REFUSED, ids=[it[3] for it in REFUSED])
+@pytest.mark.parametrize(
+    "mesh, model, options, message", REFUSED, ids=[case[3] for case in REFUSED]
+)
 def test_what_does_not_fit_is_refused_on_every_rank(ranks_for, mesh, model, options, message):
     call = f"cases.refusal(elastic.parallelize, {model}, job_on({mesh!r}).mesh, **{options})"
     for refusal in ranks_for(mesh).ask(call):
@@ -217,7 +228,7 @@ def test_a_stage_says_what_it_cannot_do(ranks_for):
 
 def test_a_sequence_shorter_than_sp_is_refused(ranks_for):
     call = "cases.refusal(state_on('sp=4', Recipe())['model'], paddle.to_tensor([[1, 2, 3]]))"
-    assert all("Pad the sequences to 4 or more" in it for it in ranks_for("sp=4").ask(call))
+    assert all("Pad the sequences to 4 or more" in error for error in ranks_for("sp=4").ask(call))
 
 
 @pytest.mark.long

@@ -80,13 +80,15 @@ def in_one_process(recipe):
             share = paddle.to_tensor(models.tokens(batch) / total, recipe.dtype)
             loss = loss + model(**batch)[0] * share
         loss.backward()
-        gradients = [it.grad.numpy() for it in model.parameters() if it.grad is not None]
-        norms.append(float(sum((it**2).sum() for it in gradients) ** 0.5))
+        gradients = [
+            parameter.grad.numpy() for parameter in model.parameters() if parameter.grad is not None
+        ]
+        norms.append(float(sum((gradient**2).sum() for gradient in gradients) ** 0.5))
         optimizer.step()
         optimizer.clear_grad(set_to_zero=False)
         scheduler.step()
         losses.append(loss.item())
-    weights = {name: it.numpy() for name, it in model.state_dict().items()}
+    weights = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
     return {"losses": losses, "norms": norms, "weights": weights}
 
 
