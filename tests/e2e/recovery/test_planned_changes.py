@@ -129,7 +129,7 @@ def test_a_node_that_freezes_during_a_hand_over_is_not_waited_for(cluster):
     a, b = start(cluster, 2, "1:2", *flags, early="at(None, 6) and hang()")
     b.wait_for("hanging")
     operate(cluster, "resize", "job", "1", "--endpoint", cluster.endpoint)
-    a.wait_for("resized")
+    wait_for_state(a, "member", "resized")
 
     b.signal(signal.SIGSTOP)
 

@@ -52,9 +52,9 @@ def test_a_host_that_knows_itself_as_localhost_is_reached_at_its_real_address(ne
     assert first.variable("GLOO_SOCKET_IFNAME") == "eth0"
 
 
-def start_on(cluster, machines, nnodes, conf):
+def start_on(cluster, machines, nnodes, conf, *more_flags):
     cluster.endpoint = machines[0].address
-    flags = ["--max-restarts=0", "--rdzv-backend=c10d"]
+    flags = ["--max-restarts=0", "--rdzv-backend=c10d", *more_flags]
     return [
         cluster.add_node(nnodes, *flags, f"--node-rank={rank}", conf=conf, **on(cluster, machine))
         for rank, machine in enumerate(machines)
@@ -86,13 +86,13 @@ def test_the_others_wait_for_the_endpoints_machine_and_then_carry_on(network, cl
     host.kill()
     for node in (b, c):
         node.wait_for(f"cannot reach the coordinator at {machines[0].address}:29400")
-    (successor,) = start_on(cluster, machines[:1], "2:3", conf)
+    (successor,) = start_on(cluster, machines[:1], "2:3", conf, "--events=successor.jsonl")
 
     # The survivors may be quick enough to form a generation before the newcomer is warm.
-    number = successor.wait_for(r"generation (\d): 3 nodes")[1]
+    number = successor.wait_for_event("generation", world_size=3)["generation"]
     generation = cluster.wait_for_generation(number)
     assert [generation.ranks_of(node) for node in (successor, b, c)] == [[0], [1], [2]]
-    assert int(generation.variable("TORCHELASTIC_RESTART_COUNT")) == int(number) - 1 > 0
+    assert int(generation.variable("TORCHELASTIC_RESTART_COUNT")) == number - 1 > 0
 
 
 def test_a_newcomers_typo_does_not_lock_a_job_out_of_its_endpoint(network, cluster):

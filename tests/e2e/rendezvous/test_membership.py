@@ -277,12 +277,12 @@ def test_losing_a_host_that_has_finished_does_not_disturb_a_slow_node(cluster):
     first = cluster.wait_for_generation(1)
     first.on(fast)[0].do("sys.exit(0)")
     first.on(fast)[0].wait_for_exit()
-    spare = cluster.add_node("2:3")
+    # In one file, since only the first to reach the next coordinator is told of the loss.
+    spare = cluster.add_node("2:3", "--events", slow.events_file)
     wait_for_state(spare, "spare", "the job is finishing")
 
     fast.kill()
-    # Only the first to reach the next coordinator is told.
-    cluster.wait_until(lambda: f"{fast.name} was lost" in slow.output + spare.output, "the loss")
+    slow.wait_for_event("leave", node=fast.name)
     first.on(slow)[0].do("sys.exit(0)")
 
     assert slow.wait() == 0

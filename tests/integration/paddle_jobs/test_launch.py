@@ -12,6 +12,7 @@ from elastic.launcher.workers import paddle_env
 from elastic.launcher.workers.failure import MOST_FREE_RESTARTS
 from elastic.rendezvous.protocol.messages import Generation, NodeAssignment, StoreAddress
 from tests.support.cluster import PUPPET, read_events
+from tests.support.daemon import wait_for_state
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "paddle_ddp.py"
 PADDLES_LAUNCHER = [sys.executable, "-m", "paddle.distributed.launch"]
@@ -164,20 +165,20 @@ def test_data_parallel_survives_a_join_and_a_kill_with_the_losses_of_one_process
         return [(int(step), float(loss)) for step, loss in found]
 
     def wait_for_steps(generation, world):
-        first.wait_for(f"generation {generation}: ")
+        first.wait_for_event("generation", generation=generation)
         seen = len(first.stdout)
         enough = lambda: first.stdout[seen:].count(f"world {world}\n") > 2  # noqa: E731
         cluster.wait_until(enough, f"steps of generation {generation}")
 
     script = [EXAMPLE, "--log-every=1", "--save-every=2", "--steps=100000"]
-    first = cluster.add_node("1:2", script=script)
+    first = cluster.add_node("1:2", "--events=events.jsonl", script=script)
     wait_for_steps(1, world=1)
     # Or it would do many steps while the other node warms up, and all are done again below.
     (server,) = first.helper("reaper").children()
     (worker,) = server.children()
     worker.suspend()
     second = cluster.add_node("1:2", script=script)
-    first.wait_for("joined")
+    wait_for_state(first, "member", f"{second.name} joined")
     worker.resume()
     wait_for_steps(2, world=2)
     second.kill()

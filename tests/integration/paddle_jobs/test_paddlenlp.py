@@ -49,10 +49,12 @@ def test_its_trainer_survives_a_join_and_a_kill(cluster):
     def add_node():
         flags = ["--master", cluster.endpoint, "--job_id=a", "--nnodes=1:2", "--elastic_timeout=0"]
         script = [*TRAINER, "--output_dir=out", "--max_steps=100000"]
-        return cluster.launch(*flags, *script, program=[BIN / "elastic-run"])
+        return cluster.launch(
+            "--events=events.jsonl", *flags, *script, program=[BIN / "elastic-run"]
+        )
 
     def wait_for_steps(generation, world):
-        first.wait_for(f"generation {generation}: ")
+        first.wait_for_event("generation", generation=generation)
         seen = len(first.stdout)
         enough = lambda: first.stdout[seen:].count(f"world {world}\n") > 6  # noqa: E731
         cluster.wait_until(enough, f"steps of generation {generation}")
