@@ -25,12 +25,14 @@ NEXT_REQUEST_DEADLINE = 75.0
 MOST_CONNECTIONS = 256
 _ACCEPT_RETRY = 0.1
 
+_PAGE = resources.files("elastic.rendezvous.daemon") / "page"
 _ASSETS = {
-    "/": ("index.html", "text/html"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/mesh.js": ("mesh.js", "text/javascript"),
-    "/page.css": ("page.css", "text/css"),
-    "/icon.svg": ("icon.svg", "image/svg+xml"),
+    "/": (_PAGE / "index.html", "text/html"),
+    "/page.js": (_PAGE / "page.js", "text/javascript"),
+    "/mesh.js": (_PAGE / "mesh.js", "text/javascript"),
+    "/theme.css": (resources.files("elastic.report") / "templates" / "theme.css", "text/css"),
+    "/page.css": (_PAGE / "page.css", "text/css"),
+    "/icon.svg": (_PAGE / "icon.svg", "image/svg+xml"),
 }
 _HEADERS = {
     "Content-Security-Policy": (
@@ -76,10 +78,7 @@ class _Routes:
         self._security = security
         # Any site that the user visits can point its own name at 127.0.0.1 (DNS rebinding).
         self._checks_host = local and security.token is None
-        page = resources.files("elastic.rendezvous.daemon") / "page"
-        self._assets = {
-            path: ((page / name).read_bytes(), kind) for path, (name, kind) in _ASSETS.items()
-        }
+        self._assets = {path: (file.read_bytes(), kind) for path, (file, kind) in _ASSETS.items()}
 
     def answer(self, request: web.BaseRequest) -> web.Response:
         if self._checks_host and not _names_loopback(request.headers.get("Host", "localhost")):

@@ -19,7 +19,16 @@ from elastic.rendezvous.protocol.admin import Overview
 from tests.unit.rendezvous.daemon.made_up import made_up_job
 
 TOKEN = "s3cret:é"
-GUARDED = ["/", "/page.js", "/mesh.js", "/page.css", "/icon.svg", "/status.json", "/metrics"]
+GUARDED = [
+    "/",
+    "/page.js",
+    "/mesh.js",
+    "/page.css",
+    "/theme.css",
+    "/icon.svg",
+    "/status.json",
+    "/metrics",
+]
 
 
 class Site:
