@@ -10,7 +10,6 @@ import socket
 import ssl
 import struct
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from elastic.net.address import AgentAddress
@@ -128,10 +127,10 @@ class RpcConnection:
             raise RpcRefusedError(message["error"])
         return message
 
-    def outlast(self, on_sign_of_life: Callable[[], None] = lambda: None) -> Message:
+    def outlast(self) -> Message:
         """Returns the answer to a request that takes long."""
         while "is_working" in (message := self.answer()):
-            on_sign_of_life()
+            pass
         return message
 
 

@@ -143,16 +143,6 @@ class PartMetadata(NamedTuple):
     # The snapshot that has the frozen weights. That one names itself.
     base: SnapshotId | None = None
 
-    @classmethod
-    def read(cls, fields: Sequence[Any]) -> "PartMetadata":
-        """Rebuilds one from the list that JSON has made of it."""
-        part = cls(*fields)
-        return part._replace(
-            snapshot=SnapshotId(*part.snapshot),
-            progress=TrainingProgress(*part.progress),
-            base=SnapshotId(*part.base) if part.base else None,
-        )
-
     @property
     def is_base(self) -> bool:
         """Whether its snapshot holds only frozen weights, for other snapshots to refer to."""
@@ -179,18 +169,6 @@ class Inventory(NamedTuple):
     committed_step: int
     # The agent is on its way out, so nobody may count on what it holds.
     is_leaving: bool = False
-
-    @classmethod
-    def read(cls, fields: Sequence[Any]) -> "Inventory":
-        """Rebuilds one from the list that JSON has made of it."""
-        agent, parts, committed, committed_step, is_leaving = fields
-        return cls(
-            agent=AgentAddress(*agent),
-            parts=[PartMetadata.read(part) for part in parts],
-            committed=SnapshotId(*committed),
-            committed_step=committed_step,
-            is_leaving=is_leaving,
-        )
 
     def to_json(self) -> list[Any]:
         """Encodes it for every rank of a job to read, with what parts have in common only once."""

@@ -108,10 +108,6 @@ class Member:
         os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         self.frozen = True
 
-    def thaw(self):
-        self.process.send_signal(signal.SIGCONT)
-        self.frozen = False
-
     def wait_for(self, pattern):
         """A line of its log."""
         with self._condition:

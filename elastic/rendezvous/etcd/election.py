@@ -27,6 +27,8 @@ _RENEWALS_PER_TTL = 5
 # etcd grants no less.
 SHORTEST_LEASE = 2.0
 
+_PROBE_TIMEOUT = 0.5
+
 _T = TypeVar("_T")
 
 
@@ -192,11 +194,11 @@ def can_dial(leader: LeaderAddress) -> bool:
     return not is_loopback(leader.address) or leader.machine == this_machine()
 
 
-async def is_dead(leader: LeaderAddress, timeout: float = 0.5) -> bool:
+async def is_dead(leader: LeaderAddress) -> bool:
     """Tells whether its port refuses: a candidate keeps that for life. Silence proves nothing."""
     try:
         if can_dial(leader):
-            await probe.reach(leader.address, leader.port, timeout=timeout)
+            await probe.reach(leader.address, leader.port, timeout=_PROBE_TIMEOUT)
     except probe.UnreachableError as error:
         return isinstance(error, probe.PortClosedError)
     return False

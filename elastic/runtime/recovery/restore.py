@@ -165,8 +165,13 @@ class Restorer:
     def _ask_agents(self, agents: Callable[[], list[AgentAddress]]) -> bool:
         """Has rank 0 ask those agents what they hold. Returns whether any has answered."""
         catalog = self.catalog
-        found = self._from_rank_0(lambda: catalog.fetch_inventories(agents(), LONG_CONNECT_TIMEOUT))
-        catalog.add(map(Inventory.read, found))
+
+        def fetch() -> list[list[Any]]:
+            inventories = catalog.fetch_inventories(agents(), LONG_CONNECT_TIMEOUT)
+            return [inventory.to_json() for inventory in inventories]
+
+        found = self._from_rank_0(fetch)
+        catalog.add(map(Inventory.from_json, found))
         return bool(found)
 
     # Storage

@@ -173,10 +173,10 @@ def test_copies_go_behind_the_token_and_tls(cluster, tmp_path):
     ours = Certificates(tmp_path / "ours")
     flags = ["--tls-ca", ours.ca, "--tls-cert", ours.cert, "--tls-key", ours.key, "--tls-mutual"]
     flags += ["--token-file", cluster.write("token", "open sesame"), *EVERY_STEP]
-    tell_peer = "rank == 1 == index and print('peer', json.dumps(job._loops._context.peers[1]))"
+    tell_peer = "rank == 1 == index and print('agent=', json.dumps(job._loops._context.peers[1]))"
     a, b = start(cluster, 2, "1:2", *flags, settings="import json", early=tell_peer)
     train(cluster, 1)
-    peer = AgentAddress(*json.loads(b.wait_for("peer (.*)\n")[1]))
+    peer = AgentAddress(*json.loads(b.wait_for("agent= (.*)\n")[1]))
     assert peer.port == snapshot_port(b)
 
     def ask(token="open sesame", tls=Tls(ours.ca, ours.cert, ours.key), id=peer.id):  # noqa: B008
