@@ -29,8 +29,10 @@ WHOLE = np.arange(1024.0)
 def layout_of(mesh, size, number):
     """The layout of the tensor with that number."""
     ranks = tuple(range(size))
-    shape = (size // 4, 4) if mesh == "replicas" else (2, size // 2)
-    grid = Grid(("outer", "inner"), shape, ranks)
+    grid = Grid(("outer", "inner"), (2, size // 2), ranks)
+    # Only as many as the smallest job has replicas, so that the same ranks write them in each.
+    if mesh == "replicas" and number < 4:
+        return Layout(Grid(grid.names, (size // 4, 4), ranks), (Split(1, 0),))
     if mesh == "pipeline":
         return Layout(grid.only(0, number % 2), (Split(1, 0),))
     if mesh == "stage-3":
