@@ -52,6 +52,7 @@ class GradSync:
         # The framework's `ParallelContext`, which `parallelize` sets.
         self.parallel_context: Any = None
         # The model's `Review`, which the framework's subclass sets on a mesh of several ranks.
+        # That class is built on this one, so naming it here would make a circle of imports.
         self.review: Any = None
         # True from the beginning of the passes to their end, whoever runs them.
         self.in_passes = False

@@ -29,6 +29,13 @@ class Axis(Protocol):
         """All-gathers along `dim`, which is `length` long in all."""
 
 
+class SequenceAxis(Axis, Protocol):
+    """The axis sp."""
+
+    def check_length(self, length: int) -> None:
+        """Refuses a sequence that would leave a rank without tokens."""
+
+
 class ChunkSizes:
     """Divides a dimension as `torch.chunk` does, which is how weights are sharded."""
 

@@ -198,14 +198,20 @@ class Stage(ABC):
         return taken
 
 
-def check_is_local(stub: Module, key: str) -> None:
-    """Raises, for a stub's `__getattr__`, if the attribute is on another stage."""
-    remote: Collection[str] = vars(stub).get("_remote_keys", ())
-    if key in remote and key not in dict(stub.named_parameters()):
-        raise AttributeError(
-            f"{stub._remote_name}.{key} is on another pipeline stage. Use it before "
-            "elastic.parallelize, or go through model.named_parameters()."
-        )
+class RemoteModuleStub:
+    """A base of each framework's module that takes the place of another stage's."""
+
+    _remote_name = ""
+    # Its children, parameters and buffers. Only tied parameters are here too.
+    _remote_keys: Collection[str] = ()
+
+    def _check_is_local(self: Module, key: str) -> None:
+        """Raises, for `__getattr__`, if the attribute is on another stage."""
+        if key in self._remote_keys and key not in dict(self.named_parameters()):
+            raise AttributeError(
+                f"{self._remote_name}.{key} is on another pipeline stage. Use it before "
+                "elastic.parallelize, or go through model.named_parameters()."
+            )
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from elastic.sharding.layout import Layout
 
 if TYPE_CHECKING:
     from elastic.frameworks.paddle.parallel.comm import AxisComm, SequenceAxisComm
-    from elastic.frameworks.paddle.parallel.pipeline import PaddlePipeline
+    from elastic.runtime.parallel.pipeline import Pipeline
 
 _LAYOUT = "_elastic_layout"
 
@@ -27,7 +27,7 @@ class ParallelContext:
     sp: "SequenceAxisComm | None"
     # The size of the vocabulary, if tp shards the head.
     vocabulary: int | None = None
-    pipeline: "PaddlePipeline | None" = None
+    pipeline: "Pipeline | None" = None
     # Whether the model's criterion can score logits that are still sharded.
     has_sharded_loss: bool = False
     gathers_outputs: bool = True

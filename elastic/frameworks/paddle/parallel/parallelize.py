@@ -25,8 +25,8 @@ from elastic.frameworks.paddle.parallel.validate import check_fit
 from elastic.runtime.export.shard_sizes import absent_weights
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import stages, validate
+from elastic.runtime.parallel.check.checked_model import CheckedModel
 from elastic.runtime.parallel.check.plan_check import PlanCheck
-from elastic.runtime.parallel.check.sharded_model import ShardedModel
 from elastic.runtime.parallel.gradient_hooks import HookRegistry
 from elastic.runtime.parallel.param_sharding import ParamSharding
 from elastic.runtime.parallel.placement import (
@@ -83,7 +83,7 @@ def parallelize(
     absent = absent_weights(placements, mesh.coordinates, framework.requires_grad)
     # With no layers in the plan, the check would hold the whole model at once.
     layers = roles["layer"] or _listed_layers(model)
-    sharded = ShardedModel(
+    sharded = CheckedModel(
         framework, model, mesh, roles=roles, layers=layers, is_built_in=built_in is not None
     )
 
@@ -101,10 +101,11 @@ def parallelize(
             index = mesh.coordinates["pp"]
             stage = PaddleStage(model, roles, stage_of, index=index, held=set(specs))
             stage.watch_last_layer()
-            context.pipeline = PaddlePipeline(stage, mesh)
+            pipeline = PaddlePipeline(stage, mesh)
+            context.pipeline = pipeline
             statistics = SharedStatistics(framework, model, mesh, stages=stage_of)
-            context.pipeline.after_run.append(statistics.share)
-            vars(model)["forward"] = RootForward(model.forward, context.pipeline)
+            pipeline.after_run.append(statistics.share)
+            vars(model)["forward"] = RootForward(model.forward, pipeline)
         initializer.fill()
     keep_layouts_in_copies(model)
     if mesh.pp * mesh.sp > 1:

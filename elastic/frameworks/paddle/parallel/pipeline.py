@@ -17,7 +17,13 @@ from elastic.frameworks.paddle.parallel.tensor import zeroed_where
 from elastic.frameworks.paddle.training import nested, seeds
 from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.parallel.pipeline import Pipeline
-from elastic.runtime.parallel.stages import ONLY_A_STAGE, Forward, Stage, StageEnded, check_is_local
+from elastic.runtime.parallel.stages import (
+    ONLY_A_STAGE,
+    Forward,
+    RemoteModuleStub,
+    Stage,
+    StageEnded,
+)
 
 
 class PaddleStage(Stage):
@@ -38,7 +44,7 @@ class PaddleStage(Stage):
     def _make_stub(
         self, name: str, absent: Any, forward: Forward, *, held: set[Tensor]
     ) -> nn.Layer:
-        return _RemoteModuleStub(name, absent, partial(PaddleStage._call, self, forward), held=held)
+        return _PaddleStub(name, absent, partial(PaddleStage._call, self, forward), held=held)
 
     def _call(self, forward: Forward, /, *arguments: Any, **keywords: Any) -> Tensor:
         """Runs a stub, in a way that is safe under `recompute`."""
@@ -65,7 +71,7 @@ class PaddleStage(Stage):
         return partial(_skip_embedding, embedding.weight.dtype, embedding.weight.shape[1])
 
 
-class _RemoteModuleStub(nn.Layer):
+class _PaddleStub(RemoteModuleStub, nn.Layer):
     """Takes the place of another stage's layer, with its settings and any tied weights."""
 
     def __init__(self, name: str, absent: Any, forward: Forward, *, held: set[Tensor]) -> None:
@@ -85,7 +91,7 @@ class _RemoteModuleStub(nn.Layer):
         }
 
     def __getattr__(self, key: str) -> Any:
-        check_is_local(self, key)
+        self._check_is_local(key)
         return super().__getattr__(key)
 
 

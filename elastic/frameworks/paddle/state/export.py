@@ -24,6 +24,7 @@ from elastic.runtime.export.shard_sizes import Weight
 from elastic.runtime.export.sharded_models import ShardedModel, TensorSlots
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.parallel.stages import RemoteModuleStub
 
 
 class PaddleStateDicts:
@@ -173,7 +174,7 @@ def _hook_of(layer: nn.Layer) -> _MarkKeys | None:
 
 def _is_stub(layer: nn.Layer) -> bool:
     """Returns whether it takes the place of a layer of another pipeline stage."""
-    return "_remote_name" in vars(layer)
+    return isinstance(layer, RemoteModuleStub)
 
 
 def _is_elsewhere(layer: nn.Layer) -> bool:

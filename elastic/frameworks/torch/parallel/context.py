@@ -3,17 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from elastic.frameworks.torch.parallel.comm import AxisComm, SequenceAxisComm
+from elastic.frameworks.torch.parallel.pipeline import TorchPipeline
+from elastic.frameworks.torch.parallel.routers import RouterLoss
 from elastic.runtime.objective import IGNORED
-
-if TYPE_CHECKING:
-    from elastic.frameworks.torch.parallel.pipeline import TorchPipeline
-    from elastic.frameworks.torch.parallel.routers import RouterLoss
 
 
 @dataclass(eq=False)
@@ -25,8 +23,8 @@ class ParallelContext:
     sp: SequenceAxisComm | None
     # The size of the vocabulary, if tp shards the head.
     vocabulary: int | None = None
-    pipeline: "TorchPipeline | None" = None
-    routers: "RouterLoss | None" = None
+    pipeline: TorchPipeline | None = None
+    routers: RouterLoss | None = None
     # False while only our own loss reads the logits, which can then stay sharded.
     gathers_outputs: bool = True
     # The input of the latest columns, before and after `fan_out`.

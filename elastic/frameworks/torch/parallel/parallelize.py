@@ -23,8 +23,8 @@ from elastic.frameworks.torch.training.pretrained import pretrained_in
 from elastic.runtime.export.shard_sizes import absent_weights
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import stages, validate
+from elastic.runtime.parallel.check.checked_model import CheckedModel
 from elastic.runtime.parallel.check.plan_check import PlanCheck
-from elastic.runtime.parallel.check.sharded_model import ShardedModel
 from elastic.runtime.parallel.gradient_hooks import HookRegistry
 from elastic.runtime.parallel.plan import Plan, Roles
 
@@ -73,7 +73,7 @@ def parallelize(
     absent = absent_weights(placements, mesh.coordinates, framework.requires_grad)
     # With no layers in the plan, the check would hold the whole model at once.
     layers = roles["layer"] or _roles(model, plans.guess_layers(model))["layer"]
-    sharded = ShardedModel(
+    sharded = CheckedModel(
         framework, model, mesh, roles=roles, layers=layers, is_built_in=built_in is not None
     )
 

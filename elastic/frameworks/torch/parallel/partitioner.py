@@ -32,7 +32,7 @@ from elastic.frameworks.torch.training.pretrained import is_pretrained
 from elastic.mesh import Mesh
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.parallel.check.sharded_model import ShardedModel
+from elastic.runtime.parallel.check.checked_model import CheckedModel
 from elastic.runtime.parallel.param_sharding import ParamSharding
 from elastic.runtime.parallel.placement import (
     ParamPlacement,
@@ -142,7 +142,7 @@ class ModelPartitioner:
             fsdp=AxisComm(device_mesh["sharding"]) if is_sharded else None,
         )
 
-    def apply(self, stages: dict[str, int], capacity: float | None, sharded: ShardedModel) -> None:
+    def apply(self, stages: dict[str, int], capacity: float | None, sharded: CheckedModel) -> None:
         """Changes the model in place, and records in `sharded` what the plan check must undo."""
         model = self._model
         mesh = self._mesh

@@ -1,9 +1,9 @@
 """The torch side of pipeline parallelism: stubs for other stages, and tensor operations."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from elastic.frameworks.torch.arrays import TO_TORCH
 from elastic.frameworks.torch.training import nested, seeds
 from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.parallel.pipeline import Pipeline
-from elastic.runtime.parallel.stages import ONLY_A_STAGE, Forward, Stage, check_is_local
+from elastic.runtime.parallel.stages import ONLY_A_STAGE, Forward, RemoteModuleStub, Stage
 
 
 class TorchStage(Stage):
@@ -24,7 +24,7 @@ class TorchStage(Stage):
     def _make_stub(
         self, name: str, absent: nn.Module, forward: Forward, *, held: set[Tensor]
     ) -> nn.Module:
-        return _RemoteModuleStub(name, absent, forward, held=held)
+        return _TorchStub(name, absent, forward, held=held)
 
     def _forward_hooks_of(self, model: nn.Module) -> dict[int, Callable[..., Any]]:
         return _compat.forward_hooks(model)
@@ -49,7 +49,7 @@ class _NanLike(torch.autograd.Function):
         return None
 
 
-class _RemoteModuleStub(nn.Module):
+class _TorchStub(RemoteModuleStub, nn.Module):
     """Takes the place of another stage's module, with its settings and any tied weights."""
 
     def __init__(
@@ -60,23 +60,56 @@ class _RemoteModuleStub(nn.Module):
         vars(self).update({key: value for key, value in vars(absent).items() if key[0] != "_"})
         self.forward = forward
         self._remote_name = name
+        for key, parameter in absent.named_parameters(recurse=False):
+            if parameter in held:
+                self.register_parameter(key, parameter)
         self._remote_keys = {
             *_compat.own_children(absent),
             *_compat.own_parameters(absent),
             *_compat.own_buffers(absent),
         }
-        for key, parameter in absent.named_parameters(recurse=False):
-            if parameter in held:
-                self.register_parameter(key, parameter)
 
     def __getattr__(self, key: str) -> Any:
-        check_is_local(self, key)
+        self._check_is_local(key)
         return super().__getattr__(key)
 
 
 def _skip_embedding(dtype: torch.dtype, width: int, input: Tensor) -> Tensor:
     nan = input.new_full((), float("nan"), dtype=dtype, requires_grad=torch.is_grad_enabled())
     return nan.expand(*input.shape, width)
+
+
+def after_earlier_stages(own: Sequence[Any], total: int, field: str) -> tuple[Any, ...]:
+    """Pads this stage's outputs in front, so that each has its index of one process."""
+    return (*[OnAnotherStage(field)] * (total - len(own)), *own)
+
+
+class OnAnotherStage:
+    """Takes the place of a tensor that an earlier stage has computed, and raises when used."""
+
+    def __init__(self, field: str) -> None:
+        self._field = field
+
+    def __repr__(self) -> str:
+        return f"<one of the {self._field} of an earlier pipeline stage>"
+
+    def __getattr__(self, key: str) -> NoReturn:
+        if key.startswith("_") or not hasattr(Tensor, key):
+            raise AttributeError(key)
+        self._refuse()
+
+    @classmethod
+    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
+        cls("hidden_states, attentions or router_logits")._refuse()
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TrainingError(
+            f"with pp, the output has the {self._field} of the last stage's layers only, and the "
+            "script uses an earlier one. Use only those, or leave pp out of the mesh."
+        )
+
+    __getitem__ = __neg__ = __pow__ = __matmul__ = __truediv__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
 
 
 class TorchPipeline(Pipeline):

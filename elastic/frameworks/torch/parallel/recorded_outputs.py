@@ -1,13 +1,13 @@
 """Gathers a `transformers` model's hidden states and attentions, of which a rank has shards."""
 
-from collections.abc import MutableMapping, Sequence
+from collections.abc import MutableMapping
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor, nn
 
-from elastic.errors import TrainingError
 from elastic.frameworks.torch.parallel.context import ParallelContext
+from elastic.frameworks.torch.parallel.pipeline import after_earlier_stages
 from elastic.frameworks.torch.training.pretrained import pretrained_in
 
 
@@ -15,39 +15,6 @@ def make_whole(model: nn.Module, context: ParallelContext, layers: int) -> None:
     """Hooks the model to gather them. `layers` is how many it has on all stages."""
     if pretrained := pretrained_in(model):
         pretrained.base_model.register_forward_hook(partial(_complete, context, layers))
-
-
-def after_earlier_stages(own: Sequence[Any], total: int, field: str) -> tuple[Any, ...]:
-    """Pads this stage's outputs in front, so that each has its index of one process."""
-    return (*[OnAnotherStage(field)] * (total - len(own)), *own)
-
-
-class OnAnotherStage:
-    """Takes the place of a tensor that an earlier stage has computed, and raises when used."""
-
-    def __init__(self, field: str) -> None:
-        self._field = field
-
-    def __repr__(self) -> str:
-        return f"<one of the {self._field} of an earlier pipeline stage>"
-
-    def __getattr__(self, key: str) -> NoReturn:
-        if key.startswith("_") or not hasattr(Tensor, key):
-            raise AttributeError(key)
-        self._refuse()
-
-    @classmethod
-    def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
-        cls("hidden_states, attentions or router_logits")._refuse()
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise TrainingError(
-            f"with pp, the output has the {self._field} of the last stage's layers only, and the "
-            "script uses an earlier one. Use only those, or leave pp out of the mesh."
-        )
-
-    __getitem__ = __neg__ = __pow__ = __matmul__ = __truediv__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
 
 
 def _complete(

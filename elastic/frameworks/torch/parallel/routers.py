@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from elastic.frameworks.torch.parallel.comm import AxisComm
-from elastic.frameworks.torch.parallel.recorded_outputs import after_earlier_stages
+from elastic.frameworks.torch.parallel.pipeline import after_earlier_stages
 from elastic.runtime.parallel.plan import Roles
 
 

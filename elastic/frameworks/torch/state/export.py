@@ -22,6 +22,7 @@ from elastic.runtime.export.shard_sizes import Weight
 from elastic.runtime.export.sharded_models import ShardedModel, TensorSlots
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.parallel.stages import RemoteModuleStub
 
 
 class TorchStateDicts:
@@ -217,7 +218,7 @@ def _hook_of(module: nn.Module) -> _MarkKeys | None:
 
 def _is_stub(module: nn.Module | None) -> bool:
     """Returns whether it takes the place of a module of another pipeline stage."""
-    return module is not None and "_remote_name" in vars(module)
+    return isinstance(module, RemoteModuleStub)
 
 
 def _has_own_experts(experts: nn.Module, specs: dict[Tensor, ParamSpec]) -> bool:

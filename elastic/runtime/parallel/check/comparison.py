@@ -4,7 +4,7 @@ from math import isclose, prod, sqrt
 
 from elastic.collectives.group import Tensor
 from elastic.runtime.parallel.check import side_outputs
-from elastic.runtime.parallel.check.sharded_model import ShardedModel, is_inside, roles_inside
+from elastic.runtime.parallel.check.checked_model import CheckedModel, is_inside, roles_inside
 from elastic.runtime.parallel.check.trials import TrialResult
 
 # Relative to the root mean square. Rounding alone flips a few ReLUs of a large layer.
@@ -22,7 +22,7 @@ class Comparison:
 
     def __init__(
         self,
-        sharded: ShardedModel,
+        sharded: CheckedModel,
         unit: str,
         *,
         expected: TrialResult,
@@ -83,15 +83,15 @@ class Comparison:
         for name in sorted(differing, key=lambda name: name not in shardings):
             owner = name.rpartition(".")[0] if name in shardings else self._unit
             fix = _advice(self._sharded, owner)
-            if name in shardings and self._sharded.context.tp and not shardings[name].tp_split:
-                fix = self._advice_on_headwise(name, shardings[name].is_headwise) or fix
+            tp = self._sharded.context.tp
+            if tp and name in shardings and not shardings[name].tp_split:
+                fix = self._advice_on_headwise(name, shardings[name].is_headwise, tp.size) or fix
             problems[name] = f"{name} gets another gradient than when unsharded. {fix}"
         return problems
 
-    def _advice_on_headwise(self, name: str, is_headwise: bool) -> str | None:
+    def _advice_on_headwise(self, name: str, is_headwise: bool, size: int) -> str | None:
         """Advises by the factor that the gradient is off, which tells a sum from a mean."""
         owner = name.rpartition(".")[0]
-        size = self._sharded.context.tp.size
         expected = self._expected.gradients[name]
         found = self._found.gradients[name]
         if is_headwise and not self._differ(expected * size, found):
@@ -154,7 +154,7 @@ def sharded_side_outputs(sizes: list[dict[str, float | None]]) -> set[str]:
     return paths
 
 
-def problem_with_error(sharded: ShardedModel, name: str, error: Exception) -> str:
+def problem_with_error(sharded: CheckedModel, name: str, error: Exception) -> str:
     """Returns the message for a module that raises only when it is sharded."""
     reason = str(error).strip().partition("\n")[0][:QUOTED_ERROR_LENGTH].rstrip(".")
     return (
@@ -163,7 +163,7 @@ def problem_with_error(sharded: ShardedModel, name: str, error: Exception) -> st
     )
 
 
-def _advice(sharded: ShardedModel, name: str) -> str:
+def _advice(sharded: CheckedModel, name: str) -> str:
     """Returns the likely fix for a difference that shows at that module."""
     sentences = []
     if sharded.linears:
@@ -194,7 +194,7 @@ def _advice(sharded: ShardedModel, name: str) -> str:
     return " ".join(sentences)
 
 
-def _advice_on_fused(sharded: ShardedModel, scope: str) -> str | None:
+def _advice_on_fused(sharded: CheckedModel, scope: str) -> str | None:
     """Suggests `column:N` for a lone column that is N times as wide as its row."""
     nearby = [linear for linear in sharded.linears if is_inside(linear.name, scope)]
     # They alternate with the rows in the model, so each row goes with the column of its number.

@@ -16,9 +16,9 @@ from elastic.collectives.group import Group, Tensor
 from elastic.errors import TrainingError
 from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.parallel.check import comparison
+from elastic.runtime.parallel.check.checked_model import CheckedModel
 from elastic.runtime.parallel.check.comparison import Comparison
 from elastic.runtime.parallel.check.object_state import ObjectState, may_store
-from elastic.runtime.parallel.check.sharded_model import ShardedModel
 from elastic.runtime.parallel.check.side_outputs import ArgumentEntry, SideOutputGuard
 from elastic.runtime.parallel.check.trials import TrialResult, TrialRunner, TrialSettings
 from elastic.runtime.parallel.framework import Call, tensors_in
@@ -64,7 +64,7 @@ class CheckedForward:
 class PlanCheck:
     """Checks the model at its first call of each kind, and guards its later passes."""
 
-    def __init__(self, sharded: ShardedModel, grad_sync: GradSync, *, compares: bool) -> None:
+    def __init__(self, sharded: CheckedModel, grad_sync: GradSync, *, compares: bool) -> None:
         """Installs itself on the model. `compares` is the script's `check_plan`."""
         self._compares = compares
         self._sharded = sharded
@@ -102,6 +102,18 @@ class PlanCheck:
     def _is_due(self) -> bool:
         return not self._is_running and self._kind_of_call() not in self._passed
 
+    def _is_scheduled(self) -> bool:
+        """Whether a pipeline's schedule makes this call, and not the script."""
+        pipeline = self._sharded.context.pipeline
+        return pipeline is not None and (pipeline.is_start_deferred or pipeline.is_running)
+
+    def _are_stages_in_step(self) -> bool:
+        """Whether all stages are in this call at once, as the check needs them to be."""
+        pipeline = self._sharded.context.pipeline
+        if pipeline is None or pipeline.is_start_deferred:
+            return True
+        return not (pipeline.is_running or self._framework.is_grad_enabled())
+
     def _before_call(self, forward: Callable[..., Any], call: Call) -> bool:
         """Checks if that is due. Returns whether the call needs `after_call`."""
         if self._is_running:
@@ -110,14 +122,13 @@ class PlanCheck:
         self._refusal_after_call = None
         pipeline = self._sharded.context.pipeline
         is_training = self._framework.is_grad_enabled()
-        is_scheduled = bool(pipeline) and (pipeline.is_start_deferred or pipeline.is_running)
-        can_check = not pipeline or pipeline.is_start_deferred or not (is_training or is_scheduled)
-        # Sampling makes them differ only from the second call on. Training is spared the wait.
-        if not self._grad_sync.in_passes and (not is_training or (can_check and self._is_due())):
-            self._check_inputs_are_equal(
-                _without_caches(forward, call), ("sp", "tp") if is_scheduled else ("pp", "sp", "tp")
-            )
-        if can_check and self._is_due():
+        checks_now = self._are_stages_in_step() and self._is_due()
+        # Sampling makes inputs differ only from the second call on, so each evaluation compares
+        # them. Training is spared that wait after its first call.
+        if not self._grad_sync.in_passes and (checks_now or not is_training):
+            axes = ("sp", "tp") if self._is_scheduled() else ("pp", "sp", "tp")
+            self._check_inputs_are_equal(_without_caches(forward, call), axes)
+        if checks_now:
             self._check(forward, call)
         if pipeline:
             pipeline.start_deferred()
@@ -167,6 +178,9 @@ class PlanCheck:
         group.all_reduce(values, "max")
         return float(values.tolist()[0])
 
+    def _on_any_rank(self, group: Group, is_true: bool) -> bool:
+        return bool(self._max_over(group, is_true))
+
     def _check_same_layer(self, layer: int) -> None:
         """Raises if data ranks are at different layers: a gather would hang or mix weights."""
         if not self._shares_weights():
@@ -196,15 +210,18 @@ class PlanCheck:
         group = self._sharded.mesh.group(*axes)
         if group.size == 1:
             return
-        checksum = squares = 0.0
+        checksum = 0.0
+        squares = 0.0
         for tensor in tensors_in(framework, inputs):
             values = framework.finite(tensor)
             checksum += float((values * framework.noise(values, seed=0)).sum())
             squares += float(values.square().sum())
+        # One all-reduce gives both the largest checksum and, negated, the least.
         extremes = framework.doubles([checksum, -checksum, squares])
         group.all_reduce(extremes, "max")
         largest, negated_least, squares = extremes.tolist()
-        if largest + negated_least > _INPUT_TOLERANCE * squares**0.5:
+        spread = largest + negated_least
+        if spread > _INPUT_TOLERANCE * squares**0.5:
             raise TrainingError(
                 "the ranks that share one copy of the model have called it on different inputs. "
                 "Divide the data by job.mesh.data_rank and data_size, not by the rank, and seed "
@@ -215,9 +232,10 @@ class PlanCheck:
         sharded = self._sharded
         kind = self._kind_of_call()
         callers = self._caller_group()
-        # Ranks may differ, as when only rank 0 has a hook.
         _, keywords = call
-        if self._max_over(callers, self._compares and not sharded.is_tested(keywords)):
+        needs_trials = self._compares and not sharded.is_tested(keywords)
+        # Ranks may differ, as when only rank 0 has a hook.
+        if self._on_any_rank(callers, needs_trials):
             log.debug("comparing the sharded model with the unsharded one on %s", sharded.mesh)
             trials = TrialRunner(sharded, forward, call, check_same_layer=self._check_same_layer)
             with self._sandbox():
@@ -237,9 +255,10 @@ class PlanCheck:
         guard = self._guard
         if sharded.context.pipeline:
             is_last = sharded.mesh.next_stage is None
-            stores = bool(trials.stored_paths) or not trials.has_recorded
-            earlier = self._max_over(callers, stores and not is_last)
-            guard.misses_stages |= bool(earlier) and is_last
+            may_have_stored = bool(trials.stored_paths) or not trials.has_recorded
+            earlier_stage_stores = self._on_any_rank(callers, may_have_stored and not is_last)
+            if is_last and earlier_stage_stores:
+                guard.misses_stages = True
         inside = (
             module for layer in sharded.layers.values() for _, module in layer.named_modules()
         )
@@ -258,18 +277,20 @@ class PlanCheck:
         framework = self._framework
         with contextlib.ExitStack() as undo:
             undo.callback(ObjectState(framework, {"model": sharded.model}).restore)
-            changed: list[tuple[object, str, object]] = [(self, "_is_running", True)]
-            changed += [(experts, "capacity", None) for experts in sharded.dispatchers]
-            for owner, key, value in changed:
-                undo.callback(setattr, owner, key, getattr(owner, key))
-                setattr(owner, key, value)
+            for dispatcher in sharded.dispatchers:
+                undo.callback(setattr, dispatcher, "capacity", dispatcher.capacity)
+                dispatcher.capacity = None
             # A module may reach a parameter by another way than its table, as through a list.
             review = self._grad_sync.review
             leaves = [*sharded.shardings, *(review.other_leaves() if review else ())]
             for parameter in filter(framework.requires_grad, leaves):
                 undo.callback(framework.set_requires_grad, parameter, True)
                 framework.set_requires_grad(parameter, False)
-            yield
+            self._is_running = True
+            try:
+                yield
+            finally:
+                self._is_running = False
 
     def _find_problem(self, trials: TrialRunner) -> str | None:
         """Runs all the trials, and returns this stage's refusal, if it has one."""
@@ -282,6 +303,7 @@ class PlanCheck:
             settings = self._record(trials, prefers_eval=has_shards)
         except _Incomparable as reason:
             problem = _unchecked("the model", reason) if has_shards else None
+        # Every stage takes part in this, even one that could not run.
         left = self._left_by_earlier_stages(trials)
         if settings is None:
             return problem
@@ -317,7 +339,7 @@ class PlanCheck:
             is_unaffected = self._run_on_stage(partial(trials.is_unaffected, layer, settings, left))
         except _Incomparable:
             return True
-        return bool(self._max_over(self._stage_group(), not is_unaffected))
+        return self._on_any_rank(self._stage_group(), not is_unaffected)
 
     def _record(self, trials: TrialRunner, prefers_eval: bool) -> TrialSettings | None:
         """Returns the settings in which the unsharded model runs, or None if it has no input."""
@@ -364,7 +386,9 @@ class PlanCheck:
             problem = self._compare(trials, unit, fixed)
         except _Incomparable as reason:
             return _unchecked(unit or "the model around its layers", reason)
-        return problem and f"{problem} Its random numbers may be the cause. {_HOW_TO_SKIP}"
+        if not problem:
+            return None
+        return f"{problem} Its random numbers may be the cause. {_HOW_TO_SKIP}"
 
     def _compare(self, trials: TrialRunner, unit: str, settings: TrialSettings) -> str | None:
         """Runs a unit both ways, and returns the same verdict on all the ranks of a stage."""
@@ -377,38 +401,49 @@ class PlanCheck:
             found = TrialResult()
             self._run_on_stage(partial(trials.run, unit, settings, expected))
             error = _error_of(partial(trials.run, unit, replace(settings, is_sharded=True), found))
-            if self._max_over(stage, _is_out_of_memory(error)):
+            if self._on_any_rank(stage, _is_out_of_memory(error)):
                 raise _Incomparable("there is too little memory")
-            if problem := self._first_message(stage, self._describe(error, unit, found)):
+            problem = self._first_message(stage, self._describe(error, unit, found))
+            if problem:
                 return problem
 
             compared = Comparison(
                 self._sharded, unit, expected=expected, found=found, is_upcast=settings.upcast
             )
             sharded_results = compared.sharded_results() - trials.sharded_results
-            if self._max_over(stage, bool(sharded_results)):
-                # Again, with no gradient from those.
+            if self._on_any_rank(stage, bool(sharded_results)):
+                # Those are only shards, so repeat the attempt with no gradient from them.
                 trials.sharded_results |= sharded_results
                 self._guard.sharded_paths |= sharded_results
                 continue
             in_results = compared.problem_with_results()
             in_gradients = compared.problems_with_gradients()
-            if is_last or not self._max_over(stage, bool(in_results or in_gradients)):
+            differs = bool(in_results or in_gradients)
+            if is_last or not self._on_any_rank(stage, differs):
                 break
-            if self._max_over(stage, expected.has_drawn):
+            if self._on_any_rank(stage, expected.has_drawn):
                 raise _Incomparable("it draws random numbers")
             attempt += 1
 
+        self._note_sharded_side_outputs(compared)
+        in_trained = self._set_aside_frozen(trials, in_gradients)
+        problem = in_results or next(iter(in_trained), None)
+        return self._first_message(stage, self._refusal(problem) if problem else None)
+
+    def _note_sharded_side_outputs(self, compared: Comparison) -> None:
+        """Tells the guard which of the tensors that a unit stores are only this rank's shard."""
         replicas = self._sharded.mesh.group("sp", "tp")
-        sizes = self._all_gather_text(replicas, json.dumps(compared.side_output_sizes()))
-        self._guard.sharded_paths |= comparison.sharded_side_outputs(
-            [json.loads(text) for text in sizes]
-        )
+        texts = self._all_gather_text(replicas, json.dumps(compared.side_output_sizes()))
+        sizes = [json.loads(text) for text in texts]
+        self._guard.sharded_paths |= comparison.sharded_side_outputs(sizes)
+
+    def _set_aside_frozen(self, trials: TrialRunner, problems: dict[str, str]) -> list[str]:
+        """Keeps a frozen parameter's problem for when it is thawed, and returns the others."""
+        others = dict(problems)
         for parameter, sharding in self._sharded.shardings.items():
-            if sharding.name in in_gradients and not trials.trains(sharding.name):
-                self._must_stay_frozen[parameter] = self._refusal(in_gradients.pop(sharding.name))
-        problem = in_results or next(iter(in_gradients.values()), None)
-        return self._first_message(stage, problem and self._refusal(problem))
+            if sharding.name in others and not trials.trains(sharding.name):
+                self._must_stay_frozen[parameter] = self._refusal(others.pop(sharding.name))
+        return list(others.values())
 
     def _run_on_stage(self, run_unsharded: Callable[[], _Result]) -> _Result:
         """Runs an unsharded trial. Raises `_Incomparable` on all of a stage if any rank fails."""

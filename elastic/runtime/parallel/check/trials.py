@@ -19,8 +19,8 @@ import numpy as np
 from elastic.collectives.group import Tensor
 from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.parallel.check import side_outputs
+from elastic.runtime.parallel.check.checked_model import CheckedModel
 from elastic.runtime.parallel.check.object_state import Location, ObjectState
-from elastic.runtime.parallel.check.sharded_model import ShardedModel
 from elastic.runtime.parallel.framework import Call, tensors_in
 from elastic.runtime.parallel.param_sharding import ParamSharding
 from elastic.runtime.parallel.plan import Module
@@ -95,7 +95,7 @@ class TrialRunner:
 
     def __init__(
         self,
-        sharded: ShardedModel,
+        sharded: CheckedModel,
         forward: Callable[..., Any],
         call: Call,
         *,
@@ -106,7 +106,8 @@ class TrialRunner:
         self._check_same_layer = check_same_layer
         self._framework = sharded.framework
         self._forward = forward
-        self._call = call[0], sharded.framework.plain_keywords(sharded.model, call[1])
+        arguments, keywords = call
+        self._call = (arguments, sharded.framework.plain_keywords(sharded.model, keywords))
         self._trains = {
             sharding.name: sharded.framework.requires_grad(parameter)
             for parameter, sharding in sharded.shardings.items()
@@ -171,6 +172,7 @@ class TrialRunner:
             call = self._copy(self._call, settings)
         with self._installed(unit, settings, call) as weights:
             self._add_tracing(unit, settings, trial)
+            # The generators give these numbers after the pass too, unless it has drawn any.
             with self._framework.seeded(0), _python_generators_seeded():
                 first_draws = self._draw()
             with contextlib.ExitStack() as stack:
@@ -203,9 +205,12 @@ class TrialRunner:
             return True
         with self._installed(layer, settings, call):
             result = self._sharded.layers[layer].forward(*call[0], **call[1])
-        found = tensors_in(self._framework, result)[0]
         usual = tensors_in(self._framework, recorded.result)[0]
-        return bool(usual.isnan().any()) or not found.isnan().any()
+        if usual.isnan().any():
+            # It gives NaN anyway, which shows nothing.
+            return True
+        found = tensors_in(self._framework, result)[0]
+        return not found.isnan().any()
 
     # The two kinds of unit
 
@@ -246,7 +251,8 @@ class TrialRunner:
             number = next(calls) % len(self._recorded[name])
             recorded = self._recorded[name][number]
             # A copy, so that under a reentrant checkpoint neither trial has a graph behind it.
-            given = [first.clone() for first in tensors_in(framework, (arguments, keywords))[:1]]
+            tensors = tensors_in(framework, (arguments, keywords))
+            given = [tensors[0].clone()] if tensors else []
             result = self._with_leaves(
                 recorded.result, settings, where=f"after {name}/{number}", leaves=inputs
             )
@@ -269,31 +275,42 @@ class TrialRunner:
                 result = self._forward(*call[0], **call[1])
             state.replace_new_tensors(note)
             # An earlier stage gives only what its last layer has given.
-            results = self._results_in(result, settings) if sharded.mesh.next_stage is None else []
+            is_last_stage = sharded.mesh.next_stage is None
+            results = self._results_in(result, settings) if is_last_stage else []
             trial.results = results + given_to_layers
         with self._on_stage(received), contextlib.ExitStack() as in_backward:
-            if received:
-                in_backward.enter_context(sharded.context.pipeline.stage.in_backward(received[0]))
+            pipeline = sharded.context.pipeline
+            if pipeline and received:
+                in_backward.enter_context(pipeline.stage.in_backward(received[0]))
             yield
 
     def _results_in(self, output: Any, settings: TrialSettings) -> list[Tensor]:
-        """Returns the tensors to compare. With sharded logits that is the loss, or else them."""
+        """Returns the tensors to compare. If the logits stay sharded, that is the loss or them."""
         context = self._sharded.context
         if context.gathers_outputs:
             return tensors_in(self._framework, output)
         if isinstance(output, Mapping) and output.get("loss") is not None:
             output = output["loss"]
         result = tensors_in(self._framework, output)[0]
-        if settings.is_sharded and result.ndim < 3:
-            if context.sp:
-                result = context.sp.fan_out(context.sp.sum(result)) / context.sp.size
+        if not settings.is_sharded:
             return [result]
-        if settings.is_sharded and context.tp and context.vocabulary:
-            result = context.tp.gather(result, -1, context.vocabulary)
-        if settings.is_sharded and context.sp:
-            tokens = context.sp.sum(self._framework.doubles([float(result.shape[1])]))
-            result = context.sp.gather(result, 1, int(tokens.tolist()[0]))
-        return [result]
+        # Logits are [batch, tokens, vocabulary].
+        is_loss = result.ndim < 3
+        return [self._mean_over_sp(result) if is_loss else self._whole_logits(result)]
+
+    def _mean_over_sp(self, loss: Tensor) -> Tensor:
+        sp = self._sharded.context.sp
+        return sp.fan_out(sp.sum(loss)) / sp.size if sp else loss
+
+    def _whole_logits(self, logits: Tensor) -> Tensor:
+        context = self._sharded.context
+        if context.tp and context.vocabulary:
+            logits = context.tp.gather(logits, -1, context.vocabulary)
+        if context.sp:
+            own_tokens = self._framework.doubles([float(logits.shape[1])])
+            (tokens,) = context.sp.sum(own_tokens).tolist()
+            logits = context.sp.gather(logits, 1, int(tokens))
+        return logits
 
     @_collecting_garbage()
     def _record_layer(
@@ -319,7 +336,7 @@ class TrialRunner:
 
     @contextlib.contextmanager
     def _installed(
-        self, unit: str, settings: TrialSettings, call: Call, as_in_training: bool = False
+        self, unit: str, settings: TrialSettings, call: Call, *, as_in_training: bool = False
     ) -> Iterator[dict[ParamSharding, Tensor]]:
         """Sets a unit up for a trial, and yields the leaves that replace its parameters' shards."""
         framework = self._framework
@@ -354,21 +371,24 @@ class TrialRunner:
         """
         framework = self._framework
         leaves: dict[ParamSharding, Tensor] = {}
+
+        def copy_of(original: Tensor, sharding: ParamSharding | None) -> Tensor:
+            if sharding is None:
+                return framework.copy(original, upcast=settings.upcast)
+            trains = self.trains(sharding.name) or not as_in_training
+            leaf = self._leaf_for(sharding, settings, trains)
+            leaves[sharding] = leaf
+            if settings.is_sharded:
+                return framework.like_parameter(leaf, sharding.number)
+            return sharding.whole(leaf)
+
+        # By the original's id, so that tied weights stay tied.
         copies: dict[int, Tensor] = {}
         replaced = []
         for table, key, sharding in self._sharded.tensors_of(unit):
             original = table[key]
-            if id(original) not in copies and sharding is None:
-                copies[id(original)] = framework.copy(original, upcast=settings.upcast)
-            elif id(original) not in copies and sharding is not None:
-                trains = self.trains(sharding.name) or not as_in_training
-                leaves[sharding] = self._leaf_for(sharding, settings, trains)
-                if settings.is_sharded:
-                    copies[id(original)] = framework.like_parameter(
-                        leaves[sharding], sharding.number
-                    )
-                else:
-                    copies[id(original)] = sharding.whole(leaves[sharding])
+            if id(original) not in copies:
+                copies[id(original)] = copy_of(original, sharding)
             _copy_attributes(original, copies[id(original)])
             replaced.append((table, key, original))
             table[key] = copies[id(original)]
@@ -395,11 +415,14 @@ class TrialRunner:
         if values.is_floating_point():
             places = [self._sharded.mesh.coordinates[axis] for axis in sharding.sharded_axes]
             seed = derive_seed(settings.attempt, sharding.number, *places)
-            if self.trains(sharding.name) and not float(framework.finite(values).abs().sum()):
+            if self.trains(sharding.name) and self._is_all_zero(values):
                 values = framework.noise(values, seed) * _STD_FOR_ZEROS
             elif settings.attempt:
                 values = values + values * framework.noise(values, seed) * _JITTER
         return framework.copy(values, upcast=False, requires_grad=requires_grad)
+
+    def _is_all_zero(self, values: Tensor) -> bool:
+        return float(self._framework.finite(values).abs().sum()) == 0
 
     # Inputs and gradients
 
@@ -426,15 +449,18 @@ class TrialRunner:
         copies: dict[int, Tensor] = {}
 
         def copy(tensor: Tensor) -> Tensor:
-            if id(tensor) not in copies:
-                is_first = not copies
-                # Its gradient is rightly a term, if a module with the role headwise has made it.
-                may_be_term = self._sharded.has_headwise_outside_layers and not is_first
-                trains = is_first or framework.requires_grad(tensor)
-                leaf = framework.copy(tensor, upcast=settings.upcast, requires_grad=trains)
-                if framework.requires_grad(leaf) and not may_be_term:
-                    leaf = leaves.setdefault(f"input {len(copies)} {where}", leaf)
-                copies[id(tensor)] = leaf.clone()
+            if id(tensor) in copies:
+                return copies[id(tensor)]
+            position = len(copies)
+            # The first is the hidden state, whose gradient is compared even in a frozen model.
+            trains = position == 0 or framework.requires_grad(tensor)
+            leaf = framework.copy(tensor, upcast=settings.upcast, requires_grad=trains)
+            # A module with the role headwise may have made another. Its gradient is then rightly
+            # a partial sum.
+            may_be_partial = position > 0 and self._sharded.has_headwise_outside_layers
+            if framework.requires_grad(leaf) and not may_be_partial:
+                leaf = leaves.setdefault(f"input {position} {where}", leaf)
+            copies[id(tensor)] = leaf.clone()
             return copies[id(tensor)]
 
         return framework.map_tensors(copy, value)
@@ -451,16 +477,16 @@ class TrialRunner:
     def _backward(self, unit: str, results: list[Tensor]) -> None:
         """Runs backward from random gradients of the results, the same in every trial."""
         framework = self._framework
-        terms = [
-            framework.copy(framework.noise(result, index), upcast=True).flatten() * result.flatten()
-            for index, result in enumerate(results)
-            if framework.requires_grad(result)
-            and result.is_floating_point()
-            and side_outputs.result_path(unit, index) not in self.sharded_results
-        ]
-        for_backward = [term.sum().double() for term in terms]
-        if for_backward and framework.is_grad_enabled():
-            sum(for_backward[1:], for_backward[0]).backward()
+        loss = None
+        for index, result in enumerate(results):
+            has_gradient = framework.requires_grad(result) and result.is_floating_point()
+            if not has_gradient or side_outputs.result_path(unit, index) in self.sharded_results:
+                continue
+            gradient = framework.copy(framework.noise(result, index), upcast=True)
+            term = (gradient.flatten() * result.flatten()).sum().double()
+            loss = term if loss is None else loss + term
+        if loss is not None and framework.is_grad_enabled():
+            loss.backward()
 
     def _reduced(
         self, leaf: Tensor, sharding: ParamSharding | None, settings: TrialSettings
@@ -473,9 +499,12 @@ class TrialRunner:
         tp = self._sharded.context.tp
         if sp:
             gradient = sp.sum(gradient) / sp.size
-        if tp and not (sharding and sharding.tp_split):
-            gradient = tp.sum(gradient) / (1 if sharding and sharding.is_headwise else tp.size)
-        return gradient
+        if not tp or (sharding and sharding.tp_split):
+            return gradient
+        if sharding and sharding.is_headwise:
+            # Each rank has the term of its own heads.
+            return tp.sum(gradient)
+        return tp.sum(gradient) / tp.size
 
     def _draw(self) -> tuple[float, ...]:
         return self._framework.draw(), random.random(), np.random.random()

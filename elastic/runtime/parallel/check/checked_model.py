@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from elastic.collectives.group import Tensor
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.parallel.axis import Axis, SequenceAxis
 from elastic.runtime.parallel.check.changes import ModuleChanges
 from elastic.runtime.parallel.framework import Framework, package_of
 from elastic.runtime.parallel.param_sharding import ParamSharding
+from elastic.runtime.parallel.pipeline import Pipeline
 from elastic.runtime.parallel.plan import Module, Role, Roles
 
 _LIBRARIES = ("elastic", "torch", "transformers", "paddle", "paddlenlp")
@@ -27,12 +29,39 @@ class Linear:
     fused: int
 
 
-class ShardedModel:
+class Context(Protocol):
+    """What the check needs of a framework's `ParallelContext`, which documents each field."""
+
+    vocabulary: int | None
+    gathers_outputs: bool
+    fanned_out: list[Tensor]
+
+    @property
+    def tp(self) -> Axis | None: ...
+
+    @property
+    def sp(self) -> SequenceAxis | None: ...
+
+    @property
+    def pipeline(self) -> Pipeline | None: ...
+
+
+class Dispatcher(Protocol):
+    """Replaces the `forward` of a module of experts."""
+
+    module: Module
+    capacity: float | None
+
+
+class CheckedModel:
     """Made while the model is whole. `finish` completes it once the model is sharded.
 
     The check runs it in *units*: each layer by its name, and under the empty name all that is
     around the layers.
     """
+
+    # Set by `finish`.
+    context: Context
 
     def __init__(
         self,
@@ -66,16 +95,15 @@ class ShardedModel:
         )
         modules = [module for _, module in model.named_modules()]
         self.is_built_in = is_built_in and not any(map(_has_user_forward, modules))
-        self.context: Any = None
         self.shardings: dict[Tensor, ParamSharding] = {}
         self.parameters: dict[ParamSharding, Tensor] = {}
-        # They wrap the modules of experts, with a capacity that the unsharded model lacks.
-        self.dispatchers: list[Any] = []
+        # They have a capacity, which the unsharded model lacks.
+        self.dispatchers: list[Dispatcher] = []
         self._names: dict[Module, str] = {}
         self._slots: dict[tuple[Module, str], ParamSharding] = {}
 
     def finish(
-        self, context: Any, shardings: dict[Tensor, ParamSharding], listed_experts: list[Module]
+        self, context: Context, shardings: dict[Tensor, ParamSharding], listed_experts: list[Module]
     ) -> None:
         """Notes the sharded model's modules and parameters.
 
