@@ -11,6 +11,7 @@ import elastic
 from elastic.checkpoint.errors import CheckpointError
 from elastic.frameworks.paddle.state import layouts
 from elastic.runtime.export import barrier
+from elastic.runtime.recovery.state.rng import RngState
 
 MESHES = {
     "line": [0, 1, 2, 3],
@@ -146,6 +147,38 @@ def fused_among(**widths):
     model["out"] = layers.RowParallelLinear(8, 4, input_is_parallel=True)
     layouts.note_parallel_layers(dict(model.named_sublayers(include_self=True)))
     return [name for name in widths if layouts.is_fused(model[name].weight)]
+
+
+def draws_across_a_restart(seed_after):
+    """Returns the second draw from fleet's tracker, and the first after a restore from there."""
+    tracker = fleet.meta_parallel.get_rng_state_tracker()
+    of_fleet = dict(vars(tracker))
+
+    def draw():
+        with tracker.rng_state("local seed"):
+            return paddle.rand([2]).tolist()
+
+    # The test plug-in has no random kernels.
+    with paddle.device.device("cpu"):
+        tracker.reset()
+        tracker.add("local seed", 7)
+        draw()
+        saved = RngState("cpu").dump()
+        undisturbed = draw()
+        tracker.reset()
+        tracker.add("local seed", seed_after)
+        RngState("cpu").load(saved)
+        resumed = draw()
+    vars(tracker).update(of_fleet)
+    return undisturbed, resumed
+
+
+def restores_fleets_own_generator():
+    """Returns whether the generator that `fleet.init` has made on the device is saved."""
+    state = RngState(elastic.init(framework="paddle").device)
+    saved = state.dump()
+    state.load(saved)
+    return b"model_parallel_rng" in saved and state.dump() == saved
 
 
 def saves_fleets_model(folder, has_stages):

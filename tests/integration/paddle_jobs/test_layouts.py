@@ -162,6 +162,14 @@ def test_a_column_looks_fused_if_it_does_not_match_its_row(job, widths, fused):
     assert job.ask(f"fused_among(**{widths})") == [fused] * 4
 
 
+def test_fleets_tracked_generators_resume_unless_the_rank_has_another_seed(job):
+    assert job.ask("restores_fleets_own_generator()") == [True] * 4
+    for undisturbed, resumed in job.ask("draws_across_a_restart(seed_after=7)"):
+        assert resumed == undisturbed
+    for undisturbed, resumed in job.ask("draws_across_a_restart(seed_after=8)"):
+        assert resumed != undisturbed
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("axis", "key", "shape"), [("mp", "1.weight", [4, 12]), ("pp", "3.weight", [3, 3])]

@@ -1,9 +1,12 @@
-"""Gives snapshots access to Paddle's global random generators."""
+"""Gives snapshots access to Paddle's global random generators, and to those of fleet."""
 
 import json
 from typing import Any
+from urllib.parse import quote
 
-from elastic.frameworks.paddle import _compat
+import paddle
+
+from elastic.frameworks.paddle import _compat, devices
 from elastic.frameworks.paddle.training import seeds
 from elastic.runtime.recovery.state.rng import Generator
 
@@ -14,8 +17,45 @@ def generators(device: object) -> dict[str, Generator]:
         # The job is another framework's, or `elastic.init` would have refused.
         return {}
     # What is no string is the device of another framework's job.
-    found = seeds.generators(device if isinstance(device, str) else "cpu")
-    return {f"paddle/{kind}": _wrapped(generator) for kind, generator in found.items()}
+    device = device if isinstance(device, str) else "cpu"
+    by_kind = seeds.generators(device)
+    found = {f"paddle/{kind}": _wrapped(generator) for kind, generator in by_kind.items()}
+    # Fleet's tracker switches the current device's generator between several states.
+    tracked = _tracker().states_
+    if tracked and paddle.get_device() == device:
+        kind, _ = devices.parse(device)
+        for name in tracked:
+            found[f"paddle/fleet/{quote(name)}"] = _tracked(name, by_kind[kind])
+    return found
+
+
+def _tracker() -> Any:
+    fleet: Any = paddle.distributed.fleet
+    return fleet.meta_parallel.get_rng_state_tracker()
+
+
+def _tracked(name: str, generator: Any) -> Generator:
+    """Wraps a state of fleet's tracker, whose seed says which ranks must draw the same numbers.
+
+    So it is never seeded anew, and is restored only on the same seed and `mp` degree.
+    """
+    tracker = _tracker()
+    degree = len(_compat.model_parallel_ranks() or ())
+
+    def origin() -> bytes:
+        return b"%d/%d" % (generator.initial_seed(), degree)
+
+    def get_state() -> bytes:
+        with tracker.rng_state(name):
+            return origin() + b" " + _dump(generator.get_state())
+
+    def set_state(data: bytes) -> None:
+        saved_origin, state = data.split(b" ", 1)
+        with tracker.rng_state(name):
+            if saved_origin == origin():
+                generator.set_state(_load(state))
+
+    return Generator(get_state, set_state, seed=lambda _: None, is_of_model=True)
 
 
 def _wrapped(generator: Any) -> Generator:

@@ -13,7 +13,8 @@ from elastic.runtime.recovery.state.rng import Generator, global_generators
 
 def host_generators() -> list[Generator]:
     """Returns the global generators of Python, NumPy and the framework's CPU."""
-    return list(global_generators("cpu").values())
+    generators = global_generators("cpu").values()
+    return [generator for generator in generators if not generator.is_of_model]
 
 
 def wrap(value: object) -> Generator | None:

@@ -28,6 +28,8 @@ class Generator(NamedTuple):
     get: Callable[[], bytes]
     set: Callable[[bytes], object]
     seed: Callable[[int], object]
+    # Whether only the model draws from it. A loader's process may have no way to reach it.
+    is_of_model: bool = False
 
 
 class RngPlugin(Protocol):
