@@ -1,10 +1,11 @@
-"""Every private name of transformers, Accelerate and PEFT that we use, with a probe for each.
+"""Every private name of transformers, Accelerate, PEFT and torchmetrics that we use, and probes.
 
 Importing this imports none of them, so it is safe whatever is installed.
 """
 
 import functools
 import importlib
+import importlib.util
 import inspect
 import pkgutil
 import re
@@ -131,6 +132,22 @@ def accelerator_divides_loss() -> bool:
     return _is_at_least("5.2") and not _is_at_least("5.5.4")
 
 
+# torchmetrics
+
+
+def stop_syncing(metric: Any) -> None:
+    """Has `compute` work from this process's state as it is now."""
+    metric.sync_on_compute = False
+    metric._to_sync = False
+    metric._computed = None
+
+
+def stop_grouping(module: "torch.nn.Module") -> None:
+    """Keeps a `MetricCollection` from comparing its metrics' states, to share the equal ones."""
+    if "_enable_compute_groups" in vars(module):
+        vars(module)["_enable_compute_groups"] = False
+
+
 # Models
 
 
@@ -191,6 +208,16 @@ def _since(release: str, probe: Probe) -> Probe:
     return probe_if_due
 
 
+def _if_installed(package: str, probes: versions.Probes) -> dict[str, Probe]:
+    """Probes the names of a package that most scripts do without."""
+
+    def run(probe: Probe) -> None:
+        if importlib.util.find_spec(package):
+            probe()
+
+    return {name: functools.partial(run, probe) for name, probe in probes.items()}
+
+
 _TRAINER = "transformers:Trainer"
 # The public ones too, since the result would be wrong if the loop stopped using one.
 _TRAINER_METHODS = (
@@ -244,7 +271,14 @@ MODEL_PROBES = {
     **attributes("transformers:PretrainedConfig", "_attn_implementation"),
     **attributes("transformers.modeling_utils", "ALL_ATTENTION_FUNCTIONS"),
 }
-PROBES = TRANSFORMERS_PROBES | ACCELERATE_PROBES | PEFT_PROBES | MODEL_PROBES
+METRIC_PROBES = _if_installed(
+    "torchmetrics",
+    {
+        **mentions("torchmetrics:Metric", "_computed", "_to_sync"),
+        **mentions("torchmetrics:MetricCollection", "_enable_compute_groups"),
+    },
+)
+PROBES = TRANSFORMERS_PROBES | ACCELERATE_PROBES | PEFT_PROBES | MODEL_PROBES | METRIC_PROBES
 
 
 def problem_with_sharding_models() -> str | None:

@@ -1,7 +1,10 @@
 """Micro-batches dealt to three ranks leave in a trainer's attributes what they leave in one."""
 
+import io
 import itertools
+import logging
 import math
+import multiprocessing
 import pickle
 from collections import defaultdict, deque
 from types import SimpleNamespace
@@ -9,6 +12,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
+from tqdm import tqdm
 
 import elastic
 from elastic.frameworks.hugging_face.script_state.counters import Counters
@@ -295,3 +300,147 @@ def test_a_list_and_a_meter_outside_the_trainer_have_the_values_of_one_process()
     values = [x for step in STEPS for x in step]
     for subject in with_loss(make_loss):
         assert subject.loss.contents() == (values, [1.0, -1.0], sum(values))
+
+
+def with_attribute(make, micro_batch):
+    def make_subject():
+        subject = Subject()
+        subject.extra = make()
+        return subject
+
+    alone = make()
+    for x in itertools.chain(*STEPS):
+        micro_batch(alone, x)
+    subjects = on_three_ranks(lambda self, x: micro_batch(self.extra, x), make_subject)
+    return alone, [subject.extra for subject in subjects]
+
+
+def endless(rows):
+    while True:
+        yield from rows
+
+
+def alternating():
+    while True:
+        yield 0
+        yield 1
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: iter(range(99)),
+        lambda: itertools.cycle([1, 2, 3]),
+        lambda: zip(map(str, range(99)), itertools.repeat(0)),
+        lambda: endless(DataLoader(range(5))),
+        lambda: iter(DataLoader(range(99))),
+        alternating,
+    ],
+)
+@pytest.mark.parametrize("holder", [lambda one: {0: one}, lambda one: [one]])
+def test_a_micro_batch_that_draws_from_an_iterator_is_refused(make, holder):
+    with pytest.raises(elastic.TrainingError, match=r"advances self\.extra"):
+        with_attribute(lambda: holder(make()), lambda held, _: next(held[0]))
+
+
+@pytest.mark.parametrize("make", [multiprocessing.Value, multiprocessing.RawValue])
+def test_one_that_counts_in_shared_memory_is_refused(make):
+    def count(shared, x):
+        shared.value += x
+
+    with pytest.raises(elastic.TrainingError, match=r"advances self\.extra"):
+        with_attribute(lambda: make("d"), count)
+
+
+def test_what_has_no_bearing_on_the_result_is_left_alone(tmp_path):
+    def noise():
+        while True:
+            yield torch.rand(())
+
+    def make():
+        return {
+            "bar": tqdm(file=io.StringIO(), mininterval=0),
+            "logger": logging.getLogger("script"),
+            "file": file,
+            "noise": noise(),
+            "unused": iter(range(3)),
+            "shared": multiprocessing.Value("d", 2.0),
+        }
+
+    def use(held, x):
+        held["bar"].update()
+        held["logger"].debug("%s", x)
+        print(x * next(held["noise"]) * held["shared"].value, file=held["file"])
+
+    with open(tmp_path / "log", "w") as file:
+        _, by_rank = with_attribute(make, use)
+
+    assert [held["bar"].n for held in by_rank] == [5, 4, 3]
+
+
+class AverageMeter(Meter):
+    """As timm's."""
+
+    __module__ = "timm.utils.metrics"
+
+    def update(self, x, n=1):
+        self.sum += x * n
+        self.count += n
+        self.mean = self.sum / self.count
+
+
+class BufferMeter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(()))
+
+    def update(self, x):
+        self.mean.lerp_(torch.tensor(x), 0.5)
+
+
+@pytest.mark.parametrize("kind", [AverageMeter, BufferMeter])
+@pytest.mark.parametrize("holder", [lambda one: {0: one}, lambda one: [one]])
+def test_a_librarys_meter_has_the_value_of_one_process(kind, holder):
+    alone, by_rank = with_attribute(lambda: holder(kind()), lambda held, x: held[0].update(x))
+
+    assert [held[0].mean for held in by_rank] == [alone[0].mean] * RANKS
+
+
+def test_a_sum_that_keeps_its_gradient_is_refused():
+    with pytest.raises(elastic.TrainingError, match=r"detach\(\)"):
+        with_attribute(AverageMeter, lambda m, x: m.update(torch.tensor(x, requires_grad=True)))
+
+
+@pytest.mark.filterwarnings("ignore:No negative samples")
+@pytest.mark.parametrize("method", ["update", "forward"])
+@pytest.mark.parametrize(
+    "name", ["MeanMetric", "SumMetric", "MaxMetric", "CatMetric", "collection"]
+)
+def test_so_has_one_of_torchmetrics(name, method):
+    torchmetrics = pytest.importorskip("torchmetrics")
+
+    def make():
+        if name != "collection":
+            return getattr(torchmetrics, name)()
+        kinds = (torchmetrics.Accuracy, torchmetrics.Precision, torchmetrics.AUROC)
+        return torchmetrics.MetricCollection([kind(task="binary") for kind in kinds])
+
+    def micro_batch(metric, x):
+        values = torch.tensor([x / 8, 0.75], requires_grad=name == "MeanMetric") * 1
+        labels = [torch.tensor([1, int(x > 1)])] if name == "collection" else []
+        getattr(metric, method)(values, *labels)
+
+    alone, by_rank = with_attribute(make, micro_batch)
+
+    for metric in by_rank:
+        torch.testing.assert_close(metric.compute(), alone.compute())
+
+
+def test_one_whose_state_is_too_large_to_send_is_refused():
+    torchmetrics = pytest.importorskip("torchmetrics")
+
+    def make():
+        return torchmetrics.ConfusionMatrix(task="multiclass", num_classes=300)
+
+    with pytest.raises(elastic.TrainingError, match=r"self\.extra, whose state is large"):
+        with_attribute(make, lambda metric, _: metric.update(*torch.ones(2, 1, dtype=torch.long)))

@@ -114,6 +114,155 @@ CURRICULUM = """
     trainer.train()
     write_outcome(trainer, name)
 """
+MID_EPOCH = """
+    import multiprocessing, os, signal, sys
+    import torchmetrics
+    from torch.utils.data import Subset
+    from transformers import Trainer, TrainerCallback
+    from tuning import GENERATION, RANK, collate, llama, passages, trainer_of, write_outcome
+
+    class Passages:
+        def __init__(self):
+            self.rows, self.shift, self.settings = passages(43), 0, {"length": 3}
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            tokens = self.rows[index]["input_ids"][: self.settings["length"]]
+            return {"input_ids": [(token + self.shift) % 64 for token in tokens]}
+
+    class Collator:
+        ignored = 0
+
+        def __call__(self, samples):
+            batch = collate(samples)
+            batch["labels"][:, : self.ignored] = -100
+            return batch
+
+    class Measuring(Trainer):
+        def compute_loss(self, model, inputs, *arguments, **keywords):
+            self.tokens(inputs["attention_mask"].sum())
+            return super().compute_loss(model, inputs, *arguments, **keywords) * weight.value
+
+        def log(self, logs, start_time=None):
+            super().log(logs | {"tokens": self.tokens.compute().item()}, start_time)
+
+    class Curriculum(TrainerCallback):
+        def on_train_begin(self, args, state, control, **_):
+            dataset.shift = state.global_step
+
+        def on_step_end(self, args, state, control, **_):
+            dataset.shift = state.global_step
+            dataset.settings["length"] += 1
+            collator.ignored = state.global_step % 3
+            weight.value *= 0.9
+            if (name, RANK) == ("killed", 0) and (GENERATION, state.global_step) in KILLS:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    KILLS = ((1, 3), (2, 9))
+    name, dataset, collator = sys.argv[1], Passages(), Collator()
+    weight = multiprocessing.Value("d", 1.0)
+    data = {"train_dataset": Subset(dataset, range(43)), "data_collator": collator}
+    given = {"callbacks": [Curriculum()], **data}
+    settings = {"dataloader_num_workers": 1, "num_train_epochs": 3}
+    trainer = trainer_of(llama(), name, name != "oracle", kind=Measuring, given=given, **settings)
+    trainer.tokens = torchmetrics.SumMetric()
+    trainer.train()
+    write_outcome(trainer, name)
+"""
+STOPPING = """
+    import sys
+    from tuning import TrainerCallback, collate, llama, trainer_of, write_outcome
+
+    class Curriculum(TrainerCallback):
+        def on_epoch_begin(self, args, state, control, **_):
+            self.length = 3 + int(state.epoch)
+
+        def on_epoch_end(self, args, state, control, **_):
+            control.should_training_stop |= name == "stopped" and state.epoch == 2
+
+    def shortening(samples):
+        return collate([{"input_ids": row["input_ids"][: curriculum.length]} for row in samples])
+
+    name, curriculum = sys.argv[1], Curriculum()
+    given = {"callbacks": [curriculum], "data_collator": shortening}
+    trainer = trainer_of(llama(), name, name != "oracle", given=given, num_train_epochs=3)
+    trainer.train()
+    write_outcome(trainer, name)
+"""
+UNRESTORABLE = """
+    import functools, shutil
+    import elastic
+    from tuning import Trainer, TrainerCallback, collate, llama, trainer_of
+
+    class Drawing(Trainer):
+        def compute_loss(self, *arguments, **keywords):
+            return super().compute_loss(*arguments, **keywords) * next(weights)
+
+    class Wrapping:
+        def __init__(self):
+            self.inner = collate
+
+        def __call__(self, samples):
+            return self.inner(samples)
+
+    def after(event, change):
+        return [type("Changing", (TrainerCallback,), {event: lambda *_, **__: change()})()]
+
+    def replace():
+        collator.inner = functools.partial(collate)
+
+    weights, collator = iter(range(99)), Wrapping()
+    best = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    cases = {
+        "iterator": {"kind": Drawing},
+        "function": {"given": {"data_collator": collator, "callbacks": after("on_step_end", replace)}},
+        "repeated": {"given": {"data_collator": collator, "callbacks": after("on_epoch_begin", replace)}},
+        "best": {"given": {"callbacks": after("on_save", lambda: shutil.rmtree("best"))}, **best},
+    }
+    for name, settings in cases.items():
+        try:
+            trainer_of(llama(), name, True, samples=13, **settings).train()
+            print(name, "trains")
+        except elastic.TrainingError as error:
+            print(name, error)
+"""  # noqa: E501
+
+
+@pytest.mark.long
+def test_changes_within_an_epoch_reach_loader_workers_at_the_next_through_kills(cluster):
+    pytest.importorskip("torchmetrics")
+    script = cluster.write("train.py", MID_EPOCH)
+    flags = ("--nproc-per-node", 2, "--snapshot-every", 1, "--max-restarts", 2)
+
+    run_plain(cluster, script, "oracle")
+    node = cluster.run(*flags, script, "killed", env=HERE)
+
+    assert node.stderr.count("from memory") == 2
+    assert_same(outcome(cluster, "killed"), outcome(cluster, "oracle"))
+
+
+@pytest.mark.long
+def test_a_job_that_stopped_after_an_epoch_goes_on_with_what_the_next_sets(cluster):
+    script = cluster.write("train.py", STOPPING)
+
+    run_plain(cluster, script, "oracle")
+    cluster.run("--checkpoint-dir", "saved", script, "stopped", env=HERE)
+    node = cluster.run("--checkpoint-dir", "saved", script, "resumed", env=HERE)
+
+    assert "resuming at step 10" in node.stderr
+    assert_same(outcome(cluster, "resumed"), outcome(cluster, "oracle"))
+
+
+@pytest.mark.long
+def test_what_a_restart_could_not_bring_back_is_refused_on_one_worker_too(cluster):
+    printed = cluster.run(cluster.write("train.py", UNRESTORABLE), env=HERE).stdout
+
+    assert "iterator elastic.attach does not support drawing from the iterator weights" in printed
+    assert "function elastic.attach does not support replacing collator" in printed
+    assert "repeated trains" in printed
+    assert "best load_best_model_at_end needs best/checkpoint-" in printed
 
 
 @pytest.mark.long

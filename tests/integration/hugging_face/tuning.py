@@ -1,6 +1,7 @@
 """A tiny LLaMA under `Trainer`, for scripts that tests run with and without `elastic.attach`."""
 
 import dataclasses
+import io
 import json
 import os
 import random
@@ -90,7 +91,7 @@ class StepPrinter(TrainerCallback):
         self._held = held
         self._seen = set()
         # Of this process. A restart would bring a plain number back.
-        self._steps = iter(range(1, 10**9))
+        self._steps = io.StringIO()
 
     def on_train_begin(self, args, state, control, model, **_):
         def see(module, _, keywords):
@@ -102,7 +103,8 @@ class StepPrinter(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         print(f"generation {GENERATION} step {state.global_step} saw {sorted(self._seen)}")
         self._seen = set()
-        if next(self._steps) == 3 and GENERATION in self._held:
+        self._steps.write(".")
+        if self._steps.tell() == 3 and GENERATION in self._held:
             print(f"generation {GENERATION} is held")
             while not os.path.exists(f"go-{GENERATION}"):
                 time.sleep(0.02)

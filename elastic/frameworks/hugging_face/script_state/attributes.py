@@ -6,6 +6,7 @@ copies of the model's weights, such as an average, as tensors.
 """
 
 import ast
+import ctypes
 import functools
 import itertools
 import json
@@ -19,13 +20,15 @@ import torch
 from elastic.checkpoint.state import values
 from elastic.frameworks.hugging_face import _compat
 from elastic.frameworks.hugging_face.script_state import tracing
+from elastic.frameworks.hugging_face.script_state.positions import Positions, shared_memory_of
 from elastic.frameworks.hugging_face.script_state.tracing import VARIABLES, Path
 from elastic.frameworks.hugging_face.script_state.variables import (
     ScriptVariables,
     entries_of,
-    is_scripts_object,
+    is_followed,
 )
 from elastic.frameworks.hugging_face.validation import refuse
+from elastic.runtime.recovery.context import can_keep_state
 
 _MAX_DEPTH = 5
 # A larger dict is taken for data.
@@ -35,8 +38,12 @@ _MAX_ITEMS = 64
 _TRAINER = "trainer"
 # In the text of a value that holds copies of weights.
 _TENSOR_KEY = '"__tensor__"'
+# In the text of a value in shared memory, whose changes loader workers see at once.
+_SHARED_KEY = '"__shared__"'
 # The text of a key that has been removed.
 _REMOVED = "-"
+# Begins a saved line that has a value as it was when the epoch began.
+_EPOCH_START = "^"
 
 
 class Edit(NamedTuple):
@@ -47,6 +54,8 @@ class Edit(NamedTuple):
     text: str
     # Whether the text has only the items that were added to a list.
     is_addition: bool = False
+    # The text before the change, if it is known.
+    earlier: str | None = None
 
 
 class SavedAttributes:
@@ -57,7 +66,11 @@ class SavedAttributes:
         self._rank = rank
         # The same on all ranks. A list that has grown has a text for each addition.
         self._texts: dict[str, list[str]] = {}
+        # Of those that have changed in this epoch, the texts with which it began. With none, the
+        # value was as the script sets it.
+        self._epoch_start: dict[str, list[str]] = {}
         self._tensors: dict[str, torch.Tensor] = {}
+        self._positions = Positions({})
         # A value has changed if its fingerprint has. For most, that is their text.
         self._fingerprints: dict[Path, object] = {}
         self._first_fingerprints: dict[Path, object] = {}
@@ -65,7 +78,9 @@ class SavedAttributes:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what is saved. It is empty until something changes, as in older checkpoints."""
-        lines = (f"{path}\t{text}\n" for path, texts in self._texts.items() for text in texts)
+        earlier = {_EPOCH_START + key: texts or [""] for key, texts in self._epoch_start.items()}
+        by_key = self._texts | earlier
+        lines = (f"{key}\t{text}\n" for key, texts in by_key.items() for text in texts)
         # The other ranks may have none, or stale ones, as under `if state.is_world_process_zero`.
         tensors = dict(self._tensors) if self._rank == 0 else {}
         kept = {"attributes": "".join(lines), "attribute_tensors": tensors}
@@ -75,12 +90,16 @@ class SavedAttributes:
         """Takes what was saved. The script's objects get it in `restore`."""
         self._tensors = dict(saved.get("attribute_tensors", {}))
         self._texts = {}
+        self._epoch_start = {}
         for line in saved.get("attributes", "").splitlines():
-            path, text = line.split("\t")
-            self._texts.setdefault(path, []).append(text)
+            key, text = line.split("\t")
+            by_key = self._epoch_start if key.startswith(_EPOCH_START) else self._texts
+            texts = by_key.setdefault(key.removeprefix(_EPOCH_START), [])
+            if text:
+                texts.append(text)
 
-    def restore(self) -> None:
-        """Assigns the saved values before the first step, once callbacks have set themselves up."""
+    def restore_epoch_start(self) -> None:
+        """Assigns the values with which the epoch began, once callbacks have set themselves up."""
         if self._is_restored:
             return
         self._is_restored = True
@@ -88,31 +107,43 @@ class SavedAttributes:
         saved_tensors = self._tensors
         self._first_fingerprints = self._take_fingerprints(dict(self._walk()))
         self._tensors = saved_tensors
-        roots = self._roots()
-        for key, texts in self._texts.items():
-            name, *path = values.decode(json.loads(key))
-            if name in roots:
-                self._restore_path(roots[name], path, texts)
-        self._fingerprints = self._take_fingerprints(dict(self._walk()))
+        self._restore(self._texts | self._rewound())
+
+    def restore_rest(self) -> None:
+        """Assigns the values that had changed since, once the epoch's loader has started."""
+        rewound = self._rewound()
+        if rewound:
+            self._restore({key: texts for key, texts in self._texts.items() if key in rewound})
+
+    def begin_epoch(self) -> None:
+        """Takes what is saved now for the values with which an epoch begins."""
+        self._epoch_start = {}
 
     def find_edits(self) -> list[Edit]:
         """Returns a step's changes. Every rank calls it, and applies those of rank 0."""
+        self._check_iterators()
         found = dict(self._walk())
+        self._positions = Positions(found)
         fingerprints = self._take_fingerprints(found)
         # A flag may say that a file is open or a hook in place, which a new process has yet to do.
         with_resources = {
-            path[0]
+            _owner_of(path)
             for path, fingerprint in fingerprints.items()
             if isinstance(fingerprint, _Opaque)
+            and not isinstance(found[path], torch.Tensor)
             and fingerprint != self._first_fingerprints.get(path)
         }
-        edits = [Edit(_key_of(path), _REMOVED) for path in self._fingerprints.keys() - fingerprints]
+        edits = [
+            Edit(_key_of(path), _REMOVED, earlier=_as_text(before))
+            for path, before in self._fingerprints.items()
+            if path not in fingerprints
+        ]
         for path, fingerprint in fingerprints.items():
             value = found[path]
             before = self._fingerprints.get(path)
             if isinstance(value, torch.nn.Module) and isinstance(fingerprint, str):
                 self._check_is_rebuilt(path)
-            is_resource_flag = isinstance(value, bool) and path[0] in with_resources
+            is_resource_flag = isinstance(value, bool) and _owner_of(path) in with_resources
             if is_resource_flag or isinstance(fingerprint, _Opaque):
                 continue
             has_tensors = isinstance(fingerprint, str) and _TENSOR_KEY in fingerprint
@@ -123,7 +154,9 @@ class SavedAttributes:
 
     def apply_edits(self, edits: list[Edit]) -> None:
         """Updates what is saved."""
-        for key, text, is_addition in edits:
+        for key, text, is_addition, earlier in edits:
+            if key not in self._epoch_start:
+                self._epoch_start[key] = [earlier] if earlier else list(self._texts.get(key, []))
             if is_addition:
                 self._texts[key].append(text)
             else:
@@ -139,6 +172,7 @@ class SavedAttributes:
             # The rest hold trackers and progress bars, or export their state themselves.
             if not type(callback).__module__.startswith("transformers."):
                 roots[name] = callback
+        self._variables.find_meters()
         return roots | {VARIABLES: self._variables}
 
     @functools.cached_property
@@ -153,7 +187,7 @@ class SavedAttributes:
 
         def visit(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
             is_dict = isinstance(value, dict) and len(value) <= _MAX_KEYS
-            if not (is_dict or is_scripts_object(value)):
+            if not (is_dict or is_followed(value)):
                 yield path, value
             elif id(value) not in seen and len(path) < _MAX_DEPTH:
                 seen.add(id(value))
@@ -187,13 +221,26 @@ class SavedAttributes:
     ) -> list[Edit]:
         key = _key_of(path)
         if isinstance(fingerprint, str):
-            return [] if self._texts.get(key) == [fingerprint] else [Edit(key, fingerprint)]
+            is_saved = self._texts.get(key) == [fingerprint]
+            return [] if is_saved else [Edit(key, fingerprint, earlier=_as_text(before))]
         is_addition = False
         if key in self._texts and isinstance(before, _ListEnd) and before.is_start_of(value):
             is_addition = True
             value = value[before.length :]
         text = self._text_of(path, value, None)
-        return [Edit(key, text, is_addition)] if text else []
+        return [Edit(key, text, is_addition, _as_text(before))] if text else []
+
+    def _check_iterators(self) -> None:
+        for path, moved in self._positions.moved():
+            is_saved = isinstance(moved, itertools.count) or shared_memory_of(moved) is not None
+            if not is_saved and can_keep_state():
+                name = ".".join(map(str, path)).removeprefix(f"{VARIABLES}.")
+                raise refuse(
+                    f"drawing from the iterator {name} during the training, since a restart "
+                    "would take it back to its beginning",
+                    "Put extra data in the train_dataset's samples, or keep it in a list and "
+                    "choose from that by state.global_step",
+                )
 
     def _check_is_rebuilt(self, path: Path) -> None:
         if _TENSOR_KEY not in str(self._first_fingerprints.get(path)):
@@ -222,6 +269,8 @@ class SavedAttributes:
             if isinstance(leaf, itertools.count):
                 # Only its text, such as `count(3, 2)`, shows where it is without advancing it.
                 return {"__count__": repr(leaf).removeprefix("count(").removesuffix(")")}
+            if (memory := shared_memory_of(leaf)) is not None:
+                return {"__shared__": bytes(memory)}
             if isinstance(leaf, deque):
                 return tracing.map_leaves(list(leaf), as_plain)
             return _array_as_plain(leaf) if tracing.is_array(leaf) else leaf
@@ -237,6 +286,25 @@ class SavedAttributes:
         return text
 
     # Restoring
+
+    def _rewound(self) -> dict[str, list[str]]:
+        """Returns the texts with which the epoch began, of what a loader's workers copy."""
+        rewound = {}
+        for key, texts in self._epoch_start.items():
+            both = "".join([*texts, *self._texts[key]])
+            if _TENSOR_KEY not in both and _SHARED_KEY not in both:
+                rewound[key] = texts
+        return rewound
+
+    def _restore(self, by_key: dict[str, list[str]]) -> None:
+        roots = self._roots()
+        for key, texts in by_key.items():
+            name, *path = values.decode(json.loads(key))
+            if texts and name in roots:
+                self._restore_path(roots[name], path, texts)
+        found = dict(self._walk())
+        self._fingerprints = self._take_fingerprints(found)
+        self._positions = Positions(found)
 
     def _restore_path(self, root: Any, path: list[Any], texts: list[str]) -> None:
         """Assigns one saved value, or removes one that the training had removed."""
@@ -266,6 +334,11 @@ class SavedAttributes:
             return self._filled_array(current, saved)
         if isinstance(saved, dict) and "__count__" in saved:
             return itertools.count(*ast.literal_eval(f"[{saved['__count__']}]"))
+        if isinstance(saved, dict) and "__shared__" in saved:
+            memory = shared_memory_of(current)
+            if memory is not None and ctypes.sizeof(memory) == len(saved["__shared__"]):
+                ctypes.memmove(ctypes.addressof(memory), saved["__shared__"], ctypes.sizeof(memory))
+            return current
         if isinstance(saved, dict):
             filled = {key: self._filled(None, item) for key, item in saved.items()}
             if isinstance(current, torch.nn.Module):
@@ -387,14 +460,25 @@ def _item_of(owner: Any, key: Any) -> Any:
         return None
 
 
+def _owner_of(path: Path) -> Path:
+    """Returns its root, or the object of which a variable is an attribute."""
+    return (VARIABLES, str(path[1]).rpartition(".")[0]) if path[0] == VARIABLES else path[:1]
+
+
+def _as_text(fingerprint: object) -> str | None:
+    return fingerprint if isinstance(fingerprint, str) else None
+
+
 def _key_of(path: Path) -> str:
     return json.dumps(values.encode(path))
 
 
 def _array_as_plain(array: Any) -> dict[str, Any]:
-    described = {"dtype": str(array.dtype), "shape": list(array.shape)}
+    described: dict[str, Any] = {"dtype": str(array.dtype), "shape": list(array.shape)}
     if isinstance(array, np.ndarray):
         return {"__array__": array.tobytes(), **described}
+    if array.device.type == "cpu" and array.is_shared():
+        described["__shared__"] = True
     data = array.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
     return {"__array__": data, "is_on_host": array.device.type == "cpu", **described}
 

@@ -22,7 +22,8 @@ from transformers import Trainer
 
 from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face.patching import patched
-from elastic.frameworks.hugging_face.script_state import tracing
+from elastic.frameworks.hugging_face.script_state import meters, tracing
+from elastic.frameworks.hugging_face.script_state.positions import Positions
 from elastic.frameworks.hugging_face.script_state.tracing import (
     VARIABLES,
     Path,
@@ -33,7 +34,7 @@ from elastic.frameworks.hugging_face.script_state.tracing import (
 from elastic.frameworks.hugging_face.script_state.variables import (
     ScriptVariables,
     entries_of,
-    is_scripts_object,
+    is_followed,
 )
 from elastic.frameworks.hugging_face.validation import refuse
 
@@ -83,7 +84,6 @@ class _Before:
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self.count_text = repr(value) if isinstance(value, itertools.count) else None
         self.length = len(value) if isinstance(value, list | deque) else 0
         self.last_item = value[-1] if self.length else None
         is_copied = isinstance(value, deque) or 0 < self.length <= _MAX_KEYS
@@ -155,9 +155,14 @@ class Counters:
     def recording(self) -> Iterator[Changes]:
         """Records the block's changes in the object that it yields."""
         changes = Changes()
-        if self._world_size == 1:
+        self._variables.find_meters()
+        traced = self._tracing(changes) if self._world_size > 1 else contextlib.nullcontext()
+        # On one worker too, since the job may grow.
+        with meters.marking_updated(self._variables.meters, self._world_size), traced:
             yield changes
-            return
+
+    @contextlib.contextmanager
+    def _tracing(self, changes: Changes) -> Iterator[None]:
         tape = Tape()
         logged: list[Change] = []
         log = self._trainer.log
@@ -169,10 +174,11 @@ class Counters:
                 log(*args, **kwargs)
 
         leaves, containers = self._walk()
+        positions = Positions(_values_in(containers))
         before = _trace_leaves(leaves, containers, tape)
         try:
             with patched(self._trainer, log=log_later), _tracing_accesses(containers, tape):
-                yield changes
+                yield
             self._record(changes, before=before, logged=logged, tape=tape)
         finally:
             tape.close()
@@ -182,9 +188,13 @@ class Counters:
                 value = entries[path[-1]]
                 if isinstance(value, Traced):
                     entries[path[-1]] = value.plain
+        for path, _ in positions.moved():
+            raise _refuse_advance(path)
 
     def merge(self, micro_batches: list[Changes]) -> None:
         """Undoes this rank's own changes, and makes those of all micro-batches, in order."""
+        # This rank may have had no batch.
+        self._variables.find_meters()
         for path, original in self._originals.items():
             self._restore(path, original)
         self._originals = {}
@@ -253,15 +263,9 @@ class Counters:
                     if id(value) not in seen:
                         seen.add(id(value))
                         leaves.append(((*path, key), entries))
-                elif (
-                    tracing.is_number(value)
-                    or tracing.is_array(value)
-                    or isinstance(value, itertools.count)
-                ):
+                elif tracing.is_number(value) or tracing.is_array(value):
                     leaves.append(((*path, key), entries))
-                elif len(path) + 1 < _MAX_DEPTH and (
-                    isinstance(value, dict) or is_scripts_object(value)
-                ):
+                elif len(path) + 1 < _MAX_DEPTH and (isinstance(value, dict) or is_followed(value)):
                     visit(value, (*path, key))
 
         visit(self._trainer, ())
@@ -274,11 +278,22 @@ class Counters:
         """Fills `changes` with the differences from `before`, and the calls of `log`."""
         made = []
         for path, entries in self._walk()[0]:
-            change = _change_of(path, entries, before=before.get(path), tape=tape)
+            earlier = before.get(path)
+            if earlier and _is_metrics_list(earlier.value, self._container_at(path)):
+                change = _change_of_metric(path, self._container_at(path), earlier, tape)
+            else:
+                change = _change_of(path, entries, before=earlier, tape=tape)
             if change:
                 made.append(change)
-                self._originals.setdefault(path, before.get(path))
+                self._originals.setdefault(path, earlier)
         tape.close()
+        for path in tape.reads & before.keys():
+            value = None if path[-1] is _LAST else self._entries_at(path).get(path[-1])
+            if isinstance(value, torch.Tensor) and tracing.untraced(value).requires_grad:
+                raise refuse(
+                    f"a micro-batch that adds a tensor with a gradient to {_name_of(path)}",
+                    "Call detach() or item() on it first",
+                )
 
         # Makes the formulas fit to be sent, and notes the values that they began with.
         def pack(leaf: Any) -> Any:
@@ -345,6 +360,7 @@ class Counters:
             self._trainer.log(*args, **kwargs)
             return
         self.has_merged = True
+        meters.mark_whole(self._container_at(change.path))
         entries = self._entries_at(change.path)
         key = change.path[-1]
         if change.kind == "append":
@@ -382,6 +398,16 @@ class Counters:
         return container
 
 
+def _values_in(containers: dict[Path, object]) -> dict[Path, Any]:
+    """Returns what they hold, less the objects whose own attributes are traced."""
+    return {
+        (*path, key): value
+        for path, container in containers.items()
+        for key, value in entries_of(container).items()
+        if not is_followed(value)
+    }
+
+
 def _trace_leaves(
     leaves: list[_Leaf], containers: dict[Path, object], tape: Tape
 ) -> dict[Path, _Before]:
@@ -394,7 +420,9 @@ def _trace_leaves(
         # Nothing shows a use of an array in a dict.
         if isinstance(earlier.value, np.ndarray) and _hides_reads(containers[path[:-1]]):
             tape.reads.add(path)
-        if earlier.length:
+        if _is_metrics_list(earlier.value, containers[path[:-1]]):
+            entries[path[-1]] = list(earlier.value)
+        elif earlier.length:
             before[*path, _LAST] = _Before(earlier.last_item)
             earlier.trace_last_item(tape, path)
     return before
@@ -412,15 +440,6 @@ def _change_of(
     value = entries[path[-1]]
     if isinstance(value, list | deque):
         return _change_of_items(path, value, before=before, tape=tape)
-    if isinstance(value, itertools.count):
-        if before and before.count_text not in (None, repr(value)):
-            raise refuse(
-                f"a micro-batch that advances {_name_of(path)}, an itertools.count, since each "
-                "worker would have its own",
-                "For a schedule, read the trainer's state.global_step. Keep a count for the logs "
-                "as a number in an attribute of the trainer",
-            )
-        return None
     formula = tape.use(value)
     is_untouched = isinstance(formula, Start) and formula.path == path and before is not None
     if isinstance(formula, tracing.Formula) and not is_untouched:
@@ -437,6 +456,21 @@ def _change_of(
     # It has been changed in place where tracing does not follow, as by NumPy.
     tape.reads.add(path)
     return Change("assign", path, tracing.copy_of(value))
+
+
+def _is_metrics_list(value: object, container: object) -> bool:
+    """Returns whether it is a list of torchmetrics', whose `forward` clears and rebuilds it."""
+    return isinstance(value, list) and meters.is_torchmetric(container)
+
+
+def _change_of_metric(path: Path, metric: Any, before: _Before, tape: Tape) -> Change | None:
+    items = vars(metric)[path[-1]]
+    was_reset = not isinstance(metric.update_count, Traced)
+    if was_reset and path[-1] in metric.metric_state:
+        return Change("assign", path, tape.use(items))
+    if len(items) <= before.length:
+        return None
+    return Change("append", path, tape.use(items[before.length :]))
 
 
 def _change_of_items(
@@ -540,6 +574,14 @@ def _refuse_read(path: Path) -> TrainingError:
         "worked out afterwards, on numbers and tensors, and not on NumPy arrays or a list's items. "
         "Have each micro-batch append its value to a list, and use the list in log() or in a "
         "callback's on_step_end. For a schedule, read self.state.global_step",
+    )
+
+
+def _refuse_advance(path: Path) -> TrainingError:
+    return refuse(
+        f"a micro-batch that advances {_name_of(path)}, since each worker would have its own",
+        "Put extra data in the train_dataset's samples, or choose it by state.global_step. Keep a "
+        "count as a number in an attribute of the trainer, and set a shared value in a callback",
     )
 
 

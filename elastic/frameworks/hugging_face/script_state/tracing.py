@@ -106,7 +106,7 @@ class Tape:
         """Returns a copy of a number, which counts as read unless it ends up in a formula."""
         if isinstance(traced, torch.Tensor):
             return traced
-        return self.result_of(traced.plain, Operation("operator", "pos", (traced.formula,), {}))
+        return self.result_of(traced.plain, Operation("operator", "pos", (self.use(traced),), {}))
 
     def use(self, value: Any) -> Any:
         """Returns the value with a formula for each traced part, and a copy of each array."""
@@ -170,6 +170,10 @@ def _call_torch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         if isinstance(result, torch.Tensor):
             _read(args)
         return result
+    # A formula cannot hold a device, which is each rank's own.
+    is_move = name == "to" and not kwargs and [*map(type, args[1:])] == [torch.device]
+    if is_move and args[0].device == args[1]:
+        return args[0]
     if name.strip("_") in _TENSOR_ARITHMETIC and "out" not in kwargs:
         for namespace in ("Tensor", "torch"):
             if getattr(_NAMESPACES[namespace], name, None) is function:
@@ -201,6 +205,8 @@ def _calculate(namespace: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_operand(value: object) -> bool:
+    if isinstance(value, torch.Tensor) and not torch.is_grad_enabled():
+        value = value.detach()
     return is_plain(value) or isinstance(value, torch.dtype)
 
 

@@ -7,7 +7,6 @@ They are found by following the names in the bytecode of the trainer and of what
 import contextlib
 import dis
 import functools
-import itertools
 import os
 import sys
 from collections import deque
@@ -17,11 +16,15 @@ from typing import Any, TypeGuard
 
 import torch
 
-from elastic.frameworks.hugging_face.script_state import tracing
+from elastic.frameworks.hugging_face.script_state import meters, tracing
+from elastic.frameworks.hugging_face.script_state.positions import movable_parts
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 # The attribute of a cell that holds its variable.
 _CELL = "cell_contents"
+# A longer list holds samples.
+_MAX_ITEMS = 16
+_MAX_KEYS = 1024
 
 
 class ScriptVariables(MutableMapping[str, Any]):
@@ -39,9 +42,15 @@ class ScriptVariables(MutableMapping[str, Any]):
         # Objects whose attributes count only if the code assigns one of that name.
         self._owners: list[tuple[str, object]] = []
         self._data_sources: set[int] = set()
+        # Where the search for meters begins, and the variables that it has found.
+        self._trainer = trainer
+        self._callbacks = list(callbacks)
+        self._named: dict[str, tuple[object, str]] = {}
+        self.meters: dict[str, object] = {}
         # The names of attributes that the visited code assigns, and that it reads or calls.
         self._assigned: set[str] = set()
         self._loaded: set[str] = set()
+        self._loaded_by_callbacks: set[str] = set()
         # Of the script's modules, dataset and collator.
         self._methods: list[FunctionType] = []
         self._is_in_callback = False
@@ -51,24 +60,38 @@ class ScriptVariables(MutableMapping[str, Any]):
         for name, value in vars(trainer).items():
             if name != "model_wrapped":
                 self._visit(f"self.{name}", value)
-        # A callback may set their attributes, as for a curriculum.
         for name in ("train_dataset", "data_collator"):
-            source = vars(trainer).get(name)
-            if hasattr(source, "__dict__"):
-                self._owners.append((f"self.{name}", source))
-                self._data_sources.add(id(source))
-                self._add_methods(type(source))
+            self._visit_data_source(f"self.{name}", vars(trainer).get(name))
         if is_scripts_object(vars(trainer).get("compute_loss_func")):
             self._add("compute_loss_func", trainer, "compute_loss_func")
         self._is_in_callback = True
-        for callback in callbacks:
+        for callback in self._callbacks:
             self._visit(type(callback).__name__, callback)
         self._is_in_callback = False
         self._add_attributes()
 
+    def find_meters(self) -> None:
+        """Makes a variable of each meter that is now in a module or a list, where no walk looks."""
+        roots = {"model": vars(self._trainer).get("model")}
+        roots |= {f"self.{name}": value for name, value in vars(self._trainer).items()}
+        roots |= {f"callback {number}": found for number, found in enumerate(self._callbacks)}
+        for name, location in self._named.items():
+            with contextlib.suppress(AttributeError, ValueError):
+                roots[name] = getattr(*location)
+        seen: set[int] = set()
+        self.meters = {}
+        for name, root in roots.items():
+            self.meters.update(_meters_under(name, root, seen))
+
     def __getitem__(self, name: str) -> Any:
+        if name in self.meters:
+            return self.meters[name]
+        owner, attribute = self._locations[name]
+        # Its class's default is no variable until the instance is given a value.
+        if id(owner) in self._data_sources and attribute not in vars(owner):
+            raise KeyError(name)
         try:
-            return getattr(*self._locations[name])
+            return getattr(owner, attribute)
         except (AttributeError, ValueError):
             raise KeyError(name) from None
 
@@ -81,7 +104,7 @@ class ScriptVariables(MutableMapping[str, Any]):
         delattr(*self._locations[name])
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name in self._locations if name in self)
+        return (name for name in self._locations | self.meters if name in self)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -116,9 +139,27 @@ class ScriptVariables(MutableMapping[str, Any]):
             self._visit(name, type(value))
 
     def _visit_model(self, name: str, model: torch.nn.Module) -> None:
-        self._owners += model.named_modules(prefix=name)
+        self._owners += (
+            (path, module)
+            for path, module in model.named_modules(prefix=name)
+            if not meters.is_torchmetric(module)
+        )
         for kind in dict.fromkeys(map(type, model.modules())):
             self._add_methods(kind)
+
+    def _visit_data_source(self, name: str, source: object) -> None:
+        """Notes a dataset or a collator and those that it wraps, which a callback may change."""
+        is_other = isinstance(source, torch.nn.Module | type) or not hasattr(source, "__dict__")
+        if is_other or id(source) in self._data_sources:
+            return
+        self._owners.append((name, source))
+        self._data_sources.add(id(source))
+        self._add_methods(type(source))
+        for attribute, value in vars(source).items():
+            parts = _items_of(value) if isinstance(value, list | tuple) else [("", value)]
+            for step, part in parts:
+                if callable(part) or hasattr(type(part), "__getitem__"):
+                    self._visit_data_source(f"{name}.{attribute}{step}", part)
 
     def _add_methods(self, kind: type) -> None:
         members = (member for base in _scripts_classes(kind) for member in vars(base).values())
@@ -134,6 +175,8 @@ class ScriptVariables(MutableMapping[str, Any]):
         instructions = list(_instructions_of(function.__code__))
         attributes = _names_in(instructions, "LOAD_ATTR", "LOAD_METHOD")
         self._loaded.update(attributes)
+        if self._is_in_callback:
+            self._loaded_by_callbacks.update(attributes)
         if function.__name__ != "__init__":
             self._assigned.update(_names_in(instructions, "STORE_ATTR"))
         self._owners.append((function.__qualname__, function))
@@ -161,15 +204,15 @@ class ScriptVariables(MutableMapping[str, Any]):
         # It may have no value yet.
         with contextlib.suppress(AttributeError, ValueError):
             value = getattr(owner, attribute)
-        is_mutable = isinstance(value, dict | list | deque | itertools.count) or tracing.is_array(
-            value
-        )
+        is_container = isinstance(value, dict | list | deque) or tracing.is_array(value)
+        is_mutable = is_container or bool(movable_parts(value))
         # A callback may keep an average of the weights in it. A teacher would only cost memory.
         is_kept_model = self._is_in_callback and isinstance(value, torch.nn.Module)
-        may_change = is_assigned or is_mutable or is_kept_model or is_scripts_object(value)
+        may_change = is_assigned or is_mutable or is_kept_model or is_followed(value)
         if may_change or self._with_constants:
             self._add(name, owner, attribute)
         self._visit(name, value)
+        self._named.setdefault(name, (owner, attribute))
 
     def _add_attributes(self) -> None:
         """Adds the attributes that may change, once all the code has been seen."""
@@ -183,18 +226,49 @@ class ScriptVariables(MutableMapping[str, Any]):
             for name in _names_in(instructions, "STORE_GLOBAL"):
                 self._add(_global_name(module, name), module, name)
         for name, owner in self._owners:
-            for attribute in sorted(vars(owner)):
+            # A callback may give a dataset or a collator an attribute later.
+            later = self._assigned if id(owner) in self._data_sources else set()
+            for attribute in sorted(vars(owner).keys() | later):
                 if self._may_change(owner, attribute):
                     self._add(f"{name}.{attribute}", owner, attribute)
 
     def _may_change(self, owner: object, attribute: str) -> bool:
-        value = vars(owner)[attribute]
-        if attribute not in self._assigned:
-            return isinstance(value, itertools.count)
-        if id(owner) in self._data_sources and isinstance(value, str | bool | list):
+        value = vars(owner).get(attribute)
+        if movable_parts(value):
             return True
-        is_numeric = tracing.is_number(value) or tracing.is_array(value)
-        return is_numeric or isinstance(value, itertools.count | None)
+        is_data = id(owner) in self._data_sources
+        if is_data and isinstance(value, dict) and attribute in self._loaded_by_callbacks:
+            return True
+        if attribute not in self._assigned:
+            return False
+        if is_data and isinstance(value, str | bool | list | tuple | set | dict):
+            return True
+        return value is None or tracing.is_number(value) or tracing.is_array(value)
+
+
+def _meters_under(name: str, value: object, seen: set[int]) -> Iterator[tuple[str, object]]:
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.nn.Module):
+        yield from meters.meters_in(name, value)
+    elif isinstance(value, list | tuple | dict):
+        for step, item in _items_of(value):
+            if not isinstance(value, dict) and is_followed(item):
+                yield name + step, item
+            yield from _meters_under(name + step, item, seen)
+    elif is_followed(value):
+        for attribute, inner in vars(value).items():
+            yield from _meters_under(f"{name}.{attribute}", inner, seen)
+
+
+def _items_of(container: Any) -> list[tuple[str, Any]]:
+    """Returns a small dict's or list's items, each after a subscript such as `[0]`."""
+    is_dict = isinstance(container, dict)
+    if len(container) > (_MAX_KEYS if is_dict else _MAX_ITEMS):
+        return []
+    items = container.items() if is_dict else enumerate(container)
+    return [(f"[{key!r}]", item) for key, item in items if isinstance(key, str | int)]
 
 
 def _instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
@@ -247,6 +321,11 @@ def is_scripts_object(value: object) -> bool:
         return True
     is_scripts = _is_scripts_module(sys.modules.get(type(value).__module__))
     return is_scripts and hasattr(value, "__dict__")
+
+
+def is_followed(value: object) -> bool:
+    """Returns whether its attributes are replayed and saved, as the trainer's are."""
+    return is_scripts_object(value) or meters.is_meter(value)
 
 
 def entries_of(container: object) -> MutableMapping[Any, Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ class ElasticBatches(DataSource):
 
     # The rest of the epoch under way. Set by `steps`.
     _loaded: Generator[list[LoadedMicroBatch], None, None]
+    _is_started: bool
 
     def __init__(self, mesh: JobMesh, *, trainer: Any, loader: Any, global_batch: int) -> None:
         super().__init__(mesh)
@@ -77,7 +78,8 @@ class ElasticBatches(DataSource):
         with patched(self, loop=loop):
             for epoch, group in itertools.groupby(indices, lambda i: i // self.steps_in_epoch):
                 numbers = {index: loop.batch_of(index) for index in group}
-                self._loaded = self._load_epoch(epoch, numbers.values())
+                self._loaded = self._load_epoch(epoch, list(numbers.values()))
+                self._is_started = False
                 with contextlib.closing(self._loaded):
                     for index, number in numbers.items():
                         self.current = []
@@ -85,16 +87,26 @@ class ElasticBatches(DataSource):
                         share = LocalBatch(self.current, partial(self._samples, number))
                         yield Step(index, self._mesh, loop, share)
 
+    def start_epoch(self) -> None:
+        """Fixes the epoch's order, and its loader workers' data. Only the first call counts."""
+        if not self._is_started:
+            self._is_started = True
+            next(self._loaded)
+
     def load_step(self) -> list[LoadedMicroBatch]:
         """Loads the current step. Call it after the callbacks, which may change the dataset."""
+        self.start_epoch()
         self.current.extend(next(self._loaded))
         self.data_changes.accept()
         return self.current
 
     def _load_epoch(
-        self, epoch: int, numbers: Iterable[int]
+        self, epoch: int, numbers: list[int]
     ) -> Generator[list[LoadedMicroBatch], None, None]:
-        """Forks the loader's workers anew, so that they have this epoch's dataset and collator."""
+        """Yields an empty list once the epoch has started, and then each step's micro-batches.
+
+        It forks the loader's workers anew, so that they have this epoch's dataset and collator.
+        """
         if self._loader.persistent_workers and not self.data_changes.is_frozen:
             # A plain Trainer's workers keep the data of the first epoch.
             self._set_epoch(0)
@@ -102,7 +114,13 @@ class ElasticBatches(DataSource):
         if epoch > 0 or not self._loader.persistent_workers:
             self._set_epoch(epoch)
         self.check_data()
-        yield from load_checked(self._mesh, self._loader, map(self._deal, numbers))
+        self._samples(numbers[0])
+        loaded = load_checked(self._mesh, self._loader, map(self._deal, numbers))
+        with contextlib.closing(loaded):
+            # The workers are forked by the first load.
+            first = [next(loaded)] if self._loader.num_workers else []
+            yield []
+            yield from itertools.chain(first, loaded)
 
     def _set_epoch(self, epoch: int) -> None:
         # Accelerate does so in one process, and on several only for some samplers.

@@ -12,13 +12,15 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from transformers import PreTrainedTokenizerBase, Trainer
 
+from elastic.frameworks.hugging_face.script_state.positions import movable_parts, position_of
 from elastic.frameworks.hugging_face.script_state.variables import (
     ScriptVariables,
-    is_scripts_object,
+    is_followed,
 )
 from elastic.frameworks.hugging_face.validation import refuse
 from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.recovery.context import can_keep_state
 
 _MAX_DEPTH = 5
 # A longer list or dict holds samples, and not settings or other datasets.
@@ -60,6 +62,21 @@ class DataChangeCheck:
             for name, value in found.items()
             if _is_mutable_sequence(value) and len(value) in lengths
         }
+        self._functions = _functions_among(found)
+
+    def accept_functions(self) -> None:
+        """Takes the transforms as they are now, after an event that a restart repeats."""
+        self._functions = _functions_among(self._parts.values())
+
+    def check_functions(self) -> None:
+        """Raises if a transform has been replaced since it was accepted."""
+        for name, function in _functions_among(self._parts.values()).items():
+            if self._functions.get(name, function) is not function and can_keep_state():
+                raise refuse(
+                    f"replacing {name} during the training, since a restart could not bring that "
+                    "back",
+                    "Set a number or a string that it reads, or replace it in every on_epoch_begin",
+                )
 
     @property
     def is_frozen(self) -> bool:
@@ -129,7 +146,11 @@ class _DataParts:
 
     def _counts(self) -> dict[str, str]:
         found = self.values().items()
-        return {name: repr(value) for name, value in found if isinstance(value, _COUNTS)}
+        counts = {name: repr(value) for name, value in found if isinstance(value, _COUNTS)}
+        for name, value in found:
+            if parts := movable_parts(value):
+                counts[name] = repr([position_of(part) for part in parts])
+        return counts
 
     @functools.cached_property
     def _variables(self) -> ScriptVariables:
@@ -168,9 +189,13 @@ def _children(value: Any) -> dict[str, Any]:
         return {".__self__": value.__self__}
     if isinstance(value, functools.partial):
         return {".func": value.func, ".args": value.args, ".keywords": value.keywords}
-    if callable(value) or hasattr(type(value), "__getitem__") or is_scripts_object(value):
+    if callable(value) or hasattr(type(value), "__getitem__") or is_followed(value):
         return {f".{name}": child for name, child in getattr(value, "__dict__", {}).items()}
     return {}
+
+
+def _functions_among(found: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in found.items() if callable(value)}
 
 
 def _is_dataset(value: object) -> bool:

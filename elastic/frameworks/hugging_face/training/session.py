@@ -18,7 +18,6 @@ import functools
 import itertools
 import logging
 import os
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -205,6 +204,11 @@ class TrainSession:
             case "on_epoch_begin":
                 self._is_epoch_complete = False
                 self._is_between_epochs = False
+                if self._has_stepped:
+                    self._batches.data_changes.check_functions()
+                elif self.snapshot.was_epoch_over:
+                    # This event is new, so what it sets outranks what was saved.
+                    self.snapshot.attributes.restore_epoch_start()
             case "on_substep_end" if self._slot is None:
                 return control
             case "on_step_end":
@@ -222,6 +226,8 @@ class TrainSession:
                     stack.enter_context(patched(state, **top))
             control = call_callbacks(event, args, state, control, **kwargs)
 
+        if event == "on_epoch_begin":
+            self._batches.data_changes.accept_functions()
         if event == "on_step_end":
             self._is_epoch_complete = state.global_step % self._batches.steps_in_epoch == 0
             if self._is_epoch_complete:
@@ -257,17 +263,37 @@ class TrainSession:
         For a planned change it raises `SystemExit`.
         """
         if not self._has_stepped:
-            self.snapshot.restore_attributes()
-            if self.snapshot.was_restored:
-                self._batches.data_changes.accept()
+            self._restore_attributes()
         if not self._has_steps:
             return []
         if self._has_stepped:
             self._batches.check_data()
-            self.snapshot.record_step()
+            self._batches.data_changes.check_functions()
+            self._record_step()
             next(self._steps)
         self._has_stepped = True
         return self._batches.load_step()
+
+    def _restore_attributes(self) -> None:
+        """Restores them at the first step, since earlier events may reset callbacks' counts.
+
+        An epoch's order and its loader workers see none of the changes made in that epoch.
+        """
+        attributes = self.snapshot.attributes
+        attributes.restore_epoch_start()
+        if self.snapshot.was_restored:
+            self._batches.data_changes.accept()
+        if self._has_steps:
+            if self.snapshot.was_epoch_over:
+                self.snapshot.record_attributes()
+                attributes.begin_epoch()
+            self._batches.start_epoch()
+        attributes.restore_rest()
+
+    def _record_step(self, *, is_epoch_over: bool = False) -> None:
+        self.snapshot.record_step(is_epoch_over=is_epoch_over)
+        if self._trainer.state.global_step % self._batches.steps_in_epoch == 0:
+            self.snapshot.attributes.begin_epoch()
 
     def fill_slots(self, batches: list[Any]) -> list[Any]:
         """Queues the step's batches, and returns what the loop is to see in each slot."""
@@ -399,7 +425,7 @@ class TrainSession:
                 self._load_best(best, holders)
         loop = self._batches.loop
         if self._has_stepped and loop:
-            self.snapshot.record_step(is_epoch_over=self._is_epoch_complete)
+            self._record_step(is_epoch_over=self._is_epoch_complete)
             if state.global_step < state.max_steps:
                 # Any other callback may be stopping for now, as at a time limit.
                 is_final = any(map(_has_run_out_of_patience, trainer.callback_handler.callbacks))
@@ -415,10 +441,11 @@ class TrainSession:
         trainer = self._trainer
         job = self._job
         if not holders:
-            text = f"no node has {best} any more, so the model stays as it was after the last step"
-            if job.rank == 0:
-                print(f"[elastic] {text}", file=sys.stderr)
-            return
+            raise TrainingError(
+                f"load_best_model_at_end needs {best}, and no node has it any more. Copy it to a "
+                "node and resume, or leave the option out to keep the last weights. An output_dir "
+                "that all nodes share prevents this."
+            )
         if self._has_stepped:
             self.snapshot.last_weights.take()
         if len(holders) == job.world_size:

@@ -84,12 +84,12 @@ class TrainerSnapshot:
         self._job = job
         self._recorded: dict[str, Any] = {"global_step": 0, "progress": "", "log_history": ""}
         self._recorded_entries = 0
-        self._attributes = SavedAttributes(trainer, job.rank)
+        self.attributes = SavedAttributes(trainer, job.rank)
         # Taken when the model gets its best weights. A longer run goes on from these.
         self.last_weights = WeightsCopy(trainer.model)
         self.was_restored = False
         # Whether the restored training had ended with an epoch, so that the next is yet to begin.
-        self._was_epoch_over = False
+        self.was_epoch_over = False
         self._began = time.monotonic()
         # Of training in earlier processes.
         self._earlier_seconds = 0.0
@@ -99,7 +99,7 @@ class TrainerSnapshot:
         self._running_loss: torch.Tensor | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        state = self._recorded | self._attributes.state_dict()
+        state = self._recorded | self.attributes.state_dict()
         if self.last_weights.is_taken:
             state["last_weights"] = dict(self.last_weights.tensors)
         return state
@@ -117,8 +117,8 @@ class TrainerSnapshot:
         self._earlier_seconds = progress["seconds"]
         self._earlier_tokens = state.num_input_tokens_seen
         self._earlier_loss = progress["loss"]
-        self._was_epoch_over = progress.get("is_epoch_over", False)
-        self._attributes.load_state_dict(saved)
+        self.was_epoch_over = progress.get("is_epoch_over", False)
+        self.attributes.load_state_dict(saved)
         self.last_weights.tensors = saved.get("last_weights", {})
         # A finished loop's state may be kept again with no step in between.
         self._recorded = {key: saved[key] for key in self._recorded}
@@ -127,7 +127,7 @@ class TrainerSnapshot:
     def has_effects_of(self, event: str) -> bool:
         """Returns whether the restored state has already been through that opening event."""
         if event == "on_epoch_begin":
-            return self.was_restored and not self._was_epoch_over
+            return self.was_restored and not self.was_epoch_over
         return self.was_restored and event == "on_train_begin"
 
     @contextlib.contextmanager
@@ -153,9 +153,9 @@ class TrainerSnapshot:
         for group, own in zip(trainer.optimizer.param_groups, settings, strict=False):
             group.update(own)
 
-    def restore_attributes(self) -> None:
-        """Restores them. Call it at the first step: earlier events may reset callbacks' counts."""
-        self._attributes.restore()
+    def record_attributes(self) -> None:
+        """Brings them alone up to date. Call it on every rank."""
+        self.attributes.apply_edits(from_rank_0(self._job, self.attributes.find_edits()))
 
     def start_clock(self) -> None:
         """Starts to count this process's training time."""
@@ -199,12 +199,12 @@ class TrainerSnapshot:
                 name: callback.state().get("attributes", {}) for name, callback in callbacks
             },
         }
-        edits = self._attributes.find_edits()
+        edits = self.attributes.find_edits()
         # Times differ between ranks, and a checkpoint refuses values that do.
         is_whole, lines = self._new_log_lines(state.log_history)
         own_record = (as_json(progress), is_whole, lines, edits)
         text, is_whole, lines, edits = from_rank_0(self._job, own_record)
-        self._attributes.apply_edits(edits)
+        self.attributes.apply_edits(edits)
         history = lines if is_whole else self._recorded["log_history"] + lines
         self._recorded = {
             "global_step": state.global_step,

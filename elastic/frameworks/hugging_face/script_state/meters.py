@@ -1,0 +1,124 @@
+"""Tells another library's meters, whose attributes are followed like those of the script's objects.
+
+A library's other objects, such as trackers, progress bars and caches, stay each process's own.
+"""
+
+import contextlib
+import enum
+import sys
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+
+from elastic.frameworks.hugging_face import _compat
+from elastic.frameworks.hugging_face.script_state import tracing
+from elastic.frameworks.hugging_face.validation import refuse
+from elastic.runtime.recovery.context import can_keep_state
+
+_FRAMEWORKS = ("accelerate", "datasets", "elastic", "peft", "torch", "transformers")
+_METER_METHODS = ("update", "add", "step", "reset")
+# Of caches, tokenizers, progress bars and timers.
+_OTHER_METHODS = ("get", "__getitem__", "__iter__", "__enter__")
+_VALUES = (int, float, str, np.generic, np.ndarray, torch.Tensor, type(None))
+_SETTINGS = (enum.Enum, torch.device, torch.dtype, Accelerator)
+_MAX_DEPTH = 4
+_MAX_KEYS = 1024
+
+# The first instance decides for its class, so that a meter stays one whatever it comes to hold.
+_is_meter_class: dict[type, bool] = {}
+
+
+def is_meter(value: object) -> bool:
+    """Returns whether it is a library's object that holds only numbers, or a module that counts."""
+    if isinstance(value, torch.nn.Module):
+        return _is_counting_module(value)
+    kind = type(value)
+    if kind not in _is_meter_class:
+        _is_meter_class[kind] = _has_meters_methods(kind) and _holds_only_values(value, 0)
+    return _is_meter_class[kind]
+
+
+def meters_in(name: str, module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    """Returns the meters among its modules, by name. From now on they share no state."""
+    # What else is in a network is a layer.
+    is_network = _has_parameters(module)
+    if is_network and "torchmetrics" not in sys.modules:
+        return []
+    found = []
+    for path, inner in module.named_modules(prefix=name):
+        _compat.stop_grouping(inner)
+        if is_torchmetric(inner) or (not is_network and is_meter(inner)):
+            found.append((path, inner))
+    return found
+
+
+def is_torchmetric(value: object) -> bool:
+    """Returns whether it is a `torchmetrics.Metric`, without importing that."""
+    return isinstance(value, getattr(sys.modules.get("torchmetrics"), "Metric", ()))
+
+
+def mark_whole(meter: object) -> None:
+    """Keeps a meter that has every micro-batch from adding itself up over the ranks."""
+    if is_torchmetric(meter):
+        _compat.stop_syncing(meter)
+
+
+@contextlib.contextmanager
+def marking_updated(meters: dict[str, Any], world_size: int) -> Iterator[None]:
+    """Marks as whole those that the block updates, or refuses a state that cannot be followed."""
+    counts = {name: meter.update_count for name, meter in meters.items() if is_torchmetric(meter)}
+    yield
+    for name, count in counts.items():
+        meter = meters[name]
+        if meter.update_count == count:
+            continue
+        mark_whole(meter)
+        states = meter.metric_state.values()
+        latest = [state[-1:] if isinstance(state, list) else state for state in states]
+        if not tracing.is_plain(latest) and (world_size > 1 or can_keep_state()):
+            raise refuse(
+                f"a micro-batch that updates {name}, whose state is large or has a gradient",
+                "Give it detached tensors. Update a large one in compute_metrics",
+            )
+
+
+def _is_counting_module(module: torch.nn.Module) -> bool:
+    if is_torchmetric(module):
+        return True
+    if _has_parameters(module) or next(module.children(), None) is not None:
+        return False
+    return hasattr(type(module), "update") or bool(module.state_dict())
+
+
+def _has_parameters(module: torch.nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _has_meters_methods(kind: type) -> bool:
+    packages = [str(base.__module__).partition(".")[0] for base in kind.__mro__]
+    if packages[0] in sys.stdlib_module_names or not set(packages).isdisjoint(_FRAMEWORKS):
+        return False
+    if any(hasattr(kind, name) for name in _OTHER_METHODS):
+        return False
+    return any(hasattr(kind, name) for name in _METER_METHODS)
+
+
+def _holds_only_values(owner: Any, depth: int) -> bool:
+    """Returns whether it has attributes, and no file, lock or connection among them."""
+    return hasattr(owner, "__dict__") and _is_value(vars(owner), depth)
+
+
+def _is_value(value: Any, depth: int) -> bool:
+    if isinstance(value, _VALUES + _SETTINGS) or callable(value):
+        return True
+    if depth > _MAX_DEPTH:
+        return False
+    if isinstance(value, dict):
+        return len(value) <= _MAX_KEYS and all(_is_value(v, depth + 1) for v in value.values())
+    if isinstance(value, list | tuple | deque):
+        return not value or _is_value(value[-1], depth + 1)
+    return _has_meters_methods(type(value)) and _holds_only_values(value, depth + 1)
