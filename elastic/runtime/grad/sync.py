@@ -1,11 +1,13 @@
 """Decides which collector reduces which of a model's gradients, and tells each when."""
 
+import abc
 import contextlib
 import itertools
 import logging
-from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any
-from weakref import WeakKeyDictionary
+import weakref
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
 
 from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
@@ -29,10 +31,10 @@ _OUT_OF_STEP = f"{_CAUGHT}and the other ranks have not had one at the same place
 _CANNOT_GO_ON = f"{_CAUGHT}after which neither a pipeline nor FSDP2 can go on. {_LET_IT_END}"
 
 # The models whose passes an exception has ended, and whose ranks have not compared that yet.
-_interrupted: WeakKeyDictionary[JobMesh, list["GradSync"]] = WeakKeyDictionary()
+_interrupted: weakref.WeakKeyDictionary[JobMesh, list["GradSync"]] = weakref.WeakKeyDictionary()
 
 
-class GradSync:
+class GradSync(abc.ABC):
     """Synchronizes one model's gradients over the mesh.
 
     It has a `ShardedGradients` for each `ShardedOptimizer`, and one `AllReduceGrads` for the other
@@ -41,7 +43,13 @@ class GradSync:
     """
 
     def __init__(
-        self, autograd: Autograd, specs: dict[Tensor, ParamSpec], *, mesh: JobMesh, num_params: int
+        self,
+        autograd: Autograd,
+        model: object,
+        *,
+        specs: dict[Tensor, ParamSpec],
+        mesh: JobMesh,
+        num_params: int,
     ) -> None:
         """`specs` has this rank's parameters, and `num_params` counts the whole model's."""
         self.autograd = autograd
@@ -59,6 +67,14 @@ class GradSync:
         self._sharded: list[ShardedGradients] = []
         self._optimizer_numbers = itertools.count(1)
         self._plain: AllReduceGrads | None = None
+        self._model = weakref.ref(model)
+        self._has_hooked_parameters = False
+
+    @classmethod
+    def attached_to(cls, model: object) -> Self | None:
+        """Returns the model's own, without looking inside a wrapper."""
+        grad_sync: Self | None = vars(model).get(MODEL_ATTRIBUTE)
+        return grad_sync
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """Copies as None: a copy of the model, such as an average of its weights, is on no mesh."""
@@ -68,6 +84,8 @@ class GradSync:
         self, entries: dict[Tensor, BucketEntry], names: Mapping[Tensor, str], stage: int
     ) -> ShardedGradients:
         """Reduces these gradients for a new `ShardedOptimizer`, and no more for an earlier one."""
+        # Backward must not meet a placeholder, so now even a job of one rank needs the hooks.
+        self._hook_parameters()
         sharded = ShardedGradients(
             self.autograd,
             entries,
@@ -123,6 +141,10 @@ class GradSync:
 
     # A pass that the script runs
 
+    @abc.abstractmethod
+    def on_backward(self, _: Tensor) -> None:
+        """Joins the backward pass that is running. It is a tensor hook."""
+
     def begin_backward(self) -> bool:
         """Begins passes of one round, unless some are under way.
 
@@ -139,9 +161,26 @@ class GradSync:
         return True
 
     def end_backward(self) -> None:
-        """Ends what `begin_backward` began."""
+        """Ends what `begin_backward` began, and reviews it."""
         self._end_round()
         self._end_passes(reduce_now=False)
+        # Under DDP one rank may run a backward pass alone, as for a saliency map.
+        if self.review and not self.wrapper_reduces:
+            self.review.finish_backward()
+
+    def _hook_parameters(self) -> None:
+        """Catches the passes of a script that calls another method than `forward`, or a part."""
+        if self._has_hooked_parameters:
+            return
+        self._has_hooked_parameters = True
+        for parameter, spec in self.specs.items():
+            is_differentiable = parameter.is_floating_point() or parameter.is_complex()
+            if is_differentiable and not spec.is_fully_sharded:
+                self._register_hook(parameter, partial(note_gradient, self._model))
+
+    @abc.abstractmethod
+    def _register_hook(self, parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
+        """Hooks a frozen parameter too, which takes no hook and may be unfrozen later."""
 
     # Exceptions
 
@@ -243,6 +282,13 @@ class GradSync:
             self._plain = AllReduceGrads(
                 self.autograd, specs, mesh=self.mesh, num_params=self.num_params
             )
+
+
+def note_gradient(model_ref: weakref.ref[object], gradient: Tensor) -> None:
+    """Tells the model's present `GradSync` that backward has reached one of its parameters."""
+    model = model_ref()
+    if model is not None:
+        vars(model)[MODEL_ATTRIBUTE].on_backward(gradient)
 
 
 def check_interruptions(mesh: JobMesh) -> None:

@@ -1,9 +1,7 @@
 """Attaches a `GradSync` to a Paddle model, with the hooks that tell it of each backward pass."""
 
 import inspect
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import paddle
@@ -14,16 +12,16 @@ from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.grad import autograd, slots
 from elastic.frameworks.paddle.grad.backward_end import BACKWARD_END, watch_backward
 from elastic.frameworks.paddle.optim import plain
-from elastic.frameworks.paddle.review.model import review_of
+from elastic.frameworks.paddle.review.live_objects import LEAVES
+from elastic.frameworks.paddle.review.model import PaddleModel
 from elastic.frameworks.paddle.review.repeated_calls import ModelCall
 from elastic.frameworks.paddle.state import export, layers
 from elastic.frameworks.paddle.training import nested
 from elastic.runtime.export.shard_sizes import Weight
-from elastic.runtime.grad.buckets import BucketEntry
 from elastic.runtime.grad.param_spec import ParamSpec
-from elastic.runtime.grad.sharded import ShardedGradients
 from elastic.runtime.grad.sync import MODEL_ATTRIBUTE, GradSync
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.review.review import Review
 
 
 class PaddleGradSync(GradSync):
@@ -39,7 +37,7 @@ class PaddleGradSync(GradSync):
         absent: Sequence[Weight] = (),
     ) -> None:
         """Attaches itself to the model. `absent` are the parameters that only other ranks hold."""
-        super().__init__(autograd, specs, mesh=mesh, num_params=num_params)
+        super().__init__(autograd, model, specs=specs, mesh=mesh, num_params=num_params)
         names = {parameter: name for name, parameter in model.named_parameters()}
         # This keeps them alive.
         self.slots = {
@@ -55,7 +53,8 @@ class PaddleGradSync(GradSync):
             self.slots[table].is_sparse_table = specs[table].stages == 1
         _make_sharded_tables_dense(model, specs)
         watch_backward()
-        self.review = review_of(model, self)
+        if mesh.sizes.world_size > 1:
+            self.review = Review(self, PaddleModel(model, self), LEAVES)
         # A copy of a model has both the attribute and the hooks.
         if MODEL_ATTRIBUTE not in vars(model):
             model.register_forward_post_hook(_after_forward)
@@ -63,15 +62,13 @@ class PaddleGradSync(GradSync):
                 model.register_forward_pre_hook(_before_forward, prepend=True, with_kwargs=True)
         vars(model)[MODEL_ATTRIBUTE] = self
         export.guard_saving(model, mesh, specs, absent=absent)
-        self._model = weakref.ref(model)
-        self._has_hooked_parameters = False
         if mesh.sizes.world_size > 1:
             self._hook_parameters()
 
     @staticmethod
     def find(model: nn.Layer) -> "PaddleGradSync | None":
         """Returns the model's, through whatever has been wrapped around it."""
-        return _attached_to(layers.unwrapped(model))
+        return PaddleGradSync.attached_to(layers.unwrapped(model))
 
     def take_over(self, wrapper: nn.Layer) -> None:
         """Turns a `DataParallel`'s own reduction off, and refuses any other wrapper.
@@ -90,22 +87,9 @@ class PaddleGradSync(GradSync):
             )
         wrapper.grad_need_sync = False
 
-    def shard_gradients(
-        self, entries: dict[Tensor, BucketEntry], names: Mapping[Tensor, str], stage: int
-    ) -> ShardedGradients:
-        # Each pass replaces the placeholders, so now even a job of one rank needs the hooks.
-        self._hook_parameters()
-        return super().shard_gradients(entries, names, stage)
-
     def on_backward(self, _: Tensor) -> None:
-        """Joins the backward pass that is running. It is a tensor hook."""
         if BACKWARD_END.is_running:
             BACKWARD_END.run_in_hook(self._join_backward)
-
-    def end_backward(self) -> None:
-        super().end_backward()
-        if self.review:
-            self.review.finish_backward()
 
     def interrupt(self) -> None:
         super().interrupt()
@@ -126,18 +110,11 @@ class PaddleGradSync(GradSync):
         if self.mesh.pp * self.mesh.tp * self.mesh.ep > 1:
             plain.watch_steps()
 
-    def _hook_parameters(self) -> None:
-        """Catches the passes of a script that calls another method than `forward`, or a part."""
-        if self._has_hooked_parameters:
-            return
-        self._has_hooked_parameters = True
-        for parameter in self.specs:
-            if parameter.is_floating_point() or parameter.is_complex():
-                # A frozen one takes no hook, and may be unfrozen later.
-                is_frozen = parameter.stop_gradient
-                parameter.stop_gradient = False
-                parameter.register_hook(partial(_note_gradient, self._model))
-                parameter.stop_gradient = is_frozen
+    def _register_hook(self, parameter: Tensor, hook: Callable[[Tensor], None]) -> None:
+        is_frozen = parameter.stop_gradient
+        parameter.stop_gradient = False
+        parameter.register_hook(hook)
+        parameter.stop_gradient = is_frozen
 
 
 def _sparse_tables(model: nn.Layer) -> set[Tensor]:
@@ -160,19 +137,14 @@ def _make_sharded_tables_dense(model: nn.Layer, specs: dict[Tensor, ParamSpec]) 
             _compat.make_dense(layer)
 
 
-def _attached_to(model: nn.Layer) -> PaddleGradSync | None:
-    grad_sync: PaddleGradSync | None = vars(model).get(MODEL_ATTRIBUTE)
-    return grad_sync
-
-
 def _before_forward(model: nn.Layer, arguments: Any, keywords: dict[str, Any]) -> Any:
-    grad_sync = _attached_to(model)
+    grad_sync = PaddleGradSync.attached_to(model)
     if grad_sync and not grad_sync.in_passes and paddle.is_grad_enabled():
         grad_sync.review.begin_call(ModelCall(model, grad_sync, (arguments, keywords)))
 
 
 def _after_forward(model: nn.Layer, _: Tensor, output: Tensor) -> Any:
-    grad_sync = _attached_to(model)
+    grad_sync = PaddleGradSync.attached_to(model)
     if grad_sync and not grad_sync.in_passes:
         for wrapper in _wrappers_on_stack():
             grad_sync.take_over(wrapper)
@@ -187,9 +159,3 @@ def _wrappers_on_stack() -> Iterator[nn.Layer]:
         if frame.f_code is DataParallel.forward.__code__:
             yield frame.f_locals["self"]
         frame = frame.f_back
-
-
-def _note_gradient(model_ref: "weakref.ref[nn.Layer]", gradient: Tensor) -> None:
-    model = model_ref()
-    if model is not None:
-        vars(model)[MODEL_ATTRIBUTE].on_backward(gradient)

@@ -11,20 +11,12 @@ from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.state import layers
 from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.review.embeddings import find_tables
-from elastic.runtime.review.review import Review
 
 _CHANGES_A_PART = (
     "a forward pass changes {}, but a rank has only a part of it on this mesh, so a norm or a mean "
     "would be that part's. Compute the constrained weight in forward and leave the parameter as "
     "it is, or give its layer no role in the plan."
 )
-
-
-def review_of(model: nn.Layer, grad_sync: GradSync) -> Review | None:
-    """Returns the model's review, or None in a job of one rank, which needs none."""
-    if grad_sync.mesh.sizes.world_size == 1:
-        return None
-    return Review(grad_sync, PaddleModel(model, grad_sync), LEAVES)
 
 
 class PaddleModel:

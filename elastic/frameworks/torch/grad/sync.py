@@ -1,7 +1,6 @@
 """Attaches a `GradSync` to a torch model, with the hooks that tell it of each backward pass."""
 
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.grad import accumulation_hooks, autograd, tracked
-from elastic.frameworks.torch.review.model import review_of
+from elastic.frameworks.torch.review.live_objects import LEAVES
+from elastic.frameworks.torch.review.model import TorchModel
 from elastic.frameworks.torch.review.repeated_calls import ModelCall
 from elastic.frameworks.torch.state import export, modules
 from elastic.frameworks.torch.training import nested
@@ -21,6 +21,7 @@ from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.sharded import ShardedGradients
 from elastic.runtime.grad.sync import MODEL_ATTRIBUTE, GradSync
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.review.review import Review
 
 
 class TorchGradSync(GradSync):
@@ -36,38 +37,35 @@ class TorchGradSync(GradSync):
         absent: Sequence[Weight] = (),
     ) -> None:
         """Attaches itself to the model. `absent` are the parameters that only other ranks hold."""
-        super().__init__(autograd, specs, mesh=mesh, num_params=num_params)
+        super().__init__(autograd, model, specs=specs, mesh=mesh, num_params=num_params)
         # The script's own, if it has one.
         self.wrapper: DistributedDataParallel | None = None
-        self.review = review_of(model, self)
+        if mesh.sizes.world_size > 1:
+            self.review = Review(self, TorchModel(model, self), LEAVES)
         vars(model)[MODEL_ATTRIBUTE] = self
         export.guard_saving(model, mesh, specs, absent=absent)
         if not _compat.has_forward_hook(model, _after_forward):
             model.register_forward_hook(_after_forward)
             if self.review:
                 model.register_forward_pre_hook(_before_forward, prepend=True, with_kwargs=True)
-        self._model = weakref.ref(model)
-        self._has_hooked_parameters = False
         if mesh.sizes.world_size > 1:
             self._hook_parameters()
 
     @staticmethod
     def find(model: nn.Module) -> "TorchGradSync | None":
         """Returns the model's, through whatever has been wrapped around it."""
-        while not _attached_to(model):
+        while not TorchGradSync.attached_to(model):
             inner = modules.wrapped(model)
             if not inner:
                 return None
             model = model.get_submodule(inner)
-        return _attached_to(model)
+        return TorchGradSync.attached_to(model)
 
     def shard_gradients(
         self, entries: dict[Tensor, BucketEntry], names: Mapping[Tensor, str], stage: int
     ) -> ShardedGradients:
         if self.wrapper:
             self.wrapper.require_backward_grad_sync = False
-        # Backward must not meet a placeholder, so now even a job of one rank needs the hooks.
-        self._hook_parameters()
         return super().shard_gradients(entries, names, stage)
 
     @property
@@ -75,16 +73,9 @@ class TorchGradSync(GradSync):
         return self.wrapper is not None and not self._sharded
 
     def on_backward(self, _: Tensor) -> None:
-        """Joins the backward pass that is running. It is a tensor hook."""
         if self.begin_backward():
             # Queued twice, to run after FSDP2's own callback, which hands over the last gradients.
             _compat.after_backward(partial(_compat.after_backward, _BackwardEnd(self)))
-
-    def end_backward(self) -> None:
-        super().end_backward()
-        # Under DDP one rank may run a backward pass alone, as for a saliency map.
-        if self.review and not self.wrapper_reduces:
-            self.review.finish_backward()
 
     def _begin_passes(self) -> None:
         tracked.release_copies()
@@ -92,19 +83,11 @@ class TorchGradSync(GradSync):
         if self.review or self._sharded:
             accumulation_hooks.check_new_hooks(self.specs)
 
-    def _hook_parameters(self) -> None:
-        """Catches the passes of a script that calls another method than `forward`, or a part."""
-        if self._has_hooked_parameters:
-            return
-        self._has_hooked_parameters = True
-        for parameter, spec in self.specs.items():
-            is_differentiable = parameter.is_floating_point() or parameter.is_complex()
-            if is_differentiable and not spec.is_fully_sharded:
-                # A frozen one takes no hook, and may be unfrozen later.
-                requires_grad = parameter.requires_grad
-                parameter.requires_grad_(True)
-                parameter.register_hook(partial(note_gradient, self._model))
-                parameter.requires_grad_(requires_grad)
+    def _register_hook(self, parameter: Any, hook: Callable[[Tensor], None]) -> None:
+        requires_grad = parameter.requires_grad
+        parameter.requires_grad_(True)
+        parameter.register_hook(hook)
+        parameter.requires_grad_(requires_grad)
 
 
 class _BackwardEnd:
@@ -123,20 +106,8 @@ class _BackwardEnd:
             self._grad_sync.interrupt()
 
 
-def note_gradient(model_ref: "weakref.ref[nn.Module]", gradient: Tensor) -> None:
-    """Tells the model's present `GradSync` that backward has reached one of its parameters."""
-    model = model_ref()
-    if model is not None:
-        vars(model)[MODEL_ATTRIBUTE].on_backward(gradient)
-
-
-def _attached_to(model: nn.Module) -> TorchGradSync | None:
-    grad_sync: TorchGradSync | None = vars(model).get(MODEL_ATTRIBUTE)
-    return grad_sync
-
-
 def _before_forward(model: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
-    grad_sync = _attached_to(model)
+    grad_sync = TorchGradSync.attached_to(model)
     if grad_sync and not grad_sync.in_passes and torch.is_grad_enabled():
         _begin_review(model, grad_sync, (arguments, keywords))
 
@@ -150,7 +121,7 @@ def _begin_review(
 
 
 def _after_forward(model: nn.Module, _: object, output: object) -> None:
-    grad_sync = _attached_to(model)
+    grad_sync = TorchGradSync.attached_to(model)
     if grad_sync and not grad_sync.in_passes:
         for tensor in nested.tensors_in(output):
             if tensor.grad_fn is not None:

@@ -9,26 +9,17 @@ from torch import Tensor, nn
 from elastic.frameworks.torch import _compat, data_attribute
 from elastic.frameworks.torch.review.embeddings import TorchTable, renormalises
 from elastic.frameworks.torch.review.gathered import GatheredParameterCheck
-from elastic.frameworks.torch.review.live_objects import LEAVES
 from elastic.frameworks.torch.review.norms import STATISTICS, spectral_norms_in
 from elastic.frameworks.torch.state import modules
 from elastic.frameworks.torch.state.tensors import local_of
 from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.review.embeddings import find_tables
-from elastic.runtime.review.review import Review
 
 _CHANGES_A_COPY = (
     "a forward pass changes {} in place, as an embedding's max_norm does, but under FSDP2 it has "
     "only a temporary copy, so the change is lost. Make it after the optimizer's step, or leave "
     "out shard_parameters=True or fully_shard."
 )
-
-
-def review_of(model: nn.Module, grad_sync: GradSync) -> Review | None:
-    """Returns the model's review, or None in a job of one rank, which needs none."""
-    if grad_sync.mesh.sizes.world_size == 1:
-        return None
-    return Review(grad_sync, TorchModel(model, grad_sync), LEAVES)
 
 
 class TorchModel:

@@ -10,12 +10,12 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from elastic.frameworks.torch import _compat
-from elastic.frameworks.torch.grad.sync import note_gradient
 from elastic.frameworks.torch.optim import step_hooks
 from elastic.frameworks.torch.review.live_objects import LEAVES
 from elastic.frameworks.torch.training import batches, nested, seeds
 from elastic.frameworks.torch.training.passes import leaves_of
 from elastic.runtime.data.sampler import LoadedMicroBatch
+from elastic.runtime.grad.sync import note_gradient
 from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.loop import step_batches
 from elastic.runtime.parallel.framework import Hook, package_of
