@@ -208,11 +208,6 @@ def shallow_copy(module: nn.Module) -> nn.Module:
     return copy
 
 
-def has_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
-    """Returns whether the module has that forward hook."""
-    return hook in module._forward_hooks.values()
-
-
 def insert_second_pre_hook(module: Any, hook: Callable[..., Any]) -> None:
     """Registers a forward pre-hook that runs right after the module's first one."""
     later = list(module._forward_pre_hooks)[1:]

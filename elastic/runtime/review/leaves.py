@@ -121,28 +121,26 @@ class LeafRegistry:
         # Both go by the tensor's id, since `==` on tensors compares their values.
         self._leaves: dict[int, Leaf] = {}
         self._reached: set[int] = set()
-        self._is_watching = False
 
     def add_model(self, grad_sync: GradSync, synchronize: SynchronizeHook) -> None:
         """Registers a model. `synchronize` gets the tensors that join it in an optimizer."""
         self._models[grad_sync] = synchronize
         self.models_added += 1
-        if not self._is_watching:
-            self._is_watching = True
+        if self.models_added == 1:
             self.objects.watch_optimizers(self._on_new_optimizer)
             self._register_among(gc.get_objects())
         self._update()
 
-    def models(self) -> list[GradSync]:
-        """Returns the `GradSync` of each model on a mesh, oldest first."""
-        return list(self._models)
+    def models_on(self, mesh: JobMesh) -> list[GradSync]:
+        """Returns the `GradSync` of each model on that mesh, oldest first."""
+        return [model for model in list(self._models) if model.mesh is mesh]
 
     @contextlib.contextmanager
     def around_own_pass(self, mesh: JobMesh) -> Iterator[None]:
         """Wraps the script's code for one micro-batch of `step.batches`, with any model."""
         with contextlib.ExitStack() as stack:
-            for model in self.models():
-                if model.mesh is mesh and not model.wrapper_reduces:
+            for model in self.models_on(mesh):
+                if not model.wrapper_reduces:
                     stack.enter_context(model.review.around_own_pass())
             yield
 
@@ -167,7 +165,7 @@ class LeafRegistry:
 
     def averaged_by_wrappers(self, mesh: JobMesh) -> list[Tensor]:
         """Returns the parameters whose gradients the script's own DDP or FSDP2 averages."""
-        models = [model for model in self._models if model.mesh is mesh]
+        models = self.models_on(mesh)
         found = {id(tensor): tensor for model in models for tensor in model.averaged_by_wrapper}
         if self._wrappers:
             on_mesh = {id(parameter) for model in self._models for parameter in model.specs}

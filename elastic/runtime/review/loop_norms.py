@@ -88,7 +88,7 @@ class LoopNorms:
         return models
 
     def _reviews(self) -> list[Review]:
-        return [model.review for model in self._leaves.models() if model.mesh is self._mesh]
+        return [model.review for model in self._leaves.models_on(self._mesh)]
 
     def _on_mesh(self) -> dict[str, Module]:
         models = {f"model {review.number}": review.model.module() for review in self._reviews()}

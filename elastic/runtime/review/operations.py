@@ -50,9 +50,6 @@ class TensorOperations(Protocol):
     def epsilon(self, tensor: Tensor) -> float:
         """Returns the relative rounding error of its dtype, which is 0 for integers."""
 
-    def trains(self, tensor: Tensor) -> bool:
-        """Returns whether it requires a gradient."""
-
     def has_gradient(self, tensor: Tensor) -> bool: ...
 
     def has_sparse_gradient(self, tensor: Tensor) -> bool: ...

@@ -353,14 +353,14 @@ class Review:
         if self._mesh.data_size == 1:
             return
         for table in self.model.tables:
-            if self._operations.trains(table.weight):
+            if self._autograd.requires_grad(table.weight):
                 problem = embeddings.USED_WHOLE.format(self.model.names[table.weight])
                 self._table_hooks.callback(table.watch_other_uses(partial(self._report, problem)))
 
     # Checksums
 
     def _is_trained(self) -> bool:
-        return any(map(self._operations.trains, self.model.names))
+        return any(map(self._autograd.requires_grad, self.model.names))
 
     def _parameter_checksums(self) -> dict[Tensor, int]:
         parameters = list(self.model.names)
@@ -428,7 +428,7 @@ class Review:
 
     def _all_spectral_norms(self) -> list[SpectralNorm]:
         """Returns every model's, since a generator's loss may call the discriminator."""
-        reviews = [model.review for model in self._leaves.models() if model.mesh is self._mesh]
+        reviews = [model.review for model in self._leaves.models_on(self._mesh)]
         return [norm for review in reviews if review for norm in review.model.spectral_norms]
 
     def _accepted_spectral_norms(self) -> Sequence[SpectralNorm]:

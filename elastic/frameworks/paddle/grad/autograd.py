@@ -15,7 +15,6 @@ from elastic.frameworks.paddle.grad.backward_end import BACKWARD_END, watch_back
 from elastic.frameworks.paddle.grad.totals import patch_for_totals
 from elastic.runtime.grad.buckets import BucketEntry, BufferOps, DType
 from elastic.runtime.grad.model_norms import LocalGradient
-from elastic.runtime.grad.model_totals import ModelTotals
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.views import Change, GradientView
 
@@ -207,8 +206,7 @@ def track(parameter: Tensor, gradient: LocalGradient) -> None:
     slots.activate(parameter).local = gradient
 
 
-def watch_totals(totals: ModelTotals) -> None:
-    patch_for_totals(totals)
+watch_totals = patch_for_totals
 
 
 # Arithmetic

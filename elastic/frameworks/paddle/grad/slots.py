@@ -146,5 +146,5 @@ def _clear_gradient(parameter: Tensor, *arguments: bool, **keywords: bool) -> No
 def _note_unscaled(optimizer: Optimizer, loss_scale: float) -> None:
     for parameter in _compat.parameters_of(optimizer):
         slot = find(parameter)
-        if slot and slot.local:
+        if slot:
             slot.note_change(1 / loss_scale)

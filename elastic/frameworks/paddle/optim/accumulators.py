@@ -60,9 +60,7 @@ def apply_pending_state(wrapper: Any) -> None:
         return
     # Each key begins with the internal name of its parameter.
     prefixes = {key[:end] for key in pending for end, letter in enumerate(key) if letter == "_"}
-    parameters = [
-        parameter for group in _compat.groups_of(optimizer) for parameter in group["params"]
-    ]
+    parameters = _compat.parameters_of(optimizer)
     _check_names_fit(pending, parameters, prefixes)
     masters = _compat.master_weights(optimizer)
     loaded_masters = {}

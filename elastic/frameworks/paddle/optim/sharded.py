@@ -27,6 +27,7 @@ from elastic.frameworks.paddle.optim.state import (
     Member,
     OptimizerDescription,
     WholeParam,
+    slot_state,
 )
 from elastic.frameworks.paddle.state import layers, schedulers
 from elastic.runtime.export import sharded_models
@@ -141,7 +142,7 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
         """Returns this rank's shards, which only the same rank of the same mesh can load."""
         state = {}
         for optimizer, shard in self._owned_shards():
-            entries = _state_of(optimizer, shard, is_loading=False)
+            entries = slot_state(optimizer, shard, is_loading=False)
             if entries:
                 state[self.names[shard.parameter][0]] = entries
         for key, optimizer, parameter in self._outside_model():
@@ -164,7 +165,7 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
             state = saved[shard]
             if not state:
                 _compat.forget_parameter(optimizer, shard.proxy)
-            targets = _state_of(optimizer, shard, is_loading=True)
+            targets = slot_state(optimizer, shard, is_loading=True)
             for key in targets.keys() & state.keys():
                 if targets[key].size:
                     targets[key].set_value(state[key])
@@ -328,12 +329,6 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
 
     def _refuse_scaler(self) -> NoReturn:
         raise unknown_scaler_error()
-
-
-def _state_of(
-    optimizer: optim.Optimizer, shard: PaddleParamShard, is_loading: bool
-) -> dict[str, Tensor]:
-    return accumulators.state_of(optimizer, shard.proxy) | shard.kept_apart(is_loading)
 
 
 def _move_into(parameter: Tensor, flat_view: Tensor) -> None:

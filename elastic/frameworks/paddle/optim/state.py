@@ -113,7 +113,7 @@ def _handle_to_save(described: Sequence[OptimizerDescription]) -> StateHandle:
             for names, slot, _ in members:
                 if slot is None:
                     continue
-                state = _state_of(optimizer, slot, is_loading=False)
+                state = slot_state(optimizer, slot, is_loading=False)
                 if state:
                     states[names[0]] = {key: slot.placed(key, t) for key, t in state.items()}
     return StateHandle({"state": states, "param_groups": saved_groups}, lambda _: None)
@@ -192,7 +192,7 @@ class _OptimizerLoader:
         self, name: str, slot: ParamSlot, staging: optim.Optimizer, *, betas: object
     ) -> None:
         saved_state = self._saved.state.get(name) or {}
-        live = _state_of(staging, slot, is_loading=True) if saved_state else {}
+        live = slot_state(staging, slot, is_loading=True) if saved_state else {}
         if MASTER_WEIGHT not in saved_state:
             live.pop(MASTER_WEIGHT, None)
         powers: dict[str, LazyTensor] = {}
@@ -248,7 +248,8 @@ class WholeParam:
         pass
 
 
-def _state_of(optimizer: Any, slot: ParamSlot, is_loading: bool) -> dict[str, Tensor]:
+def slot_state(optimizer: Any, slot: ParamSlot, is_loading: bool) -> dict[str, Tensor]:
+    """Returns the accumulators of the slot's proxy, and what is kept apart from them."""
     return accumulators.state_of(optimizer, slot.proxy) | slot.kept_apart(is_loading)
 
 
@@ -294,9 +295,7 @@ def _check_can_be_described(wrapper: Any) -> None:
 
 def _check_sees_whole_parameters(optimizer: Any) -> None:
     """Refuses optimizers whose state for a shard is no shard of their state for the whole."""
-    parameters = [
-        parameter for group in _compat.groups_of(optimizer) for parameter in group["params"]
-    ]
+    parameters = _compat.parameters_of(optimizer)
     if isinstance(optimizer, optim.Lamb | optim.ASGD) and any(map(context.layout_of, parameters)):
         raise CheckpointError(
             f"{type(optimizer).__name__} sees only this rank's part of the model. Wrap the "

@@ -116,10 +116,6 @@ def epsilon(tensor: Tensor) -> float:
     return _EPSILONS.get(arrays.FROM_PADDLE[tensor.dtype].name, 0.0)
 
 
-def trains(tensor: Tensor) -> bool:
-    return not tensor.stop_gradient
-
-
 def has_gradient(tensor: Tensor) -> bool:
     return _compat.gradient_of(tensor) is not None
 

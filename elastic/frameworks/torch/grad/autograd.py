@@ -16,7 +16,6 @@ from elastic.frameworks.torch.optim import plain
 from elastic.frameworks.torch.state.tensors import local_of
 from elastic.runtime.grad.buckets import BucketEntry, BufferOps
 from elastic.runtime.grad.model_norms import LocalGradient
-from elastic.runtime.grad.model_totals import ModelTotals
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.views import Change, GradientView
 
@@ -186,8 +185,7 @@ def track(parameter: Tensor, gradient: LocalGradient) -> None:
     tracked.track(parameter.grad, gradient)
 
 
-def watch_totals(totals: ModelTotals) -> None:
-    patch_for_totals(totals)
+watch_totals = patch_for_totals
 
 
 # Arithmetic

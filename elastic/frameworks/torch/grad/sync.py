@@ -44,7 +44,7 @@ class TorchGradSync(GradSync):
             self.review = Review(self, TorchModel(model, self), LEAVES)
         vars(model)[MODEL_ATTRIBUTE] = self
         export.guard_saving(model, mesh, specs, absent=absent)
-        if not _compat.has_forward_hook(model, _after_forward):
+        if _after_forward not in _compat.forward_hooks(model).values():
             model.register_forward_hook(_after_forward)
             if self.review:
                 model.register_forward_pre_hook(_before_forward, prepend=True, with_kwargs=True)

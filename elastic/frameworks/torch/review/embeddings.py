@@ -26,7 +26,7 @@ class TorchTable:
         for embedding in embeddings:
             # On the module and not in the hook, so that a copy of the model marks its own.
             vars(embedding)[_MARKS] = self.marks
-            if not _compat.has_forward_hook(embedding, _mark_rows):
+            if _mark_rows not in _compat.forward_hooks(embedding).values():
                 embedding.register_forward_hook(_mark_rows, with_kwargs=True)
 
     def read(self, rows: Tensor, is_wanted: Tensor) -> Tensor:

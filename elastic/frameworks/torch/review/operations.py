@@ -116,10 +116,6 @@ def epsilon(tensor: Tensor) -> float:
     return torch.finfo(tensor.dtype).eps if is_inexact else 0.0
 
 
-def trains(tensor: Tensor) -> bool:
-    return tensor.requires_grad
-
-
 def has_gradient(tensor: Tensor) -> bool:
     return tensor.grad is not None and has_plain_memory(tensor)
 
