@@ -14,8 +14,8 @@ from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch, ceil_div,
 from elastic.runtime.data.source import check_is_numbered
 from elastic.runtime.data.streams.hugging_face import is_split_by_node
 from elastic.runtime.job_mesh import JobMesh
-from elastic.runtime.loop.step import micro_batch_weight
 from elastic.runtime.monitor.heartbeat import progress_reporter
+from elastic.runtime.passes import micro_batch_weight
 
 # Of a stream, ranks read so many rounds and then compare, which drains a pipeline.
 _ROUNDS_AT_ONCE = 16

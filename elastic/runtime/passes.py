@@ -4,6 +4,7 @@ Each framework subclasses the two classes here, and adds only what depends on it
 """
 
 import contextlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -11,14 +12,15 @@ from functools import partial
 from typing import Any, ClassVar, Protocol
 
 from elastic.collectives.group import Tensor
+from elastic.errors import TrainingError
 from elastic.runtime.backend import LossFunction, WeightFunction
 from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.job_mesh import JobMesh, seed_on
-from elastic.runtime.loop.step import expert_parameters, loss_fractions
 from elastic.runtime.objective import Objective
 from elastic.runtime.parallel.check.object_state import ObjectState
+from elastic.runtime.parallel.framework import Framework, tensors_in
 from elastic.runtime.review.loop_norms import LoopNorms
 from elastic.runtime.review.repeats import unreduced
 
@@ -30,6 +32,9 @@ class _HookHandle(Protocol):
 class ModelRunner(ABC):
     """What training and evaluation have in common: a model, its objective, and its pipeline."""
 
+    # Takes the device.
+    framework_type: ClassVar[Callable[..., Framework]]
+
     def __init__(
         self, mesh: JobMesh, model: Any, grad_sync: GradSync | None, loss_fn: LossFunction | None
     ) -> None:
@@ -38,6 +43,7 @@ class ModelRunner(ABC):
         self._mesh = mesh
         self._model = model
         self._device = mesh.backend.device
+        self._framework = type(self).framework_type(self._device)
         self._review = grad_sync.review if grad_sync else None
         self._pipeline = context.pipeline if context else None
         self._objective = self._objective_of(context, loss_fn)
@@ -49,10 +55,6 @@ class ModelRunner(ABC):
     @abstractmethod
     def _begin_pass(self, batch: Any) -> Any:
         """Prepares for a forward pass, and returns its batch on the device."""
-
-    @abstractmethod
-    def _seeded(self, seed: int) -> AbstractContextManager[None]:
-        """Seeds the framework's generators, and restores them afterwards."""
 
     def _forward_only(self, batch: Any, *, counts: bool) -> Any:
         """Returns the model's output, in a pass that no backward pass follows."""
@@ -76,7 +78,7 @@ class EvaluationRunner(ModelRunner):
 
     def measure(self, loaded: LoadedMicroBatch, counts: bool) -> tuple[Any] | None:
         batch = self._begin_pass(loaded.batch)
-        with self._seeded(seed_on(self._mesh, loaded.spec.seed)):
+        with self._framework.seeded(seed_on(self._mesh, loaded.spec.seed)):
             output = self._forward_only(batch, counts=counts)
             if self._pipeline and self._mesh.next_stage is not None:
                 return None
@@ -94,8 +96,6 @@ class MicroBatchRunner(ModelRunner):
     the model calls the methods from `repeat_forward` on.
     """
 
-    tensor_type: ClassVar[type]
-
     def __init__(
         self,
         model: Any,
@@ -111,7 +111,7 @@ class MicroBatchRunner(ModelRunner):
         super().__init__(grad_sync.mesh, model, grad_sync, loss_fn)
         self.loaded = loaded
         # Each micro-batch's fraction of the global batch. That of padding is 0.
-        self.shares = loss_fractions(grad_sync, loaded, weight or self._objective.weight)
+        self.shares = _loss_fractions(grad_sync, loaded, weight or self._objective.weight)
         self._grad_sync = grad_sync
         self._statistics = LoopNorms.of_step(self._mesh).statistics
         self._loss_scale = self._scale_of(scaler)
@@ -157,14 +157,14 @@ class MicroBatchRunner(ModelRunner):
         if self._review:
             self._review.begin_micro_batch(spec.is_padding)
         batch = self._begin_pass(batch)
-        with self._seeded(seed_on(self._mesh, spec.seed)), self._changing_buffers(number):
+        with self._framework.seeded(seed_on(self._mesh, spec.seed)), self._changing_buffers(number):
             return finish(number, self._objective.run(self._model, batch), batch)
 
     def loss(self, number: int, output: Any, batch: Any) -> Tensor:
         """Returns a micro-batch's loss, scaled so that the reduced gradient is the global one."""
         review = self._review if number == 0 else None
         with review.around_loss() if review else contextlib.nullcontext():
-            loss = self._objective.loss(output, batch, self.tensor_type)
+            loss = self._objective.loss(output, batch, self._framework.tensor_type)
         loss = self._for_scaling(loss)
         share = self.shares[number]
         if share:
@@ -174,7 +174,7 @@ class MicroBatchRunner(ModelRunner):
             self._zero_gradients_of(output)
             # The loss may also use a parameter directly, such as a temperature.
             if not loss.isfinite():
-                leaves = self._leaves_of(loss) - expert_parameters(self._grad_sync)
+                leaves = self._leaves_of(loss) - _expert_parameters(self._grad_sync)
                 self._hooks += [leaf.register_hook(self._zeroed) for leaf in leaves]
         return loss * (share * self._loss_scale)
 
@@ -184,7 +184,7 @@ class MicroBatchRunner(ModelRunner):
         grad_sync = self._grad_sync
         if self.loaded[number].spec.is_padding:
             # A script's hook may make something of zeros, as by adding noise or normalising.
-            own = grad_sync.specs.keys() - expert_parameters(grad_sync)
+            own = grad_sync.specs.keys() - _expert_parameters(grad_sync)
             trained = filter(grad_sync.autograd.requires_grad, own)
             self._hooks += [parameter.register_hook(self._zeroed) for parameter in trained]
         with (
@@ -225,25 +225,26 @@ class MicroBatchRunner(ModelRunner):
         seed = seed_on(self._mesh, spec.seed)
         # With gradients, since a model may take some in its forward pass, or behave by the mode.
         with (
-            self._seeded(seed),
+            self._framework.seeded(seed),
             host_seeded(seed),
             unreduced(self._grad_sync),
             self._wrappers_untouched(),
         ):
             output = self._forward_only(batch, counts=False)
             if with_loss:
-                output = [output, self._objective.loss(output, batch, self.tensor_type)]
-        return [tensor.detach() for tensor in self._tensors_in(output)]
+                output = [output, self._objective.loss(output, batch, self._framework.tensor_type)]
+        return [tensor.detach() for tensor in tensors_in(self._framework, output)]
 
     def loss_objects(self) -> ObjectState:
         """Returns the objects that `loss_fn` can reach, to see whether a call changes them."""
-        return self._object_state({"loss_fn": self._objective.loss_fn}, keeps_values=False)
+        roots = {"loss_fn": self._objective.loss_fn}
+        return ObjectState(self._framework, roots, keeps_values=False)
 
     @contextlib.contextmanager
     def generators_kept(self) -> Iterator[None]:
         """Afterwards rewinds the random generators that the model and `loss_fn` hold."""
         roots = {"model": self._model, "loss_fn": self._objective.loss_fn}
-        objects = self._object_state(roots, keeps_values=True)
+        objects = ObjectState(self._framework, roots, keeps_values=True)
         yield
         objects.rewind_generators()
 
@@ -274,9 +275,6 @@ class MicroBatchRunner(ModelRunner):
     def _as_float64(self, tensor: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def _tensors_in(self, value: object) -> list[Tensor]: ...
-
-    @abstractmethod
     def _zero_gradients_of(self, output: object) -> None:
         """Replaces the gradient of each tensor in a model's output with zeros."""
 
@@ -295,5 +293,41 @@ class MicroBatchRunner(ModelRunner):
     @abstractmethod
     def _buffers_restored(self) -> AbstractContextManager[object]: ...
 
-    @abstractmethod
-    def _object_state(self, roots: dict[str, Any], *, keeps_values: bool) -> ObjectState: ...
+
+def _loss_fractions(
+    grad_sync: GradSync, micro_batches: list[LoadedMicroBatch], weight: WeightFunction | None
+) -> list[float]:
+    """Returns each of this rank's micro-batches' fraction of the global batch's mean loss."""
+    mesh = grad_sync.mesh
+    weights = [micro_batch_weight(micro_batch, weight) for micro_batch in micro_batches]
+    total = grad_sync.autograd.float64_tensor([sum(weights)], mesh.backend.device)
+    if mesh.data_size > 1:
+        mesh.group("dp", "sharding").all_reduce(total)
+    return [own / total.item() if own else 0.0 for own in weights]
+
+
+def micro_batch_weight(micro_batch: LoadedMicroBatch, weight: WeightFunction | None) -> float:
+    """Returns how many things a micro-batch's loss is the mean of: by default, its samples."""
+    if micro_batch.spec.is_padding:
+        return 0.0
+    if weight is None:
+        return float(len(micro_batch.spec.samples))
+    given = weight(micro_batch.batch)
+    try:
+        number = float(given)
+    except (TypeError, ValueError, RuntimeError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise TrainingError(
+            f"weight(batch) gave {given!r}. It must be one number: how many things the loss is "
+            "the mean of."
+        )
+    return number
+
+
+def _expert_parameters(grad_sync: GradSync) -> set[Tensor]:
+    """Returns the parameters whose gradient also comes from other ranks' micro-batches."""
+    if grad_sync.mesh.ep == 1:
+        return set()
+    specs = grad_sync.specs.items()
+    return {parameter for parameter, spec in specs if "ep" in spec.layout.grid.names}

@@ -1,15 +1,12 @@
-"""One step of `job.steps` as the script gets it, and the weights of its micro-batches."""
+"""One step of `job.steps` as the script gets it."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
 from elastic.runtime.backend import LossFunction, WeightFunction
 from elastic.runtime.data.sampler import LoadedMicroBatch
-from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.step_batches import StepBatches, unscaled
 from elastic.runtime.loop.updates import note_training
@@ -140,42 +137,3 @@ class Step:
                 f"step.{name} needs data. Give job.steps dataset= and global_batch=."
             )
         return self._local_batch
-
-
-def loss_fractions(
-    grad_sync: GradSync, micro_batches: list[LoadedMicroBatch], weight: WeightFunction | None
-) -> list[float]:
-    """Returns each of this rank's micro-batches' fraction of the global batch's mean loss."""
-    mesh = grad_sync.mesh
-    weights = [micro_batch_weight(micro_batch, weight) for micro_batch in micro_batches]
-    total = grad_sync.autograd.float64_tensor([sum(weights)], mesh.backend.device)
-    if mesh.data_size > 1:
-        mesh.group("dp", "sharding").all_reduce(total)
-    return [own / total.item() if own else 0.0 for own in weights]
-
-
-def micro_batch_weight(micro_batch: LoadedMicroBatch, weight: WeightFunction | None) -> float:
-    """Returns how many things a micro-batch's loss is the mean of: by default, its samples."""
-    if micro_batch.spec.is_padding:
-        return 0.0
-    if weight is None:
-        return float(len(micro_batch.spec.samples))
-    given = weight(micro_batch.batch)
-    try:
-        number = float(given)
-    except (TypeError, ValueError, RuntimeError):
-        number = math.nan
-    if not 0 <= number < math.inf:
-        raise TrainingError(
-            f"weight(batch) gave {given!r}. It must be one number: how many things the loss is "
-            "the mean of."
-        )
-    return number
-
-
-def expert_parameters(grad_sync: GradSync) -> set[Tensor]:
-    """Returns the parameters whose gradient also comes from other ranks' micro-batches."""
-    if grad_sync.mesh.ep == 1:
-        return set()
-    specs = grad_sync.specs.items()
-    return {parameter for parameter, spec in specs if "ep" in spec.layout.grid.names}

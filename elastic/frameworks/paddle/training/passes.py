@@ -18,13 +18,12 @@ from elastic.frameworks.paddle.parallel.framework import PaddleFramework
 from elastic.frameworks.paddle.review import repeated_calls
 from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.state import layers
-from elastic.frameworks.paddle.training import batches, nested, seeds
+from elastic.frameworks.paddle.training import batches, nested
 from elastic.frameworks.paddle.training.loss import objective_of
 from elastic.runtime.backend import LossFunction, WeightFunction
 from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.objective import Objective
-from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.passes import EvaluationRunner, MicroBatchRunner, ModelRunner
 
 
@@ -49,20 +48,17 @@ def forward_backward(
 
 
 class _PaddleRunner(ModelRunner):
+    framework_type = PaddleFramework
+
     def _objective_of(self, parallel_context: Any, loss_fn: LossFunction | None) -> Objective:
         return objective_of(self._model, parallel_context, loss_fn)
 
     def _begin_pass(self, batch: Any) -> Any:
         return batches.on_device(batch, self._device)
 
-    def _seeded(self, seed: int) -> AbstractContextManager[None]:
-        return seeds.seeded(seed, self._device)
-
 
 class PaddleMicroBatchRunner(_PaddleRunner, MicroBatchRunner):
     """Runs one step's micro-batches."""
-
-    tensor_type = Tensor
 
     def buffers_kept(self) -> AbstractContextManager[None]:
         return repeated_calls.model_kept(self._model, self._device, vars(self._objective))
@@ -79,9 +75,6 @@ class PaddleMicroBatchRunner(_PaddleRunner, MicroBatchRunner):
     def _as_float64(self, tensor: Tensor) -> Tensor:
         # `_for_scaling` has seen to it.
         return tensor
-
-    def _tensors_in(self, value: object) -> list[Tensor]:
-        return nested.tensors_in(value)
 
     def _zero_gradients_of(self, output: object) -> None:
         for result in nested.results_in(output):
@@ -105,9 +98,6 @@ class PaddleMicroBatchRunner(_PaddleRunner, MicroBatchRunner):
     def _buffers_restored(self) -> AbstractContextManager[object]:
         return repeated_calls.buffers_restored(self._model)
 
-    def _object_state(self, roots: dict[str, Any], *, keeps_values: bool) -> ObjectState:
-        return ObjectState(PaddleFramework(self._device), roots, keeps_values=keeps_values)
-
 
 class PaddleEvaluator(_PaddleRunner, EvaluationRunner):
     """Runs forward passes, after which the model is as it was."""
@@ -123,7 +113,7 @@ class PaddleEvaluator(_PaddleRunner, EvaluationRunner):
     def _eval_mode(self, seed: int) -> Iterator[None]:
         with (
             paddle.no_grad(),
-            self._seeded(seed),
+            self._framework.seeded(seed),
             _layers_in_eval_mode(self._model),
             _first_ranks_buffers(self._model, self._mesh),
         ):

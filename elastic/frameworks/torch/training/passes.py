@@ -20,13 +20,12 @@ from elastic.frameworks.torch.optim.scaler import scale_of
 from elastic.frameworks.torch.parallel.framework import TorchFramework
 from elastic.frameworks.torch.review import repeated_calls
 from elastic.frameworks.torch.state import tensors
-from elastic.frameworks.torch.training import batches, nested, seeds
+from elastic.frameworks.torch.training import batches, nested
 from elastic.frameworks.torch.training.loss import objective_of
 from elastic.runtime.backend import LossFunction, WeightFunction
 from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.objective import Objective
-from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.passes import EvaluationRunner, MicroBatchRunner, ModelRunner
 
 
@@ -53,6 +52,8 @@ def forward_backward(
 
 
 class _TorchRunner(ModelRunner):
+    framework_type = TorchFramework
+
     def _objective_of(self, parallel_context: Any, loss_fn: LossFunction | None) -> Objective:
         return objective_of(self._model, parallel_context, loss_fn)
 
@@ -61,14 +62,10 @@ class _TorchRunner(ModelRunner):
         torch.clear_autocast_cache()
         return batches.on_device(batch, self._device)
 
-    def _seeded(self, seed: int) -> AbstractContextManager[None]:
-        return seeds.seeded(seed, self._device)
-
 
 class TorchMicroBatchRunner(_TorchRunner, MicroBatchRunner):
     """Runs one step's micro-batches, also through a script's own DDP."""
 
-    tensor_type = Tensor
     _grad_sync: TorchGradSync
 
     def buffers_kept(self) -> AbstractContextManager[None]:
@@ -97,9 +94,6 @@ class TorchMicroBatchRunner(_TorchRunner, MicroBatchRunner):
     def _as_float64(self, tensor: Tensor) -> Tensor:
         return tensor.double()
 
-    def _tensors_in(self, value: object) -> list[Tensor]:
-        return nested.tensors_in(value)
-
     def _zero_gradients_of(self, output: object) -> None:
         for result in nested.tensors_in(output):
             if result.grad_fn is not None:
@@ -118,9 +112,6 @@ class TorchMicroBatchRunner(_TorchRunner, MicroBatchRunner):
     def _buffers_restored(self) -> AbstractContextManager[object]:
         return repeated_calls.buffers_restored(self._model)
 
-    def _object_state(self, roots: dict[str, Any], *, keeps_values: bool) -> ObjectState:
-        return ObjectState(TorchFramework(self._device), roots, keeps_values=keeps_values)
-
 
 class TorchEvaluator(_TorchRunner, EvaluationRunner):
     """Runs forward passes, after which the model is as it was."""
@@ -137,7 +128,7 @@ class TorchEvaluator(_TorchRunner, EvaluationRunner):
         with (
             sharing.shared(self._mesh, self._model),
             torch.no_grad(),
-            self._seeded(seed),
+            self._framework.seeded(seed),
             _modules_in_eval_mode(self._model),
             _wrappers_restored(self._model),
             _first_ranks_buffers(self._model, self._mesh),
