@@ -86,8 +86,9 @@ def costs_of(mesh, nodes, folder, monkeypatch):
     def restore(context):
         state = blank_state(context)
         restorer = Restorer(context)
-        how = {"ranks": restorer.ranks, "rng": RngState("cpu"), "own_digests": {}}
-        restored = restorer.restore(lambda source, name: load_into(state, source, name=name, **how))
+        restored = restorer.restore(
+            lambda source, name: load_into(context, state, source, name=name, ranks=restorer.ranks)
+        )
         assert restored.snapshot == SNAPSHOT
 
     def load(context):

@@ -25,7 +25,6 @@ from elastic.runtime.recovery.restore import (
     on_all_ranks,
 )
 from elastic.runtime.recovery.state.loading import load_into
-from elastic.runtime.recovery.state.rng import RngState
 from elastic.runtime.recovery.state_watch import StateWatch
 from elastic.snapshot.checkpoint_id import CheckpointId
 from elastic.snapshot.client.catalog import SnapshotCatalog
@@ -217,15 +216,7 @@ class Boundaries:
         ranks = context.rank_sync("restore the state")
 
         def load(source: Source, name: str) -> None:
-            load_into(
-                state,
-                source,
-                name=name,
-                ranks=ranks,
-                rng=RngState(context.device),
-                own_digests=context.own_digests,
-                is_newest=False,
-            )
+            load_into(context, state, source, name=name, ranks=ranks, is_newest=False)
 
         snapshot_id = boundary.snapshot if ahead.progress.run == context.run else None
         if snapshot_id:

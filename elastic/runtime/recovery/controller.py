@@ -82,7 +82,7 @@ class SnapshotController:
     @property
     def all_leave(self) -> bool:
         """Once the workers are to stop: whether no node stays to hold the last snapshot."""
-        return self._snapshotter is not None and self._snapshotter.all_leave
+        return self._snapshotter is not None and self._snapshotter.writer.all_leave
 
     def end_step(self, step: int, *, is_boundary: bool = False, is_last: bool = False) -> bool:
         """Does what is due once `step` steps are done. Returns whether the workers are to stop."""
@@ -119,8 +119,8 @@ class SnapshotController:
 
     def wait_for_check(self) -> None:
         """Waits until the last snapshot has been checked, and so has reached the agent."""
-        if self._snapshotter and self._snapshotter.check:
-            self._snapshotter.check.exception()
+        if self._snapshotter and self._snapshotter.writer.check:
+            self._snapshotter.writer.check.exception()
 
     def _run(self, decisions: Actions[_Result]) -> _Result:
         """Performs each action, and sends the state machine its result."""
@@ -169,7 +169,7 @@ class SnapshotController:
             case actions.HandOver(snapshots) if self._snapshotter:
                 self._snapshotter.hand_over(snapshots)
             case actions.RefuseNotFinite(step) if self._snapshotter:
-                check = self._snapshotter.check
+                check = self._snapshotter.writer.check
                 self._refuse_not_finite(check.result().not_finite if check else [], step=step)
             case actions.Warn(text):
                 context.say_once(text)
@@ -223,7 +223,7 @@ class SnapshotController:
 
     def _result_of_check(self, action: actions.Observe) -> FiniteResult | None:
         """Returns what the check of the last snapshot has found, or None while that runs."""
-        check = self._snapshotter.check if self._snapshotter else None
+        check = self._snapshotter.writer.check if self._snapshotter else None
         if check is None or not action.has_uncommitted:
             return FiniteResult([])
         if action.wait or check.done():
@@ -239,7 +239,7 @@ class SnapshotController:
         return flags._replace(
             has_gradients=has_gradients,
             frozen_changed=self._frozen.have_changed(flat, hash_all=hash_all),
-            structure_changed=not self._snapshotter.has_plan_for(flat),
+            structure_changed=not self._snapshotter.writer.has_plan_for(flat),
             has_frozen=bool(flat.frozen),
         )
 

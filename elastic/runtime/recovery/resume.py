@@ -87,7 +87,7 @@ class ResumableLoops:
         try:
             resume_checks.check_same_on_all_ranks(self._context, call)
             self._boundaries.begin_loop(state)
-            this_extra_state().begin_loop(state, self._context.run)
+            this_extra_state().begin_loop(state)
             return self._start(call)
         except CheckpointError as error:
             raise TrainingError(str(error)) from None

@@ -10,7 +10,6 @@ from elastic.runtime.recovery.context import RecoveryContext
 from elastic.runtime.recovery.restore import Restored, Restorer, Source
 from elastic.runtime.recovery.resume_checks import LoopCall
 from elastic.runtime.recovery.state.loading import load_into
-from elastic.runtime.recovery.state.rng import RngState
 from elastic.snapshot.client.catalog import SnapshotCatalog
 from elastic.snapshot.metadata import Finish, SnapshotId, TrainingProgress
 from elastic.snapshot.persist.run_files import read_mark
@@ -55,14 +54,7 @@ class ResumePoint:
         def load(source: Source, name: str) -> None:
             resume_checks.check_loop(source.progress, name, call)
             if not self._is_ahead(source.progress, call):
-                load_into(
-                    call.settings.state,
-                    source,
-                    name=name,
-                    ranks=restorer.ranks,
-                    rng=RngState(context.device),
-                    own_digests=context.own_digests,
-                )
+                load_into(context, call.settings.state, source, name=name, ranks=restorer.ranks)
 
         restored = restorer.restore(load)
         if restored and self._is_ahead(restored.progress, call):

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from concurrent.futures import Future
 
 from elastic.checkpoint.state.flatten import FlatState
 from elastic.runtime.recovery import step_sync
@@ -12,7 +11,6 @@ from elastic.runtime.recovery.state.extras import this_extra_state
 from elastic.runtime.recovery.state.rng import RngState
 from elastic.snapshot.client import frozen
 from elastic.snapshot.client.agent import AgentClient
-from elastic.snapshot.client.finite import FiniteResult
 from elastic.snapshot.client.frozen import FrozenWeights
 from elastic.snapshot.client.writer import SnapshotWriter
 from elastic.snapshot.metadata import SnapshotId, TrainingProgress
@@ -35,7 +33,7 @@ class Snapshotter:
         self._frozen = frozen_weights
         self._rng = RngState(context.device)
         placement = context.rank, context.node_of_rank, context.peers
-        self._writer = SnapshotWriter(agent, *placement, context.finite_checker)
+        self.writer = SnapshotWriter(agent, *placement, context.finite_checker)
         self._base_writer = SnapshotWriter(agent, *placement, None)
         self._planned_bytes: dict[SnapshotWriter, int] = {}
         self._plans_made = 0
@@ -46,21 +44,8 @@ class Snapshotter:
         self.pause = 0.0
 
     @property
-    def check(self) -> Future[FiniteResult] | None:
-        """The check of the last part, which the agent gets only once that has passed."""
-        return self._writer.check
-
-    @property
-    def all_leave(self) -> bool:
-        """Whether no node stays to hold the last snapshot."""
-        return self._writer.all_leave
-
-    @property
     def state_bytes(self) -> int:
         return sum(self._planned_bytes.values())
-
-    def has_plan_for(self, flat: FlatState) -> bool:
-        return self._writer.has_plan_for(flat)
 
     def take(self, action: TakeSnapshot, flat: FlatState) -> SnapshotTaken:
         """Takes a snapshot. If memory is short, the agent says so at the next sync."""
@@ -70,11 +55,11 @@ class Snapshotter:
 
         needs_plan = self._add_gradients(flat) if flags.has_gradients else flags.structure_changed
         if needs_plan or flags.leaving:
-            self._make_plan(self._writer, flat)
+            self._make_plan(self.writer, flat)
             self._plans_made += 1
             if self._plans_made <= _UNTIMED_SETUPS:
                 began = time.monotonic()
-        self._writer.compare_replicas(flat, context.replica_check, hash_all=action.is_hashed)
+        self.writer.compare_replicas(flat, context.replica_check, hash_all=action.is_hashed)
 
         if flags.frozen_changed:
             self._frozen.rename(flat, bool(flags.has_frozen), action.progress)
@@ -89,12 +74,12 @@ class Snapshotter:
                 began = time.monotonic()
 
         snapshot = context.next_snapshot_id()
-        self._writer.check = None
+        self.writer.check = None
         setup_seconds = None
         if has_memory:
             # Renaming the frozen weights has hashed them too.
             is_hashed = action.is_hashed or flags.frozen_changed
-            setup_seconds = self._writer.take(
+            setup_seconds = self.writer.take(
                 flat,
                 generators=self._rng.dump(),
                 snapshot=snapshot,
@@ -109,7 +94,7 @@ class Snapshotter:
     def hand_over(self, snapshots: list[SnapshotId]) -> None:
         """Moves earlier snapshots off the nodes that leave, if they may take every copy along."""
         context = self._context
-        leaving = self._writer.plan.leaving
+        leaving = self.writer.plan.leaving
         staying = [peer for node, peer in enumerate(context.peers) if node not in leaving]
         if not staying or len(leaving) <= context.config.replicas:
             return
@@ -126,7 +111,7 @@ class Snapshotter:
         """Adds the pending gradients. Returns whether any rank then needs a new plan."""
         context = self._context
         this_extra_state().add_pending_gradients(flat, context.rank_sync("take a snapshot"))
-        own = StepSyncFlags(structure_changed=not self.has_plan_for(flat))
+        own = StepSyncFlags(structure_changed=not self.writer.has_plan_for(flat))
         return bool(step_sync.all_reduce(own, context.group).structure_changed)
 
     def _make_plan(self, writer: SnapshotWriter, flat: FlatState) -> None:
@@ -141,7 +126,7 @@ class Snapshotter:
     def _needs_base(self, base: SnapshotId | None) -> bool:
         if base is None:
             return True
-        leaving = self._writer.plan.leaving
+        leaving = self.writer.plan.leaving
         return bool(leaving) and self._base_writer.plan.is_under_replicated_without(leaving)
 
     def _take_base(self, base: SnapshotId, flat: FlatState, progress: TrainingProgress) -> bool:

@@ -39,9 +39,7 @@ class StateWatch:
         objects = list(objects_and_submodules(state))
         # What happens to a bare tensor cannot be seen.
         self.has_bare_tensors = any(hasattr(type(value), "shape") for value in objects)
-        stateful = [
-            value for value in objects if _has_attributes(value, "state_dict", "__weakref__")
-        ]
+        stateful = list(filter(_is_watchable, objects))
         # Weakly, since the script may free them, and a new object may then get the same id.
         self._watched = weakref.WeakValueDictionary({id(value): value for value in stateful})
         self._models = [weakref.ref(value) for value in stateful if is_model(value)]
@@ -113,8 +111,8 @@ def _is_our_call() -> bool:
     return next((package for package in packages if package not in FRAMEWORKS), "") == "elastic"
 
 
-def _has_attributes(value: object, *names: str) -> bool:
-    return all(hasattr(type(value), name) for name in names)
+def _is_watchable(value: object) -> bool:
+    return hasattr(type(value), "state_dict") and hasattr(type(value), "__weakref__")
 
 
 def objects_and_submodules(value: Any) -> Iterator[object]:

@@ -6,7 +6,6 @@ import logging
 import signal
 import sys
 from collections.abc import Callable
-from types import TracebackType
 from typing import Any, NamedTuple, NoReturn, Self
 
 from elastic.runtime.monitor import progress_page
@@ -53,12 +52,7 @@ class ProgressTracker:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         pass
 
     def move_to(self, progress: TrainingProgress) -> None:
@@ -156,16 +150,11 @@ class SnapshotTracker(ProgressTracker):
         self._has_begun = False
         self._is_inside = False
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         try:
             self.abandon(is_planned=kind is SystemExit)
         finally:
-            self._exit_stack.__exit__(kind, error, traceback)
+            self._exit_stack.__exit__(kind, *details)
 
     def begin(self, settings: StepSettings) -> None:
         this_extra_state().begin_steps(settings.state)

@@ -46,8 +46,6 @@ class ExtraState:
     """Saves and restores it, and remembers how the script had set its objects up."""
 
     def __init__(self, *, is_per_rank: bool = False) -> None:
-        # Names the launch.
-        self.run: str | None = None
         self._initial: dict[str, _InitialSetup] = {}
         # The parameters that were frozen at the last snapshot or load, by their owner.
         self._latest_frozen: dict[str, set[str]] = {}
@@ -60,13 +58,12 @@ class ExtraState:
         # The same for the objects inside `PerRank`, of which each rank keeps its own.
         self._per_rank = None if is_per_rank else ExtraState(is_per_rank=True)
 
-    def begin_loop(self, state: object, run: str) -> None:
+    def begin_loop(self, state: object) -> None:
         """Notes what the script has set, before anything is loaded. Also for a skipped loop."""
-        self.run = run
         contents = StateContents(state)
         self._outline = Outline(state)
         if self._per_rank:
-            self._per_rank.begin_loop(_per_rank_state(contents), run)
+            self._per_rank.begin_loop(_per_rank_state(contents))
         for framework in {parameter.framework for parameter in contents.parameters.values()}:
             framework.watch_steps()
         self._note_setup(contents)

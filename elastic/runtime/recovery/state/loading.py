@@ -12,6 +12,7 @@ from elastic.checkpoint.sync import RankSync
 from elastic.errors import TrainingError
 from elastic.formatting import count
 from elastic.runtime.data.streams import positions
+from elastic.runtime.recovery.context import RecoveryContext
 from elastic.runtime.recovery.state.extras import this_extra_state
 from elastic.runtime.recovery.state.rng import RngState
 from elastic.runtime.recovery.state.settings import Origin
@@ -20,13 +21,12 @@ from elastic.snapshot.persist.checkpoint_dir import StoredCheckpoint
 
 
 def load_into(
+    context: RecoveryContext,
     state: object,
     source: Snapshot | StoredCheckpoint,
     *,
     name: str,
     ranks: RankSync,
-    rng: RngState,
-    own_digests: dict[str, int],
     is_newest: bool = True,
 ) -> None:
     """Loads the state in place, what is kept beside it, and the global generators.
@@ -35,6 +35,7 @@ def load_into(
     """
     extra_state = this_extra_state()
     extra = source.extra
+    rng = RngState(context.device)
 
     def restore_rng() -> None:
         own = source.generators(ranks.rank)
@@ -44,7 +45,7 @@ def load_into(
         each = map(source.generators, range(source.world_size))
         other = next(filter(None, each), None)
         if other:
-            rng.adopt(other, own_digests, source.progress.step)
+            rng.adopt(other, context.own_digests, source.progress.step)
 
     with extra_state.with_added_parameters(state, extra, ranks.rank):
         _load_state(state, source, name=name, ranks=ranks, then=restore_rng)
@@ -55,7 +56,7 @@ def load_into(
         name,
         size=source.world_size,
         size_now=ranks.size,
-        is_this_launch=source.progress.run == extra_state.run,
+        is_this_launch=source.progress.run == context.run,
         is_newest=is_newest,
     )
 

@@ -51,7 +51,7 @@ class Script:
             self.rate = self.optimizer.get_lr
         self.state = {"model": model, "optimizer": self.optimizer, "scheduler": self.scheduler}
         self.extra_state = ExtraState()
-        self.extra_state.begin_loop(self.state, "a run")
+        self.extra_state.begin_loop(self.state)
 
     def rates(self, steps):
         rates = []
@@ -106,7 +106,7 @@ def test_a_rate_that_is_set_between_two_loops_can_be_edited(tmp_path):
     first, edited = (Script("torch", "none", 0.5, 16) for _ in range(2))
     for script, rate in ((first, 0.25), (edited, 0.125)):
         script.optimizer.param_groups[0]["lr"] = rate
-        script.extra_state.begin_loop(script.state, "a run")
+        script.extra_state.begin_loop(script.state)
 
     edited.resume(first, tmp_path / "saved")
 
