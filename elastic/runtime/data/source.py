@@ -1,5 +1,6 @@
 """What a loop of `job.steps` asks of its data."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Generator, Mapping
 from typing import Any
 
@@ -8,8 +9,8 @@ from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.step import LoopContext, Step
 
 
-class DataSource:
-    """The data of one call of `job.steps`. This base class gives steps that have none."""
+class DataSource(ABC):
+    """The data of one call of `job.steps`."""
 
     def __init__(self, mesh: JobMesh) -> None:
         self._mesh = mesh
@@ -28,10 +29,9 @@ class DataSource:
         """Returns the script's state, with whatever of the data's must be saved beside it."""
         return state
 
+    @abstractmethod
     def steps(self, loop: LoopContext) -> Generator[Step, None, None]:
         """Yields the loop's remaining steps. It is called once the state has been restored."""
-        for index in loop.indices:
-            yield Step(index, self._mesh, loop, None)
 
 
 def check_is_numbered(dataset: Any) -> None:

@@ -49,7 +49,7 @@ class LoopIterator(Generic[_Item]):
 def _consumers_of(frame: FrameType | None) -> list[CodeType]:
     """Returns the code of the generators around that one, and of the function that runs them."""
     consumers = []
-    while frame and _is_generator(frame) and frame.f_back:
+    while frame and is_generator(frame) and frame.f_back:
         frame = frame.f_back
         consumers.append(frame.f_code)
     return consumers
@@ -63,11 +63,12 @@ def _is_closed_by_break(frame: FrameType | None, consumers: list[CodeType]) -> b
     frame = frame.f_back if frame else None
     while frame and frame.f_code in consumers:
         instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
-        if not (_is_generator(frame) and instruction in _CLOSES_GENERATOR):
+        if not (is_generator(frame) and instruction in _CLOSES_GENERATOR):
             return instruction in _DROPS_ITERATOR
         frame = frame.f_back
     return False
 
 
-def _is_generator(frame: FrameType) -> bool:
+def is_generator(frame: FrameType) -> bool:
+    """Returns whether the frame is a generator's."""
     return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)

@@ -14,7 +14,6 @@ be positioning it itself, the refusal is saved, and raised by a restart that fin
 
 import functools
 import gc
-import inspect
 import itertools
 import linecache
 import logging
@@ -44,6 +43,7 @@ from elastic.runtime.data.loaders.resumability import (
     try_sampler,
 )
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.loop.iterator import is_generator
 from elastic.runtime.monitor.heartbeat import progress_reporter
 from elastic.runtime.recovery.state_watch import objects_and_submodules
 
@@ -105,7 +105,7 @@ class WatchedIterator:
         self._loader = loader
         self._start = start
         self._caller = caller.f_code
-        self._is_from_generator = bool(self._caller.co_flags & inspect.CO_GENERATOR)
+        self._is_from_generator = is_generator(caller)
         source_line = linecache.getline(self._caller.co_filename, caller.f_lineno)
         self._origin = WATCH.origin_now(is_sliced="islice(" in source_line)
         self._generators = loader.own_generators()

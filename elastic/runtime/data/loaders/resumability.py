@@ -1,6 +1,5 @@
 """Finds and words the reasons why a script's own iterator could not be resumed."""
 
-import inspect
 import itertools
 import threading
 from collections import Counter
@@ -12,6 +11,7 @@ from elastic.runtime.data.loaders import rng
 from elastic.runtime.data.loaders.adapter import LoaderAdapter
 from elastic.runtime.data.prefetch import try_in_child
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.loop.iterator import is_generator
 
 FIX = "Give the loader to job.steps, as in job.steps(loader, state, global_batch=...)"
 READS_AHEAD = (
@@ -41,7 +41,7 @@ class ReadAheadDetector:
         self._is_evident |= threading.get_ident() != loop_thread
         if self._has_counted or frame is None:
             return
-        if not _is_generator(frame):
+        if not is_generator(frame):
             self._is_evident |= _is_set_up(frame) or _is_set_up(frame.f_back)
         if call := _outermost_wrapper_call(frame):
             self._steps[-1][call] += 1
@@ -66,19 +66,15 @@ class ReadAheadDetector:
         return any(first[call] > draws for call, draws in second.items())
 
 
-def _is_generator(frame: FrameType) -> bool:
-    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
-
-
 def _is_set_up(frame: FrameType | None) -> bool:
-    return frame is not None and frame.f_code.co_name in _SET_UP and not _is_generator(frame)
+    return frame is not None and frame.f_code.co_name in _SET_UP and not is_generator(frame)
 
 
 def _outermost_wrapper_call(frame: FrameType) -> Hashable | None:
     """Returns the place in the code that has advanced the outermost iterator on the stack."""
     call = None
     while frame.f_back:
-        if _is_generator(frame) or frame.f_code.co_name == "__next__":
+        if is_generator(frame) or frame.f_code.co_name == "__next__":
             call = frame.f_back.f_code, frame.f_back.f_lasti
         frame = frame.f_back
     return call
