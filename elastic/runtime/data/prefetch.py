@@ -1,6 +1,7 @@
 """Runs generators in forked processes, ahead of the worker that consumes their items.
 
-The processes inherit the dataset, which therefore need not pickle. Only the items must.
+The processes inherit the dataset, which therefore need not pickle. Only the items must. It serves
+streams, and Paddle's indexed datasets. Those of torch go through torch's own `DataLoader`.
 """
 
 import contextlib

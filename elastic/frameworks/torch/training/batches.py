@@ -28,17 +28,16 @@ def load(
     loaders: int,
     **options: Any,
 ) -> Generator[list[LoadedMicroBatch], None, None]:
-    """Implements `Backend.load`. `options` are those of a `DataLoader`.
-
-    It prefetches with torch's own `DataLoader`, since scripts count on its shared memory, pinning
-    and `get_worker_info`.
-    """
+    """Implements `Backend.load`. `options` are those of a `DataLoader`."""
     seeded = partial(seeds.seeded, device=torch.device("cpu"))
     source: Any = StepDataset(dataset, collate or default_collate, seeded)
     if not (loaders or options.get("pin_memory")):
         yield from (source[specs] for specs in steps)
         return
     options.setdefault("worker_init_fn", sigterm.ignore_unless_from_parent)
+    # Not `runtime.data.prefetch`, which always forks, and copies each batch through a pipe. A
+    # script's loader would lose shared-memory batches, pinning beside the training,
+    # `get_worker_info`, `timeout` and the `spawn` that a dataset on a GPU needs.
     yield from _UnwatchedLoader(
         source,
         batch_size=None,
