@@ -56,6 +56,7 @@ class MessageMatcher(Generic[_Op]):
         self._lock = threading.Lock()
         self._posted: list[_Op] = []
         self._unexpected: list[_Op] = []
+        self._lost_senders: set[int] = set()
 
     def post(self, receive: _Op) -> _Op | None:
         """Takes the unexpected message that a receive wants, or else queues the receive."""
@@ -95,6 +96,14 @@ class MessageMatcher(Generic[_Op]):
         """Returns the oldest posted receive that names one of those peers. None names anyone."""
         with self._lock:
             return next((receive for receive in self._posted if receive.peer in peers), None)
+
+    def lose_sender(self, peer: int) -> bool:
+        """Notes that a peer will send no more, and returns whether a posted receive needed it."""
+        self._lost_senders.add(peer)
+        if len(self._lost_senders) < self._faults.group.size - 1:
+            # A receive from anyone can do with any that is left.
+            return self.oldest_receive(peer) is not None
+        return self.oldest_receive(peer, None) is not None
 
     def check_fit(self, receive: _Op, *, sender: int, dtype: DType, count: int) -> None:
         """Fails the group unless a message has the dtype and the length of its receive."""

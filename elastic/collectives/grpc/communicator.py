@@ -49,8 +49,10 @@ class Communicator(FaultState):
         # Of the members that have been looked up so far.
         self.addresses: dict[int, PeerAddress] = {group.rank: peers.address}
         # `FaultDiagnosis` replaces it.
-        self.query_handler: Callable[[ControlMessage, Reply], None] = lambda message, reply: None
-        self._send_channels: list[SendChannel] = []
+        self.on_query: Callable[[ControlMessage, Reply], None] = lambda message, reply: None
+        # By member and purpose.
+        self.send_channels: dict[tuple[int, str], SendChannel] = {}
+        self._recv_channels: dict[tuple[int, str], RecvChannel] = {}
         store.set(self._address_key(group.rank), json.dumps(peers.address))
         peers.join(key, self)
 
@@ -93,8 +95,11 @@ class Communicator(FaultState):
             self._fail_refused(rank, refusal)
         return address
 
-    def open_send_channel(self, rank: int, purpose: str, check: Check) -> SendChannel:
-        """Opens a data channel to a member. A fault closes it."""
+    def channel_to(self, rank: int, purpose: str, check: Check) -> SendChannel:
+        """Returns a data channel to a member, which its first use opens. A fault closes it."""
+        channel = self.send_channels.get((rank, purpose))
+        if channel:
+            return channel
         address = self.watch(rank, check)
         try:
             channel = self.peers.open_send_channel(
@@ -102,22 +107,30 @@ class Communicator(FaultState):
             )
         except RefusedError as refusal:
             self._fail_refused(rank, refusal)
-        self._send_channels.append(channel)
+        self.send_channels[rank, purpose] = channel
         if self.fault:
             channel.close()
         return channel
 
-    def accept_recv_channel(self, rank: int, purpose: str, check: Check) -> RecvChannel:
-        """Waits for a member to open a data channel to us."""
-        peer_id = self.watch(rank, check).id
-        return self.peers.accept_recv_channel(peer_id, group=self.key, purpose=purpose, check=check)
+    def channel_from(self, rank: int, purpose: str, check: Check) -> RecvChannel:
+        """Returns a data channel from a member, once that member has opened it."""
+        channel = self._recv_channels.get((rank, purpose))
+        if channel:
+            return channel
+        sender = self.watch(rank, check).id
+        channel = self.peers.accept_recv_channel(sender, self.key, purpose=purpose, check=check)
+        self._recv_channels[rank, purpose] = channel
+        return channel
 
     def close(self, timeout: float) -> None:
         """Leaves the group, after waiting that long for what it has sent to arrive."""
         deadline = time.monotonic() + timeout
-        while self._send_channels:
-            self._send_channels.pop().close(max(deadline - time.monotonic(), 0))
+        for channel in list(self.send_channels.values()):
+            channel.close(max(deadline - time.monotonic(), 0))
         self.peers.leave(self.key)
+        # This frees their memory.
+        self.send_channels = {}
+        self._recv_channels = {}
 
     # Faults
 
@@ -142,12 +155,9 @@ class Communicator(FaultState):
     def on_fault(self, fault: Fault) -> None:
         """Records the fault, and closes the data channels, which wakes whoever waits on them."""
         self.fault = fault
-        for channel in list(self._send_channels):
+        for channel in list(self.send_channels.values()):
             channel.close()
         self.peers.close_recv_channels(self.key)
-
-    def on_query(self, message: ControlMessage, reply: Reply) -> None:
-        self.query_handler(message, reply)
 
     def on_peer_died(self, peer_id: str) -> None:
         """Fails the group shortly, if that process was still a member."""

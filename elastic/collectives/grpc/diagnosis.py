@@ -52,7 +52,7 @@ class FaultDiagnosis:
         self._slowdown = max(self._group.size / _LARGE_GROUP, 1.0)
         self._answer_timeout = _ANSWER_TIMEOUT * math.sqrt(self._slowdown)
         self._asking = threading.Lock()
-        communicator.query_handler = self._on_query
+        communicator.on_query = self._on_query
 
     def fail_mismatch(self, number: int) -> NoReturn:
         """Fails the group with each rank's version of a call. Those in a minority are blamed."""

@@ -101,8 +101,6 @@ class GrpcGroup(Group):
         # What it has sent must reach a slow peer, unless this program has crashed.
         has_crashed = hasattr(sys, "last_value")
         self._communicator.close(EXIT_TIMEOUT if has_crashed else self.timeout)
-        self._links.drop_channels()
-        self._p2p.drop_channels()
 
     def _start(self, call: Call, blocking: bool) -> Work:
         self._check_open()

@@ -16,12 +16,7 @@ from elastic.collectives.group import Check
 from elastic.collectives.grpc.communicator import Communicator
 from elastic.collectives.grpc.diagnosis import FaultDiagnosis
 from elastic.collectives.grpc.host import Copy
-from elastic.collectives.grpc.transport.base import (
-    FRAME_BYTES,
-    ClosedError,
-    RecvChannel,
-    SendChannel,
-)
+from elastic.collectives.grpc.transport.base import FRAME_BYTES, ClosedError
 from elastic.collectives.matching import DTYPES, MessageMatcher, P2POp
 from elastic.concurrency.backoff import Backoff
 from elastic.concurrency.threads import SerialExecutor
@@ -60,12 +55,9 @@ class PointToPoint:
         self._rank = communicator.group.rank
         self._size = communicator.group.size
         self._matcher = MessageMatcher[HostP2POp](communicator, MAX_UNEXPECTED_BYTES)
-        # All by peer.
+        # Both by peer.
         self._senders: dict[int, SerialExecutor] = {}
         self._readers: dict[int, SerialExecutor] = {}
-        self._send_channels: dict[int, SendChannel] = {}
-        self._recv_channels: dict[int, RecvChannel] = {}
-        self._closed_peers: set[int] = set()
 
     def send(self, send: HostP2POp) -> Future[int]:
         """Starts a send, behind earlier ones to the same peer."""
@@ -89,11 +81,6 @@ class PointToPoint:
         """Returns the last send to each peer. Once those are done, all are."""
         return [sender.last for sender in list(self._senders.values()) if sender.last]
 
-    def drop_channels(self) -> None:
-        """Lets go of the channels, and so of their memory."""
-        self._send_channels = {}
-        self._recv_channels = {}
-
     def _send(self, peer: int, send: HostP2POp) -> int:
         self._communicator.check()
         if peer == self._rank:
@@ -103,10 +90,7 @@ class PointToPoint:
         check = partial(self._check, send, "a send", peer)
         header = _HEADER.pack(send.tag, len(data), DTYPES.index(send.dtype))
         try:
-            channel = self._send_channels.get(peer)
-            if channel is None:
-                channel = self._communicator.open_send_channel(peer, _PURPOSE, check)
-                self._send_channels[peer] = channel
+            channel = self._communicator.channel_to(peer, _PURPOSE, check)
             # An empty message is a frame too.
             for start in range(0, max(len(data), 1), FRAME_BYTES):
                 channel.send(header, data[start : start + FRAME_BYTES], check)
@@ -145,10 +129,7 @@ class PointToPoint:
         """Reads a peer's next message: straight into its receive, if that has been posted."""
         receive = None
         try:
-            channel = self._recv_channels.get(peer)
-            if channel is None:
-                channel = self._communicator.accept_recv_channel(peer, _PURPOSE, check)
-                self._recv_channels[peer] = channel
+            channel = self._communicator.channel_from(peer, _PURPOSE, check)
             header, frame = channel.receive(check)
             tag, nbytes, dtype_index = _HEADER.unpack(header)
             dtype = DTYPES[dtype_index]
@@ -179,9 +160,8 @@ class PointToPoint:
 
     def _on_closed(self, peer: int, *, is_mid_message: bool) -> None:
         """Fails the group, unless only a receive from anyone waits, and others may still send."""
-        self._closed_peers.add(peer)
-        is_needed = is_mid_message or self._matcher.oldest_receive(peer) is not None
-        if is_needed or len(self._closed_peers) == self._size - 1:
+        was_needed = self._matcher.lose_sender(peer)
+        if was_needed or is_mid_message:
             self._communicator.fail_closed(peer)
         self._communicator.check()
         raise _StopReadingError

@@ -54,7 +54,7 @@ class GroupListener(Protocol):
 
     def on_fault(self, fault: Fault) -> None: ...
 
-    def on_query(self, message: ControlMessage, reply: Reply) -> None:
+    def on_query(self, message: ControlMessage, reply: Reply, /) -> None:
         """Handles an `ask` or an `answer`."""
 
     def on_peer_died(self, peer_id: str) -> None:
@@ -170,7 +170,7 @@ class PeerManager:
         return self._transport_to(address).open_send_channel(address, hello, check)
 
     def accept_recv_channel(
-        self, peer_id: str, *, group: str, purpose: str, check: Check
+        self, peer_id: str, group: str, *, purpose: str, check: Check
     ) -> RecvChannel:
         """Waits for a process to open a data channel. Raises `ClosedError` if it never will."""
         peer = self.peer(peer_id)

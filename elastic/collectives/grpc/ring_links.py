@@ -17,12 +17,7 @@ from xxhash import xxh3_128_digest
 from elastic.collectives.group import Call, Signature
 from elastic.collectives.grpc.communicator import Communicator
 from elastic.collectives.grpc.diagnosis import FaultDiagnosis
-from elastic.collectives.grpc.transport.base import (
-    FRAME_BYTES,
-    ClosedError,
-    RecvChannel,
-    SendChannel,
-)
+from elastic.collectives.grpc.transport.base import FRAME_BYTES, ClosedError
 from elastic.dtypes import Array
 
 _PURPOSE = "collectives"
@@ -32,7 +27,7 @@ _LOCAL_FRAME_BYTES = 512 << 10
 
 
 class RingLinks:
-    """Sends and receives the frames of one call at a time. A channel opens on its first use."""
+    """Sends and receives the frames of one call at a time."""
 
     def __init__(self, communicator: Communicator, diagnosis: FaultDiagnosis) -> None:
         self._communicator = communicator
@@ -42,8 +37,6 @@ class RingLinks:
         # The rank at each distance: ours at 0, the previous one at -1. Empty until the first call.
         self.ring: list[int] = []
         self.frame_bytes = FRAME_BYTES
-        self._send_channels: dict[int, SendChannel] = {}
-        self._recv_channels: dict[int, RecvChannel] = {}
         # The current call.
         self._number = 0
         self._signature = Signature("")
@@ -91,11 +84,6 @@ class RingLinks:
             self._waiting_for = rank
             self._communicator.watch(rank, self._check)
 
-    def drop_channels(self) -> None:
-        """Lets go of the channels, and so of their memory."""
-        self._send_channels = {}
-        self._recv_channels = {}
-
     def distance_to(self, rank: int) -> int:
         return self.ring.index(rank)
 
@@ -104,7 +92,7 @@ class RingLinks:
         rank = self.ring[distance]
         self._waiting_for = rank
         try:
-            channel = self._send_channels.get(rank) or self._open_send_channel(rank)
+            channel = self._communicator.channel_to(rank, _PURPOSE, self._check)
             channel.send(self._header, data.view(np.uint8), self._check)
         except ClosedError:
             self._communicator.fail_closed(rank)
@@ -114,7 +102,7 @@ class RingLinks:
         rank = self.ring[distance]
         self._waiting_for = rank
         try:
-            channel = self._send_channels.get(rank) or self._open_send_channel(rank)
+            channel = self._communicator.channel_to(rank, _PURPOSE, self._check)
             return channel.reserve(count * dtype.itemsize, self._check).view(dtype)
         except ClosedError:
             self._communicator.fail_closed(rank)
@@ -123,7 +111,8 @@ class RingLinks:
         """Sends what `reserve` has returned."""
         rank = self.ring[distance]
         try:
-            self._send_channels[rank].commit(self._header, data.view(np.uint8), self._check)
+            channel = self._communicator.send_channels[rank, _PURPOSE]
+            channel.commit(self._header, data.view(np.uint8), self._check)
         except ClosedError:
             self._communicator.fail_closed(rank)
 
@@ -132,7 +121,7 @@ class RingLinks:
         rank = self.ring[distance]
         self._waiting_for = rank
         try:
-            channel = self._recv_channels.get(rank) or self._accept_recv_channel(rank)
+            channel = self._communicator.channel_from(rank, _PURPOSE, self._check)
             header, data = channel.receive(self._check)
         except ClosedError:
             self._communicator.fail_closed(rank)
@@ -143,16 +132,6 @@ class RingLinks:
     def fail_mismatch(self) -> NoReturn:
         """Fails the group, because its members disagree on the current call."""
         self._diagnosis.fail_mismatch(self._number)
-
-    def _open_send_channel(self, rank: int) -> SendChannel:
-        channel = self._communicator.open_send_channel(rank, _PURPOSE, self._check)
-        self._send_channels[rank] = channel
-        return channel
-
-    def _accept_recv_channel(self, rank: int) -> RecvChannel:
-        channel = self._communicator.accept_recv_channel(rank, _PURPOSE, self._check)
-        self._recv_channels[rank] = channel
-        return channel
 
     def _check(self) -> None:
         self._communicator.check()

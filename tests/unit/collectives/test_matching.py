@@ -59,6 +59,22 @@ def test_a_message_goes_to_the_oldest_receive_that_accepts_it(matcher):
     assert matcher.take_all_receives() == [from_two]
 
 
+def test_a_receive_from_anyone_needs_only_the_last_sender(matcher):
+    matcher.post(op(None))
+
+    assert not matcher.lose_sender(1)
+    assert matcher.lose_sender(2)
+
+
+def test_a_lost_sender_is_needed_only_while_a_receive_waits(matcher):
+    assert not matcher.lose_sender(1)
+    assert not matcher.lose_sender(2)
+
+    matcher.post(op(1))
+
+    assert matcher.lose_sender(1)
+
+
 def test_a_message_of_another_length_blames_both_ranks(matcher):
     with pytest.raises(CallMismatchError, match="rank 6 sends 3 of int64, and rank 4") as caught:
         matcher.check_fit(op(2, length=2), sender=2, dtype=INT64, count=3)

@@ -138,11 +138,24 @@ class ShmTransport:
         return self._acceptor.reason_to_refuse(hello)
 
 
-class _SendChannel:
+class _Channel:
+    """One end of a connection. What it has sent stays queued, so closing never waits."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+
+    def close(self, timeout: float = 0) -> None:
+        _shut_down(self._socket)
+
+    def __del__(self) -> None:
+        self._socket.close()
+
+
+class _SendChannel(_Channel):
     """Writes frames to a ring of `WINDOW` slots, which the receiver frees one by one."""
 
     def __init__(self, sock: socket.socket, fd: int) -> None:
-        self._socket = sock
+        super().__init__(sock)
         self._slots = _map_slots(fd, mmap.PROT_READ | mmap.PROT_WRITE)
         self._inline = np.empty(_INLINE_BYTES, np.uint8)
         self._free_slots = WINDOW
@@ -177,18 +190,12 @@ class _SendChannel:
             except OSError:
                 raise ClosedError from None
 
-    def close(self, timeout: float = 0) -> None:
-        _shut_down(self._socket)
 
-    def __del__(self) -> None:
-        self._socket.close()
-
-
-class _RecvChannel:
+class _RecvChannel(_Channel):
     """Reads frames in place, and frees each one's slot when it is asked for the next."""
 
     def __init__(self, sock: socket.socket, fd: int) -> None:
-        self._socket = sock
+        super().__init__(sock)
         self._slots = _map_slots(fd, mmap.PROT_READ)
         self._frame = bytearray(_PREFIX_BYTES + _INLINE_BYTES)
         self._inline = np.frombuffer(self._frame, np.uint8)[_PREFIX_BYTES:]
@@ -209,17 +216,8 @@ class _RecvChannel:
         data = self._slots[slot] if self._holds_slot else self._inline
         return bytes(self._frame[:HEADER_BYTES]), data[:size]
 
-    def close(self) -> None:
-        _shut_down(self._socket)
 
-    def __del__(self) -> None:
-        self._socket.close()
-
-
-class _ControlChannel:
-    def __init__(self, sock: socket.socket) -> None:
-        self._socket = sock
-
+class _ControlChannel(_Channel):
     def send(self, message: bytes) -> None:
         # It is full only if its reader has long been frozen.
         with contextlib.suppress(OSError):
@@ -228,12 +226,6 @@ class _ControlChannel:
     def receive(self) -> bytes:
         buffer = bytearray(_LONGEST_MESSAGE)
         return bytes(buffer[: _receive_into(self._socket, buffer, lambda: None)])
-
-    def close(self) -> None:
-        _shut_down(self._socket)
-
-    def __del__(self) -> None:
-        self._socket.close()
 
 
 def _connect(name: str, hello: Hello, *, fds: list[int], check: Check) -> socket.socket:
