@@ -149,7 +149,8 @@ def measure_planner() -> None:
             start = time.perf_counter()
             for shape in shapes:
                 shard = target.shard(shape, ranks // 2)
-                plan("", shape, source, [piece.box for piece in shard.pieces] if shard else [])
+                for piece in shard.pieces if shard else ():
+                    plan("", shape, source, piece.box)
             row.append(f"{time.perf_counter() - start:.3f} s")
         rows.append(row)
     header = ("Ranks", "From rows", "From `tp=8` and rows", "From flat ranges")

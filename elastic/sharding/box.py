@@ -93,9 +93,9 @@ class Piece(NamedTuple):
     strides: Shape
 
     @classmethod
-    def packed(cls, box: Box, offset: int = 0) -> "Piece":
+    def packed(cls, box: Box) -> "Piece":
         """Makes a piece that lies in row-major order, with no gaps."""
-        return cls(box, offset, strides_of(box.shape))
+        return cls(box, 0, strides_of(box.shape))
 
     @property
     def span(self) -> int:

@@ -92,12 +92,8 @@ class Grid:
         """Returns the index into `ranks` of those coordinates."""
         return sum(index * stride for index, stride in zip(coordinates, self.strides, strict=True))
 
-    def only(self, axis: int, coordinate: int) -> "Grid":
-        """Returns the ranks at one coordinate, such as a pipeline stage. The axis gets size 1."""
-        return self.at({axis: coordinate})
-
     def at(self, coordinates: Mapping[int, int]) -> "Grid":
-        """Does as `only`, for several axes at once."""
+        """Returns the ranks with those coordinates, by axis. Those axes get size 1."""
         return _subgrid(self, tuple(map(coordinates.get, range(len(self.shape)))))
 
     @cached_property

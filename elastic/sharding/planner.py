@@ -1,4 +1,4 @@
-"""Plans the copies that fill the wanted boxes of a tensor from the shards that exist."""
+"""Plans the copies that fill a box of a tensor from the shards that exist."""
 
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
@@ -19,10 +19,8 @@ class GapError(ValueError):
 
 
 class Copy(NamedTuple):
-    """A piece to read from a holder's buffer into a wanted box."""
+    """A piece to read from a holder's buffer into the wanted box."""
 
-    # An index into the wanted boxes.
-    wanted: int
     holder: int
     piece: Piece
     # A later term of a partial sum, to be added to what earlier copies have left.
@@ -33,34 +31,28 @@ def plan(
     name: str,
     shape: Shape,
     source: Layout | Listed,
-    wanted: Sequence[Box],
+    box: Box,
     reader: int = 0,
     present: Container[int] | None = None,
 ) -> list[Copy]:
-    """Returns copies that read each wanted element once: from `reader` itself, or any replica.
+    """Returns copies that read each element of `box` once: from `reader` itself, or any replica.
 
     Only the ranks in `present` are read from, if it is given. Raises `GapError`.
     """
-    copies = []
-    for index, box in enumerate(wanted):
-        if isinstance(source, Layout):
-            found = _from_layout(source, shape, box, reader=reader, present=present)
-        else:
-            found = _from_list(source, box, reader=reader, present=present)
-        for holder, piece, add in found:
-            if holder is None:
-                raise GapError(name, piece.box)
-            copies.append(Copy(index, holder, piece, add))
-    return copies
-
-
-# The holder (None for a gap), its piece, and whether that is to be added.
-_Found = Iterator[tuple[int | None, Piece, bool]]
+    if isinstance(source, Layout):
+        return list(_from_layout(name, source, shape, box, reader=reader, present=present))
+    return list(_from_list(name, source, box, reader=reader, present=present))
 
 
 def _from_layout(
-    layout: Layout, shape: Shape, box: Box, *, reader: int, present: Container[int] | None
-) -> _Found:
+    name: str,
+    layout: Layout,
+    shape: Shape,
+    box: Box,
+    *,
+    reader: int,
+    present: Container[int] | None,
+) -> Iterator[Copy]:
     grid = layout.grid
     replicas = layout.replica_steps
     own_replica = replicas[layout.replica_of(reader)] if reader in grid else 0
@@ -85,11 +77,15 @@ def _from_layout(
             continue
         for term_step in layout.term_steps:
             holder = choose_holder(grid.place(coordinates) + term_step)
+            if holder is None:
+                raise GapError(name, pieces[0].box)
             for piece in pieces:
-                yield holder, piece, term_step > 0
+                yield Copy(holder, piece, add=term_step > 0)
 
 
-def _from_list(listed: Listed, box: Box, *, reader: int, present: Container[int] | None) -> _Found:
+def _from_list(
+    name: str, listed: Listed, box: Box, *, reader: int, present: Container[int] | None
+) -> Iterator[Copy]:
     pieces_by_overlap: dict[Box, dict[int, Piece]] = {}
     for holder, piece in listed:
         overlap = piece.box.intersect(box)
@@ -108,13 +104,13 @@ def _from_list(listed: Listed, box: Box, *, reader: int, present: Container[int]
         for hole in holes:
             filled = hole.intersect(overlap)
             if filled:
-                yield holder, replicas[holder].narrow(filled), False
+                yield Copy(holder, replicas[holder].narrow(filled))
                 remaining += hole.without(filled)
             else:
                 remaining.append(hole)
         holes = remaining
-    for hole in holes:
-        yield None, Piece.packed(hole), False
+    if holes:
+        raise GapError(name, holes[0])
 
 
 def _is_present(rank: int, present: Container[int] | None) -> bool:

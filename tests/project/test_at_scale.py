@@ -34,7 +34,7 @@ def layout_of(mesh, size, number):
     if mesh == "replicas" and number < 4:
         return Layout(Grid(grid.names, (size // 4, 4), ranks), (Split(1, 0),))
     if mesh == "pipeline":
-        return Layout(grid.only(0, number % 2), (Split(1, 0),))
+        return Layout(grid.at({0: number % 2}), (Split(1, 0),))
     if mesh == "stage-3":
         return Layout(grid, (Split(0, 0), Split(1, 0)))
     if (mesh, number) == ("partial sums", 0):

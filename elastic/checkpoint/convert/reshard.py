@@ -126,7 +126,7 @@ def _layout(
 def _grid(mesh: Mesh, stages: tuple[int, ...], expert: _Expert | None) -> Grid:
     grid = Grid.of_stages(mesh, stages, of_experts=expert is not None)
     if expert and expert.ep_rank is not None:
-        return grid.only(grid.names.index("ep"), expert.ep_rank)
+        return grid.at({grid.names.index("ep"): expert.ep_rank})
     return grid
 
 

@@ -101,7 +101,7 @@ def run_copies(
     copies: Iterable[Copy], box: Box, out: Array, read: Callable[[int, Piece, Array], None]
 ) -> None:
     """Runs the planner's copies into `out`, which holds `box`. `read` reads a holder's piece."""
-    for _, holder, piece, add in copies:
+    for holder, piece, add in copies:
         target = out if piece.box == box else out[piece.box.slices_in(box)]
         if not add:
             read(holder, piece, target)

@@ -3,8 +3,9 @@
 import functools
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from math import prod
-from typing import Any, Self
+from typing import Any
 
 from elastic import descriptors
 from elastic.checkpoint.errors import DamagedError
@@ -21,7 +22,7 @@ from elastic.sharding.layout import Layout
 from elastic.sharding.planner import Copy, GapError, plan
 
 
-class CheckpointReader:
+class CheckpointReader(AbstractContextManager["CheckpointReader"]):
     """An open checkpoint. `state` is the script's, and `extra` what `job.steps` has added."""
 
     def __init__(self, folder: StoragePath) -> None:
@@ -41,9 +42,6 @@ class CheckpointReader:
             self.extra = entries.nest_extra(self.index.entries, self._tensor)
         except index.MALFORMED as error:
             raise index.invalid(folder, error) from None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
@@ -105,7 +103,7 @@ class CheckpointReader:
     ) -> tuple[list[Copy], dict[int, int]]:
         """Returns the copies that fill a box, and how many elements each file should have."""
         written = entries.as_written(layout, replica)
-        copies = plan("", shape, written, [box], present=self.index.files)
+        copies = plan("", shape, written, box, present=self.index.files)
         shards = {copy.holder: written.shard(shape, copy.holder) for copy in copies}
         return copies, {rank: prod(shard.shape) for rank, shard in shards.items() if shard}
 

@@ -51,7 +51,7 @@ class ParamPlacement:
         axis = grid.names.index
         splits = []
         if self.owner is not None:
-            grid = grid.only(axis("ep"), self.owner)
+            grid = grid.at({axis("ep"): self.owner})
         elif self.is_expert:
             splits.append(Split(axis("ep"), 0))
         if self.tp_split:

@@ -212,7 +212,7 @@ class Snapshot:
                 target[slab.slices_in(piece.box)] = view_of(span, narrowed._replace(offset=0))
 
         first_replicas = entries.as_written(layout_of(entry), 0)
-        copies = plan_copies("", entry.shape, first_replicas, [box])
+        copies = plan_copies("", entry.shape, first_replicas, box)
         run_copies(copies, box, out, read_piece)
 
     def _locate(self, key: Key, entry: TensorEntry, holder: int) -> tuple[LocatedPart, int]:

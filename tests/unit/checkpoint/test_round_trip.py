@@ -177,7 +177,7 @@ def format_1_rank(rank):
         "split": Layout(grid, (Split(1, 0), Split(0, 0))),
         "fused": Layout(grid, (Split(1, 1, parts=(2, 4)), Split(0, 0, sizes=(0, 5)))),
         "flat": Layout(grid, flat=Flat(0, 3, 20)),
-        "stage": Layout(grid.only(0, 1), (Split(1, 1),)),
+        "stage": Layout(grid.at({0: 1}), (Split(1, 1),)),
         "partial": Layout(grid, partial=(1,)),
     }.items():
         del state[name]

@@ -24,10 +24,11 @@ def fetch(source, shape, held, target, rank):
     shard = target.shard(shape, rank)
     out = np.zeros(shard.shape, int)
     reads = 0
-    for copy in plan("w", shape, source, [piece.box for piece in shard.pieces], rank):
-        place = view_of(out, shard.pieces[copy.wanted].narrow(copy.piece.box))
-        place[...] = view_of(held[copy.holder], copy.piece) + place * copy.add
-        reads += copy.piece.box.size
+    for wanted in shard.pieces:
+        for copy in plan("w", shape, source, wanted.box, rank):
+            place = view_of(out, wanted.narrow(copy.piece.box))
+            place[...] = view_of(held[copy.holder], copy.piece) + place * copy.add
+            reads += copy.piece.box.size
     return out, reads
 
 
@@ -56,7 +57,7 @@ def test_any_layout_gives_any_other_reading_each_element_once(listed):
 def test_a_rank_reads_its_own_replica_and_others_take_turns():
     grid = Grid.of_mesh(Mesh(dp=4, tp=2))
     layout = Layout(grid, (Split(4, 0),))
-    row = [Box((0,), (1,))]
+    row = Box((0,), (1,))
 
     assert [plan("w", (2,), layout, row, rank)[0].holder for rank in (0, 2, 4, 6)] == [0, 2, 4, 6]
     for stride in (1, 4, 8):
@@ -68,7 +69,7 @@ def test_a_rank_reads_its_own_replica_and_others_take_turns():
 
 def test_a_lost_rank_is_made_up_for_by_a_replica_and_else_the_gap_is_named():
     layout = Layout(Grid.of_mesh(Mesh(dp=2, tp=2)), (Split(4, 1),))
-    whole = [Box.whole((4, 6))]
+    whole = Box.whole((4, 6))
 
     assert [copy.holder for copy in plan("w", (4, 6), layout, whole, present={1, 2})] == [2, 1]
     with pytest.raises(GapError, match=r"no piece holds \[0:4, 3:6\] of model/w"):
@@ -78,11 +79,11 @@ def test_a_lost_rank_is_made_up_for_by_a_replica_and_else_the_gap_is_named():
 def test_listed_pieces_may_overlap_and_their_gap_is_named():
     pieces = [(0, Piece.packed(Box((0,), (6,)))), (1, Piece.packed(Box((4,), (4,))))]
 
-    copies = plan("w", (10,), pieces, [Box((0,), (8,))])
+    copies = plan("w", (10,), pieces, Box((0,), (8,)))
 
     assert [(copy.holder, str(copy.piece.box)) for copy in copies] == [(0, "[0:6]"), (1, "[6:8]")]
     with pytest.raises(GapError, match=r"\[8:10\] of w"):
-        plan("w", (10,), pieces, [Box.whole((10,))])
+        plan("w", (10,), pieces, Box.whole((10,)))
 
 
 @pytest.mark.parametrize("cut", [{"splits": (Split(0, 0),)}, {"flat": Flat(0, 0, 64)}])

@@ -129,10 +129,10 @@ class _FolderReader:
             chunks[number].read(Box(offsets, piece.box.shape), out)
 
         def read(box: Box, out: Array) -> None:
-            run_copies(plan(name, item.shape, pieces, [box]), box, out, read_piece)
+            run_copies(plan(name, item.shape, pieces, box), box, out, read_piece)
 
         try:
-            plan(name, item.shape, pieces, [Box.whole(item.shape)])
+            plan(name, item.shape, pieces, Box.whole(item.shape))
         except GapError as gap:
             raise DamagedError.of(self._metadata, gap) from None
         if prod(item.shape) * item.dtype.size > sum(extent.length for _, extent in item.chunks):
