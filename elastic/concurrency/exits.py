@@ -7,7 +7,7 @@ import select
 import subprocess
 import threading
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from elastic.concurrency.threads import start_thread
 from elastic.formatting import describe_exit_code
@@ -65,7 +65,7 @@ def _cause_in(output: str) -> str:
     return ", ".join(filter(None, [cause, *places]))
 
 
-class OutputTail:
+class OutputTail(contextlib.AbstractContextManager["OutputTail"]):
     """A pipe that never fills up, of which only the end is kept.
 
     Hand `sink` to the child inside a `with` block. The pipe closes once the child has let go of it.
@@ -78,9 +78,6 @@ class OutputTail:
         self._is_open = True
         self._lock = threading.Lock()
         start_thread(self._read_until_closed, name="child output")
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         os.close(self.sink)

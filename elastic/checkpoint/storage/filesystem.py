@@ -10,7 +10,7 @@ import stat
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.paths import PathError, expand_home
 
 if TYPE_CHECKING:
@@ -351,3 +351,14 @@ def explain_os_errors(action: str, where: StoragePath) -> Iterator[None]:
     except OSError as error:
         why = error.strerror or f"{type(error).__name__}: {error}"
         raise CheckpointError(f"cannot {action} {error.filename or where}: {why}.") from error
+
+
+def read_exactly(file: StoragePath, read_at: ReadAt, out: memoryview, offset: int) -> None:
+    """Fills `out` from an offset in an open file, or raises `CheckpointError`."""
+    try:
+        got = read_at(out, offset)
+    except OSError:
+        with explain_os_errors("read", file):
+            raise
+    if got < len(out):
+        raise DamagedError.of(file, f"it ends early, at byte {offset + got:,}")

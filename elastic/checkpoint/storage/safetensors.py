@@ -8,8 +8,9 @@ import json
 import struct
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from math import prod
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_hexdigest
@@ -17,7 +18,7 @@ from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_hexdigest
 from elastic import dtypes
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.state.lazy import SLAB_BYTES, LazyTensor, view_of
-from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors
+from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors, read_exactly
 from elastic.dtypes import Array, DType, as_bytes
 from elastic.sharding.box import Box, Piece, Shape
 
@@ -139,7 +140,7 @@ def _hashed(chunks: Iterable[memoryview], table: bytearray) -> Iterator[memoryvi
         table += block.digest()
 
 
-class TensorFile:
+class TensorFile(contextlib.AbstractContextManager["TensorFile"]):
     """An open safetensors file. Given a digest, it checks each block before handing it out."""
 
     def __init__(self, file: StoragePath, digest: FileDigest | None = None) -> None:
@@ -150,14 +151,11 @@ class TensorFile:
         self._scratch = threading.local()
         with explain_os_errors("read", file), contextlib.ExitStack() as opened:
             size = checked_size(file, digest)
-            self._read_at = opened.enter_context(file.reading())
+            self._read_exactly = partial(read_exactly, file, opened.enter_context(file.reading()))
             head = self._read_header(size)
             if digest is not None:
                 self._read_checksums(head, digest)
             self._opened = opened.pop_all()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
@@ -238,15 +236,6 @@ class TensorFile:
                 why = f"the checksum of {name} is wrong, from byte {offset + start:,}"
                 raise DamagedError.of(self.file, why)
             position += _CHECKSUM_BYTES
-
-    def _read_exactly(self, out: memoryview, offset: int) -> None:
-        try:
-            got = self._read_at(out, offset)
-        except OSError:
-            with explain_os_errors("read", self.file):
-                raise
-        if got < len(out):
-            raise DamagedError.of(self.file, f"it ends early, at byte {offset + got:,}")
 
     def _read_bytes(self, offset: int, size: int) -> bytes:
         data = memoryview(bytearray(size))

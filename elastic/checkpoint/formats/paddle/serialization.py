@@ -63,8 +63,7 @@ class Loader:
         span = FileRange.open(file, self.opened)
         # The end of a safetensors header's length, as `paddle.save(..., safetensors=True)` writes.
         if span.size > 8 and span.read(6, 3) == b"\0\0{":
-            stored = read_indexed(file, self.opened)
-            return {name: from_stored(tensor) for name, tensor in stored.items()}
+            return read_safetensors(file, self.opened)
         saved = reader.load(span.stream(), file, _ALLOWED, span=span)
         try:
             if isinstance(saved, dict):
@@ -93,6 +92,12 @@ class Loader:
             case list() | tuple():
                 return type(value)(self._unwrap(child, seen) for child in value)
         return value
+
+
+def read_safetensors(index_or_file: StoragePath, opened: ExitStack) -> dict[str, LazyTensor]:
+    """Opens safetensors that Paddle has written, in which uint16 means bfloat16."""
+    stored = read_indexed(index_or_file, opened)
+    return {name: from_stored(tensor) for name, tensor in stored.items()}
 
 
 def _join_slices(saved: dict[Any, Any]) -> None:

@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from elastic.checkpoint.errors import CheckpointError, DamagedError
-from elastic.checkpoint.formats.indexed import can_hold, read_indexed, read_json, write_indexed
+from elastic.checkpoint.formats.indexed import can_hold, read_json, write_indexed
 from elastic.checkpoint.formats.paddle import serialization
 from elastic.checkpoint.formats.paddle import state as conversion
 from elastic.checkpoint.formats.paddle.pdparams import SCHEDULER_FILE
-from elastic.checkpoint.formats.paddle.state import SCHEDULER, PaddleState, from_stored, to_stored
+from elastic.checkpoint.formats.paddle.state import SCHEDULER, PaddleState, to_stored
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.values import Key
@@ -73,7 +73,7 @@ def read(source: StoragePath, opened: ExitStack) -> Any:
     with explain_os_errors("read", source):
         if not source.is_folder():
             # One set of files, which is also the way to the model of a save that we refuse.
-            return {"model": _read_tensors(source, opened)}
+            return {"model": serialization.read_safetensors(source, opened)}
         names = source.names()
     index = _optimizer_index(source, names)
     model = next((name for name in _MODELS if name in names), None)
@@ -84,7 +84,7 @@ def read(source: StoragePath, opened: ExitStack) -> Any:
         and not any(map(_MODEL_FILE.fullmatch, names))
     ):
         model = f"{_MASTERS}{_INDEX}"
-    paddle = PaddleState(_read_tensors(source / (model or _MODELS[0]), opened))
+    paddle = PaddleState(serialization.read_safetensors(source / (model or _MODELS[0]), opened))
     if "optimizer.pdopt" in names and index is None:
         log.warning("%s is not read: no file says whose state it has.", source / "optimizer.pdopt")
     if index is not None:
@@ -123,14 +123,9 @@ def _optimizer_index(folder: StoragePath, names: list[str]) -> dict[str, Any] | 
     return index
 
 
-def _read_tensors(index_or_file: StoragePath, opened: ExitStack) -> dict[str, LazyTensor]:
-    stored = read_indexed(index_or_file, opened)
-    return {name: from_stored(tensor) for name, tensor in stored.items()}
-
-
 def _read_accumulators(index: StoragePath, opened: ExitStack) -> dict[str, dict[str, LazyTensor]]:
     found: dict[str, dict[str, LazyTensor]] = {}
-    for key, tensor in _read_tensors(index, opened).items():
+    for key, tensor in serialization.read_safetensors(index, opened).items():
         name, _, kind = key.rpartition("/")
         if not (name and conversion.ACCUMULATOR_NAME.fullmatch(kind)):
             raise DamagedError.of(index, f"{key!r} is not like <parameter>/moment1_0")
@@ -145,7 +140,7 @@ def _read_masters(
     stepped = paddle.accumulators or {}
     has_narrow = any(_is_narrow(tensor) for name, tensor in model.items() if name in stepped)
     if has_narrow or any(name.startswith(_MASTERS) for name in folder.names()):
-        masters = _read_tensors(folder / f"{_MASTERS}{_INDEX}", opened)
+        masters = serialization.read_safetensors(folder / f"{_MASTERS}{_INDEX}", opened)
     else:
         # With skip_save_model_weight they have the model's file names, and stand in for it.
         masters = {name: replace(tensor) for name, tensor in model.items()}

@@ -10,7 +10,12 @@ import numpy as np
 
 from elastic.checkpoint.errors import DamagedError
 from elastic.checkpoint.state.lazy import SLAB_BYTES
-from elastic.checkpoint.storage.filesystem import ReadAt, StoragePath, explain_os_errors
+from elastic.checkpoint.storage.filesystem import (
+    ReadAt,
+    StoragePath,
+    explain_os_errors,
+    read_exactly,
+)
 from elastic.checkpoint.storage.safetensors import checked_size
 from elastic.dtypes import Array, as_bytes
 from elastic.sharding.box import Shape
@@ -44,14 +49,7 @@ class FileRange:
 
     def fill(self, out: memoryview, offset: int) -> None:
         self._check(offset, len(out))
-        try:
-            got = self.read_at(out, self.start + offset)
-        except OSError:
-            with explain_os_errors("read", self.file):
-                raise
-        if got < len(out):
-            end = self.start + offset + got
-            raise DamagedError.of(self.file, f"it ends early, at byte {end:,}")
+        read_exactly(self.file, self.read_at, out, self.start + offset)
 
     def read(self, offset: int, size: int) -> bytes:
         self._check(offset, size)
