@@ -25,7 +25,7 @@ class Requirement(NamedTuple):
 
     def problem(self, installed: str, feature: str, probes: Probes | None = None) -> str | None:
         """Says in one line why `feature` cannot run on this version, or returns None if it can."""
-        if not self.is_met_by(installed):
+        if not is_at_least(installed, self.oldest):
             return (
                 f"{feature} needs {self.package} {self.oldest} or later, and {installed} is "
                 f"installed. Upgrade with: pip install '{self.package}>={self.oldest}'"
@@ -40,9 +40,6 @@ class Requirement(NamedTuple):
                     f"{self.newest_tested}."
                 )
         return None
-
-    def is_met_by(self, installed: str) -> bool:
-        return is_at_least(installed, self.oldest)
 
 
 # Warm starts, for scripts that use nothing else of ours.

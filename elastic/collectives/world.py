@@ -104,11 +104,6 @@ class World:
                 self._groups[name, members] = self._make_group(name, members)
             return self._groups[name, members]
 
-    def abort(self, reason: str = "") -> None:
-        """Aborts every group."""
-        for group in list(self._groups.values()):
-            group.abort(reason)
-
     def close(self) -> None:
         """Closes every group, the newest first."""
         while self._groups:

@@ -10,7 +10,8 @@ INSTALLED = metadata.version("torch")
 pytestmark = [
     pytest.mark.torch_stack,
     pytest.mark.skipif(
-        versions.TORCH.is_met_by(INSTALLED), reason="needs a stack with torch < 2.7"
+        versions.is_at_least(INSTALLED, versions.TORCH.oldest),
+        reason="needs a stack with torch < 2.7",
     ),
 ]
 

@@ -74,7 +74,8 @@ def run(case, backend, device):
         return {"result": result}
     except Exception:
         if world:
-            world.abort("a case has failed")
+            for group in list(world._groups.values()):
+                group.abort("a case has failed")
         return {"failure": traceback.format_exc()}
 
 
