@@ -352,6 +352,19 @@ def test_one_that_counts_in_shared_memory_is_refused(make):
         with_attribute(lambda: make("d"), count)
 
 
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (lambda: np.random.default_rng(0), lambda generator, _: generator.random()),
+        (torch.Generator, lambda generator, _: torch.rand((), generator=generator)),
+    ],
+)
+def test_one_that_draws_from_its_own_random_generator_is_refused(make, draw):
+    with pytest.raises(elastic.TrainingError, match=r"random generator self\.extra"):
+        with_attribute(make, draw)
+    with_attribute(make, lambda generator, _: None)
+
+
 def test_what_has_no_bearing_on_the_result_is_left_alone(tmp_path):
     def noise():
         while True:

@@ -23,7 +23,7 @@ from transformers import Trainer
 from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.hugging_face.script_state import meters, tracing
-from elastic.frameworks.hugging_face.script_state.positions import Positions
+from elastic.frameworks.hugging_face.script_state.positions import Positions, generator_states
 from elastic.frameworks.hugging_face.script_state.tracing import (
     VARIABLES,
     Path,
@@ -158,8 +158,26 @@ class Counters:
         self._variables.find_meters()
         traced = self._tracing(changes) if self._world_size > 1 else contextlib.nullcontext()
         # On one worker too, since the job may grow.
-        with meters.marking_updated(self._variables.meters, self._world_size), traced:
+        with (
+            meters.marking_updated(self._variables.meters, self._world_size),
+            self._refusing_own_generators(),
+            traced,
+        ):
             yield changes
+
+    @contextlib.contextmanager
+    def _refusing_own_generators(self) -> Iterator[None]:
+        named = {f"self.{name}": value for name, value in vars(self._trainer).items()}
+        named |= self._variables
+        before = generator_states(named)
+        yield
+        for name, state in generator_states(named).items():
+            if state != before[name]:
+                raise refuse(
+                    f"a micro-batch that draws from the random generator {name}, since each "
+                    "worker would repeat its numbers, and so would a restart",
+                    "Use torch's global generator, or make one from state.global_step",
+                )
 
     @contextlib.contextmanager
     def _tracing(self, changes: Changes) -> Iterator[None]:

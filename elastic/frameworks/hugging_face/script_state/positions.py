@@ -6,11 +6,16 @@ import gc
 import io
 import itertools
 import operator
+import pickle
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from multiprocessing.sharedctypes import SynchronizedBase
 from types import CellType, GeneratorType
 from typing import Any
+
+import torch
+
+from elastic.runtime.loop.analysis.variable_flow import is_random_generator
 
 _MAX_DEPTH = 8
 # A longer list holds samples, and larger shared memory is a cache.
@@ -33,6 +38,16 @@ class Positions:
     def moved(self) -> list[tuple[Any, object]]:
         """Returns those that have moved since, each after its name."""
         return [(name, part) for name, part, was in self._watched if position_of(part) != was]
+
+
+def generator_states(named: Mapping[str, Any]) -> dict[str, bytes]:
+    """Returns the states of those values that are random generators of the script's own."""
+    states = {}
+    for name, value in named.items():
+        if is_random_generator(value):
+            is_torchs = isinstance(value, torch.Generator)
+            states[name] = pickle.dumps(value.get_state().numpy() if is_torchs else value)
+    return states
 
 
 def movable_parts(value: object) -> list[Any]:

@@ -18,6 +18,7 @@ import torch
 
 from elastic.frameworks.hugging_face.script_state import meters, tracing
 from elastic.frameworks.hugging_face.script_state.positions import movable_parts
+from elastic.runtime.loop.analysis.variable_flow import is_random_generator
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 # The attribute of a cell that holds its variable.
@@ -205,7 +206,7 @@ class ScriptVariables(MutableMapping[str, Any]):
         with contextlib.suppress(AttributeError, ValueError):
             value = getattr(owner, attribute)
         is_container = isinstance(value, dict | list | deque) or tracing.is_array(value)
-        is_mutable = is_container or bool(movable_parts(value))
+        is_mutable = is_container or bool(movable_parts(value)) or is_random_generator(value)
         # A callback may keep an average of the weights in it. A teacher would only cost memory.
         is_kept_model = self._is_in_callback and isinstance(value, torch.nn.Module)
         may_change = is_assigned or is_mutable or is_kept_model or is_followed(value)

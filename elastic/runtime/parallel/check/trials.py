@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from elastic.collectives.group import Tensor
+from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.parallel.check import side_outputs
 from elastic.runtime.parallel.check.checked_model import CheckedModel
@@ -173,7 +174,7 @@ class TrialRunner:
         with self._installed(unit, settings, call) as weights:
             self._add_tracing(unit, settings, trial)
             # The generators give these numbers after the pass too, unless it has drawn any.
-            with self._framework.seeded(0), _python_generators_seeded():
+            with self._framework.seeded(0), host_seeded(0):
                 first_draws = self._draw()
             with contextlib.ExitStack() as stack:
                 if settings.fixes_random:
@@ -357,7 +358,7 @@ class TrialRunner:
                 self._with_copies(unit, settings, as_in_training) as weights,
                 framework.isolated(autocasts=not settings.upcast),
                 framework.seeded(0),
-                _python_generators_seeded(),
+                host_seeded(0),
             ):
                 yield weights
 
@@ -541,16 +542,3 @@ def _copy_attributes(original: Tensor, copy: Tensor) -> None:
 def _note_side_output(trial: TrialResult, location: Location, tensor: Tensor) -> Tensor:
     trial.side_outputs[location.path].append(tensor.detach())
     return tensor
-
-
-@contextlib.contextmanager
-def _python_generators_seeded() -> Iterator[None]:
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    random.seed(0)
-    np.random.seed(0)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
