@@ -95,9 +95,10 @@ def test_more_ranks_than_shards_resume_from_a_checkpoint_and_read_only_what_they
 def test_skipped_batches_stay_skipped_when_the_flag_is_gone(cluster, files):
     flags = ("--nproc-per-node=2", *FOLDER, "--skip-batches=2:5")
     first = cluster.run(*flags, *learner(settings="total = 4", **HOOKS))
-    second = run_plain(cluster, settings="total = 7", **HOOKS)
+    # Not 7 or 8, which would pass for a total that follows the job's size.
+    second = run_plain(cluster, settings="total = 10", **HOOKS)
 
-    whole = expected(files, 10)
+    whole = expected(files, 13)
     assert told_batches(first, second) == whole[:2] + whole[5:]
 
 
