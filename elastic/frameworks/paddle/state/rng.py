@@ -22,7 +22,7 @@ def generators(device: object) -> dict[str, Generator]:
     found = {f"paddle/{kind}": _wrapped(generator) for kind, generator in by_kind.items()}
     # Fleet's tracker switches the current device's generator between several states.
     tracked = _tracker().states_
-    if tracked and paddle.get_device() == device:
+    if tracked and paddle.device.get_device() == device:
         kind, _ = devices.parse(device)
         for name in tracked:
             found[f"paddle/fleet/{quote(name)}"] = _tracked(name, by_kind[kind])
