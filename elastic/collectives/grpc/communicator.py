@@ -53,6 +53,7 @@ class Communicator(FaultState):
         # By member and purpose.
         self.send_channels: dict[tuple[int, str], SendChannel] = {}
         self._recv_channels: dict[tuple[int, str], RecvChannel] = {}
+        self._is_closed = False
         store.set(self._address_key(group.rank), json.dumps(peers.address))
         peers.join(key, self)
 
@@ -100,6 +101,9 @@ class Communicator(FaultState):
         channel = self.send_channels.get((rank, purpose))
         if channel:
             return channel
+        # A second channel could take the place of one that the member has yet to read.
+        if self._is_closed:
+            raise CollectiveError(f"group {self.group.name} has been closed.")
         address = self.watch(rank, check)
         try:
             channel = self.peers.open_send_channel(
@@ -124,6 +128,7 @@ class Communicator(FaultState):
 
     def close(self, timeout: float) -> None:
         """Leaves the group, after waiting that long for what it has sent to arrive."""
+        self._is_closed = True
         deadline = time.monotonic() + timeout
         for channel in list(self.send_channels.values()):
             channel.close(max(deadline - time.monotonic(), 0))
