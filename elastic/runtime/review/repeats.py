@@ -7,7 +7,7 @@ results agree only if what a forward pass changes in the model makes no differen
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -156,11 +156,16 @@ class RepeatChecks:
         return False
 
     def check_buffers(
-        self, model: BufferSource, weights: Callable[[], Mapping[str, int]]
+        self,
+        model: BufferSource,
+        weights: Callable[[], Mapping[str, int]],
+        *,
+        steered: Sequence[Tensor],
     ) -> str | None:
         """Finds a buffer or an attribute whose change alters later passes.
 
-        `weights` returns the checksum of each parameter.
+        `weights` returns the checksum of each parameter. `steered` buffers are meant to differ
+        between ranks, as spectral norm's vectors do until a step's last micro-batch.
         """
         before = state_checksums(self._mesh, self._operations, model)
         with self._passes.buffers_kept():
@@ -174,7 +179,7 @@ class RepeatChecks:
             control = self._output()
         # A running maximum does not move for the same samples, but each rank has its own.
         with self._passes.buffers_kept():
-            replaced = self._load_first_ranks_buffers(model)
+            replaced = self._load_first_ranks_buffers(model, steered)
             borrowed = self._output()
         counters = _counters(first_counts, second_counts)
         earlier_weights = weights()
@@ -223,7 +228,9 @@ class RepeatChecks:
             path, _, attribute = name.rpartition(".")
             vars(dict(model.named_modules())[path])[attribute] = value
 
-    def _load_first_ranks_buffers(self, model: BufferSource) -> list[str]:
+    def _load_first_ranks_buffers(
+        self, model: BufferSource, steered: Sequence[Tensor]
+    ) -> list[str]:
         """Overwrites those that differ on ranks with other tokens, and names this rank's."""
         buffers = model.buffers()
         checksums = _buffer_checksums(self._operations, model)
@@ -233,7 +240,8 @@ class RepeatChecks:
         all_forms = [everyone[rank][0] for rank in group.ranks]
         all_checksums = [everyone[rank][1] for rank in group.ranks]
         replaced = []
-        for name in sorted(buffers):
+        skipped = set(map(id, steered))
+        for name in sorted(name for name in buffers if id(buffers[name]) not in skipped):
             # A cache has grown with each rank's longest sample.
             if any(theirs.get(name) != forms[name] for theirs in all_forms):
                 continue

@@ -342,7 +342,10 @@ class Review:
         if must_check_parameters:
             problems.append(checks.check_parameters())
         if found.changed_buffers:
-            problems.append(checks.check_buffers(self.model, self._checksums_by_name))
+            norms = self._accepted_spectral_norms()
+            vectors = [vector for norm in norms for vector in norm.vectors()]
+            problem = checks.check_buffers(self.model, self._checksums_by_name, steered=vectors)
+            problems.append(problem)
         problems.append(self.model.problem)
         raise_any(self._mesh, self._operations, next(filter(None, problems), None))
         self._changes.trust(suspects)
