@@ -211,6 +211,9 @@ def _is_progress(variable: Variable, origins: Origins, *, is_compared: bool) -> 
         return True
     if Source.CLOCK in origins:
         return False
+    if isinstance(value, int | float | list) and Source.CHANGE not in origins:
+        # Each pass leaves it as it was before the loop, as a meter that is reset after its use.
+        return False
     if isinstance(value, int | float):
         clocks = time.time(), time.monotonic()
         is_timer = value != 0 and any(0 <= now - value < _TIMER_AGE_S for now in clocks)

@@ -83,7 +83,7 @@ class UnsavedIterators:
         if loop is None:
             return
         code = code_run_by(loop.node, parse(loop.frame.f_code.co_filename))
-        seeks = any(_is_named(node, "seek") for node in code)
+        seeks = any(map(_seeks_computed_offset, code))
         for name, iterator in _script_iterators(loop):
             if not (_is_fast_forwarded(name, loop.node) or (seeks and _is_input_file(iterator))):
                 is_named = type(iterator) is zip or any(_is_named(node, name) for node in code)
@@ -119,14 +119,33 @@ def _script_iterators(loop: RunningLoop) -> Iterator[tuple[str, object]]:
     variables = loop.frame.f_globals | dict(loop.frame.f_locals)
     for variable, root in variables.items():
         is_scripts = type(root) in (dict, list, tuple) or is_user_module(type(root).__module__)
-        for name, value in walk(variable, root, _DEPTH if is_scripts else 0):
-            if _is_iterator(value):
+        found = list(walk(variable, root, _DEPTH if is_scripts else 0))
+        # A dataset that is read by index moves about in its files.
+        in_datasets = tuple(
+            f"{name}."
+            for name, value in found
+            if hasattr(type(value), "__getitem__") and not _is_container(value)
+        )
+        for name, value in found:
+            if _is_iterator(value) and not (name.startswith(in_datasets) and _is_input_file(value)):
                 yield name, value
     if "zip(" in ast.unparse(loop.node.iter):
         # No variable need hold those, and a running frame does not show its stack.
         for zipped in [found for found in gc.get_objects() if type(found) is zip]:
             if any(_is_running(part) for _, part in _parts_of(zipped)):
                 yield ast.unparse(loop.node.iter), zipped
+
+
+def _is_container(value: object) -> bool:
+    return issubclass(type(value), dict | list | tuple)
+
+
+def _seeks_computed_offset(node: ast.AST) -> bool:
+    """Returns False for `seek(0)`, with which a script only begins another pass."""
+    match node:
+        case ast.Call(ast.Attribute(_, "seek"), [offset, *_]):
+            return not isinstance(offset, ast.Constant)
+    return False
 
 
 def _is_fast_forwarded(name: str, loop: ast.For) -> bool:

@@ -57,6 +57,7 @@ class Source(Enum):
     """Origins that are no variable."""
 
     CLOCK = "a clock"
+    CHANGE = "an assignment of anything but the value from before the loop"
     STATE = "a plain copy of what the state holds"
     WEIGHTS = "a copy of a model or of its weights"
 
@@ -95,6 +96,7 @@ class _Scope:
     # What decides whether the current statement runs: the tests around it, and earlier jumps.
     tests: Origins = _NONE
     jumps: Origins = _NONE
+    may_have_jumped: bool = False
     returned: Origins = _NONE
 
     @property
@@ -185,7 +187,7 @@ class VariableFlow:
         if variable := self._find(counter):
             del self.origins[variable]
             variable = replace(variable, value=0)
-            self.origins[variable] = frozenset([variable])
+            self.origins[variable] = frozenset([variable, Source.CHANGE])
         self.run(loop.body)
         self._scope.jumps = _NONE
 
@@ -247,6 +249,8 @@ class VariableFlow:
             case [ast.Tuple(names)], ast.Tuple(values) if len(names) == len(values):
                 for name, origins in zip(names, list(map(self._evaluate, values)), strict=True):
                     self._assign(name, origins)
+                for name, item in zip(names, values, strict=True):
+                    self._note_reset(name, item)
                 return
         origins = self._evaluate(value)
         copied = self._find(value)
@@ -257,6 +261,23 @@ class VariableFlow:
             origins |= {Source.STATE}
         for target in targets:
             self._assign(target, origins)
+            self._note_reset(target, value)
+
+    def _note_reset(self, target: ast.expr, value: ast.expr) -> None:
+        """Notes if the target has just got the value that a restart gives it too."""
+        variable = self._find(target)
+        if variable is None or variable not in self.origins or self._scope.may_have_jumped:
+            return
+        first = variable.value
+        match value:
+            case ast.Constant(constant):
+                is_reset = type(first) in (int, float) and first == constant
+            case ast.List([]):
+                is_reset = type(first) is list and not first
+            case _:
+                is_reset = False
+        if is_reset:
+            self.origins[variable] -= {Source.CHANGE}
 
     def _run_branches(self, test: Origins, branches: list[list[ast.stmt]]) -> None:
         """Interprets each branch, after which a variable has the origins of all of them."""
@@ -278,10 +299,12 @@ class VariableFlow:
     def _run_inner_loop(self, test: Origins, body: list[ast.stmt]) -> None:
         scope = self._scope
         jumps = scope.jumps
+        may_have_jumped = scope.may_have_jumped
         scope.inner_loops += 1
         self._run_branches(test, [body])
         scope.inner_loops -= 1
         scope.jumps = jumps
+        scope.may_have_jumped = may_have_jumped
 
     def _jump(self, node: ast.stmt, *, ends_loop: bool) -> None:
         """Notes a `break`, `continue` or `return`, on whose tests later statements depend."""
@@ -289,6 +312,7 @@ class VariableFlow:
             self._note_effect(node, _NONE)
         else:
             self._scope.jumps |= self._scope.tests
+            self._scope.may_have_jumped = True
 
     def _note_effect(self, node: ast.stmt | ast.expr, origins: Origins) -> None:
         """Notes that the origins, and the tests around that node, decide what it does."""
@@ -316,7 +340,7 @@ class VariableFlow:
         elif is_in_state or ast.unparse(target).endswith("['lr']"):
             self._note_effect(target, origins)
         elif variable:
-            self.origins[variable] = origins
+            self.origins[variable] = origins | {Source.CHANGE}
             if variable.owner is self._scope:
                 self._scope.locals[str(variable.name)] = MISSING
 
@@ -331,6 +355,11 @@ class VariableFlow:
                 return self._call(node)
             case ast.IfExp(test, body, orelse) if (flag := self._flag(test)) is not None:
                 return self._evaluate(body if flag else orelse)
+            case ast.BinOp(amount, ast.Div(), divisor):
+                origins = self._evaluate(amount)
+                divisors = self._evaluate(divisor)
+                # A speed differs from run to run in any case.
+                return divisors if Source.CLOCK in divisors else origins | divisors
             case ast.NamedExpr(target, value):
                 origins = self._evaluate(value)
                 self._assign(target, origins)
@@ -360,7 +389,7 @@ class VariableFlow:
             origins = origins.union(*(self.origins[item] for item in items))
         if variable in origins:
             self.read |= origins
-        return origins - {Source.STATE}
+        return origins - {Source.STATE, Source.CHANGE}
 
     def _call(self, node: ast.Call) -> Origins:
         returned, is_in_library = self._follow(node)
@@ -388,6 +417,7 @@ class VariableFlow:
                 return _NONE
             if method == "clear":
                 self._update(receiver, _NONE)
+                self._note_reset(receiver, ast.List([]))
                 return _NONE
         origins |= self._evaluate(receiver)
         if owner and method == "step":
@@ -458,6 +488,7 @@ class VariableFlow:
             outer=_closure_of(function),
             locals=dict.fromkeys(code.co_varnames + code.co_cellvars, MISSING),
             calls=(*caller.calls, code),
+            may_have_jumped=caller.may_have_jumped,
         )
         names = list(code.co_varnames[: code.co_argcount])
         if instance is not MISSING and names:

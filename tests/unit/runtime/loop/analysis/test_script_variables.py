@@ -67,6 +67,11 @@ def advice_on(body, folder):
         ("best = 9.0\nfor n in steps(state):\n if n < best: best = n", "carries best from"),
         ("best = 9.0\nfor n in steps(state):\n best = min(best, n)", "carries best from"),
         ("def f():\n bad = 0\n for n in steps(state):\n  bad += 1\nf()", "carries bad from"),
+        (
+            "k, began = 0, time.time()\nfor n in steps(state):\n k += 1\n"
+            " file.write(k / (time.time() - began))",
+            "carries k from",
+        ),
         ("k = 1\nfor n in steps(state):\n if n == 1: k = 2\n print(k)", "carries k from"),
         (
             "for n in steps([scheduler]):\n if n: scheduler = Scheduler()\n scheduler.step()",
@@ -116,6 +121,10 @@ def test_what_a_restart_would_lose_is_named(tmp_path, body, advice):
         "for n in steps([stopper]):\n stopper(n)\n if stopper.is_over: break",
         "for n in steps([stats]):\n if n < stats['best']: stats['best'] = n; torch.save(n)",
         "for n in steps(state):\n meter.reset()\n meter.update(n)\n torch.save(meter.total)",
+        "for n in steps(state):\n meter.update(n)\n torch.save(meter.total)\n meter.reset()",
+        "for n in steps(state):\n if n:\n  meter.update(n)\n  torch.save(meter.total)\n"
+        "  meter.reset()",
+        "seen = []\nfor n in steps(state):\n seen.append(n)\n torch.save(seen)\n seen.clear()",
         "for n in steps(state):\n meter = Meter()\n meter.update(n)\n torch.save(meter.total)",
         "spent = 0\nfor n in steps(state):\n spent += time.time()\n if spent > 9: break",
         "data = None\nfor n in steps(state):\n data = data or [output]\n data[0].backward()",
@@ -165,6 +174,10 @@ def test_a_script_that_loses_nothing_hears_nothing(tmp_path, body):
         ("total = 0\nfor n in steps(state):\n total += n\nprint(total, file=file)", "total"),
         ("k = 0\nfor n in steps(state):\n k += 1\n for g in [{}]: g['lr'] = 1 / k", "k"),
         ("k = 0\nfor n in steps(state):\n k += 1\n state['best'] = k", "k"),
+        ("k = 0\nfor n in steps(state):\n k += 1\n if n: torch.save(k); k = 0", "k"),
+        ("k = 0\nfor n in steps(state):\n k += 1\n if n: continue\n torch.save(k); k = 0", "k"),
+        ("k = 0\nfor n in steps(state):\n torch.save(k)\n k = 0\n if n: k = n", "k"),
+        ("k = 1\nfor n in steps(state):\n torch.save(k)\n k = 0", "k"),
         ("for k, n in enumerate(steps(state)):\n output(k).backward()", "k"),
         ("rng = random.Random(0)\nfor n in steps(state):\n output(rng.random()).backward()", "rng"),
         (

@@ -53,6 +53,14 @@ class Reader:
     def state_dict(self):
         return vars(self)
 
+class Records:
+    def __init__(self, file):
+        self.file = file
+
+    def __getitem__(self, index):
+        self.file.seek(4 * index)
+        return self.file.read(4)
+
 def opened(opener, *mode):
     return files.enter_context(opener(path + ".gz" * (opener is gzip.open), *mode))
 
@@ -115,6 +123,7 @@ def test_one_that_would_begin_again_is_refused(tmp_path, iterator):
     [
         ("iter(rows)", "index % 2 and next(batches)"),
         ("opened(open)", "batches.readline()"),
+        ("opened(open)", "batches.readline() or batches.seek(0)"),
         ("{'train': iter(rows)}", "next(batches['train'])"),
     ],
 )
@@ -139,6 +148,9 @@ def test_so_is_one_that_is_zipped_with_the_steps(tmp_path, data):
         ("state.setdefault('reader', Reader())", "next(batches)"),
         ("opened(open); next(batches)", "pass"),
         ("opened(open, 'rb')", "batches.seek(4 * index); batches.read(4)"),
+        ("opened(open)", "batches.seek(0); batches.read()"),
+        ("Records(opened(open, 'rb'))", "batches[index]"),
+        ("{'train': Records(opened(open, 'rb'))}", "batches['train'][index]"),
         ("opened(open, 'w+')", "batches.write('loss')"),
         ("in_order()", "while state['position'] <= index: next(batches); state['position'] += 1"),
     ],
