@@ -258,3 +258,28 @@ def test_a_model_that_is_filled_from_another_must_be_saved_if_it_is_used_later(t
         advice("stale", "model", f"{use} if n:\n  {fill}")
     assert advice("saved", "model, target", f"{use} if n:\n  {fill}") == ""
     assert advice("fresh", "model", f" {fill}\n{use}") == ""
+
+
+@pytest.mark.parametrize(
+    ("setup", "kept", "body", "is_lost"),
+    [
+        ("", "", " mean.update(n)\ntorch.save(mean.compute())", True),
+        ("", "mean", " mean(n)\ntorch.save(mean.compute())", True),
+        ("mean.persistent(True)", "mean", " mean(n)\ntorch.save(mean.compute())", False),
+        ("", "", " torch.save(mean(n))", False),
+        ("", "", " mean.reset()\n mean.update(n)\n torch.save(mean.compute())", False),
+        ("def end(m): m.reset()", "", " mean(n)\n torch.save(mean.compute())\n end(mean)", False),
+        ("", "", " mean(n)\n torch.save(mean.compute())\n for m in [mean]: m.reset()", False),
+    ],
+)
+def test_a_torchmetric_that_sums_over_steps_must_be_saved(tmp_path, setup, kept, body, is_lost):
+    pytest.importorskip("torchmetrics")
+    script = (
+        f"import torchmetrics\nmean = torchmetrics.MeanMetric()\n{setup}\n"
+        f"for n in steps([{kept}]):\n{body}"
+    )
+    if is_lost:
+        with pytest.raises(TrainingError, match=r"would reset mean.*persistent\(True\)"):
+            advice_on(script, tmp_path)
+    else:
+        assert advice_on(script, tmp_path) == ""
