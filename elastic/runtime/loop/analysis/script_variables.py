@@ -3,6 +3,7 @@
 import ast
 import dis
 import inspect
+import itertools
 import math
 import time
 from collections import deque
@@ -251,7 +252,7 @@ def _is_progress(variable: Variable, origins: Origins, *, is_compared: bool) -> 
         is_best_so_far = is_compared or Source.WEIGHTS in origins
         is_member = variable.label != variable.name
         return is_best_so_far and (value is None or is_member)
-    if is_random_generator(value):
+    if is_random_generator(value) or type(value) is itertools.count:
         return True
     if Source.CLOCK in origins:
         return False

@@ -127,6 +127,9 @@ def _script_iterators(loop: RunningLoop) -> Iterator[tuple[str, object]]:
             if hasattr(type(value), "__getitem__") and not _is_container(value)
         )
         for name, value in found:
+            # It is a number, which `check_variables` refuses only if it decides something.
+            if type(value) is itertools.count:
+                continue
             if _is_iterator(value) and not (name.startswith(in_datasets) and _is_input_file(value)):
                 yield name, value
     if "zip(" in ast.unparse(loop.node.iter):

@@ -8,6 +8,7 @@ stopper's. Nothing of the script is run.
 import ast
 import functools
 import inspect
+import itertools
 import linecache
 import random
 import re
@@ -430,6 +431,9 @@ class VariableFlow:
             return frozenset([Source.CLOCK])
         if method in ("state_dict", "deepcopy"):
             return frozenset([Source.WEIGHTS])
+        if callee == "next" and node.args and self._is_count(node.args[0]):
+            self._assign(node.args[0], origins)
+            return origins
         # A script that counts its draws does so to find its place in the data again.
         return _NONE if callee == "next" else origins
 
@@ -438,6 +442,9 @@ class VariableFlow:
         if self._scope.library_depth:
             return bool(_LIBRARY_EFFECT.fullmatch(callee))
         return bool(_TRAINS.fullmatch(callee)) or _writes_file(node, callee)
+
+    def _is_count(self, node: ast.expr) -> bool:
+        return type(self._value_of(node)) is itertools.count
 
     def _is_generator(self, node: ast.expr) -> bool:
         variable = self._find(node)

@@ -10,6 +10,7 @@ from elastic import TrainingError
 from elastic.runtime.loop.analysis.script_variables import check_variables
 
 PRELUDE = """
+import itertools
 import random
 import time
 from unittest.mock import Mock
@@ -79,6 +80,7 @@ def advice_on(body, folder):
         ),
         ("for n in steps(\n state\n):\n loss = n\nprint(loss)", "sets loss for the code after"),
         ("for n in steps(state):\n meter.update(n)\n print(meter.total)", "Meter.total from"),
+        ("k = itertools.count()\nfor n in steps(state):\n print(next(k))", "carries k from"),
         ("for n in steps(state):\n stats['best'] += n", "carries stats['best'] from"),
         (
             "k = 0\nfor n in steps(state):\n k += 1\n if k % 2: print(k)\n torch.save(n)",
@@ -179,6 +181,7 @@ def test_a_script_that_loses_nothing_hears_nothing(tmp_path, body):
         ("k = 0\nfor n in steps(state):\n torch.save(k)\n k = 0\n if n: k = n", "k"),
         ("k = 1\nfor n in steps(state):\n torch.save(k)\n k = 0", "k"),
         ("for k, n in enumerate(steps(state)):\n output(k).backward()", "k"),
+        ("k = itertools.count()\nfor n in steps(state):\n output(next(k)).backward()", "k"),
         ("rng = random.Random(0)\nfor n in steps(state):\n output(rng.random()).backward()", "rng"),
         (
             "def a(n): b(n)\ndef b(n): c(n)\ndef c(n): d(n)\ndef d(n): stopper(n); n and a(0)\n"

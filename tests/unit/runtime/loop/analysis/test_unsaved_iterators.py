@@ -104,7 +104,7 @@ def run(folder, iterator, body="next(batches)", header="index in steps(state)"):
         "map(str, zip(rows, rows))",
         "enumerate(range(100))",
         "itertools.cycle(rows[:2])",
-        "itertools.count()",
+        "map(str, itertools.count())",
         "itertools.chain(rows, rows)",
         "Reader()",
         "opened(open)",
