@@ -2,9 +2,10 @@
 
 import dis
 import inspect
+import weakref
 from collections.abc import Callable, Generator
 from types import CodeType, FrameType
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 # What `break` and `return` run to drop a for-loop's iterator. Neither can raise.
 _DROPS_ITERATOR = ("POP_TOP", "POP_ITER")
@@ -23,6 +24,8 @@ class LoopIterator(Generic[_Item]):
         """An item of None ends one `for`. `on_leave` hears whether a `break` has ended one."""
         self._items = items
         self._on_leave = on_leave
+        # A global progress bar would hold them until Python has emptied the modules that they need.
+        weakref.finalize(self, _close_if_alive, weakref.ref(items))
 
     def __next__(self) -> _Item:
         item = next(self._items)
@@ -44,6 +47,11 @@ class LoopIterator(Generic[_Item]):
 
     def close(self) -> None:
         self._items.close()
+
+
+def _close_if_alive(reference: "weakref.ref[Generator[Any, None, None]]") -> None:
+    if items := reference():
+        items.close()
 
 
 def _consumers_of(frame: FrameType | None) -> list[CodeType]:
