@@ -135,6 +135,10 @@ class LeafRegistry:
         """Returns the `GradSync` of each model on that mesh, oldest first."""
         return [model for model in list(self._models) if model.mesh is mesh]
 
+    def ids_on_mesh(self) -> set[int]:
+        """Returns the ids of those models' parameters."""
+        return {id(parameter) for model in self._models for parameter in model.specs}
+
     @contextlib.contextmanager
     def around_own_pass(self, mesh: JobMesh) -> Iterator[None]:
         """Wraps the script's code for one micro-batch of `step.batches`, with any model."""
@@ -168,7 +172,7 @@ class LeafRegistry:
         models = self.models_on(mesh)
         found = {id(tensor): tensor for model in models for tensor in model.averaged_by_wrapper}
         if self._wrappers:
-            on_mesh = {id(parameter) for model in self._models for parameter in model.specs}
+            on_mesh = self.ids_on_mesh()
             for wrapper in self._wrappers:
                 averaged = self.objects.averaged_by(wrapper)
                 found |= {id(tensor): tensor for tensor in averaged if id(tensor) not in on_mesh}
@@ -225,7 +229,7 @@ class LeafRegistry:
 
     def _update(self, found: Iterable[Tensor] = ()) -> None:
         """Adds the `found` tensors, drops what a model or a wrapper reduces, and assigns slots."""
-        on_mesh = {id(parameter) for model in self._models for parameter in model.specs}
+        on_mesh = self.ids_on_mesh()
         wrapped = {id(tensor) for wrapper in self._wrappers for tensor in wrapper.parameters()}
         reduced = on_mesh | wrapped
         for key, leaf in list(self._leaves.items()):

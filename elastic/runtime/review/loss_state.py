@@ -71,10 +71,11 @@ class LossState:
                     self._changed_in_place.append(variable.value)
         self.changed += self._objects.grown()
 
-    def check(self, constrained: Sequence[Tensor]) -> str | None:
+    def check(self, constrained: Sequence[Tensor], *, on_mesh: set[int]) -> str | None:
         """Returns this rank's problem. Every rank calls it.
 
-        `constrained` are the parameters that the model's forward pass changes.
+        `constrained` are the parameters that the model's forward pass changes. `on_mesh` has the
+        ids of all models' parameters, whose shards are meant to differ between ranks.
         """
         in_place = self._changed_in_place
         # A constraint with an epsilon moves its weight a little in each pass.
@@ -92,7 +93,7 @@ class LossState:
         culprits = self.changed if second != first else []
 
         # A running maximum does not move for the same samples, but each rank has its own.
-        for borrowed in self._other_ranks_values():
+        for borrowed in self._other_ranks_values(on_mesh):
             with self._state_kept([*in_place, *by_model]):
                 for path, value in borrowed.items():
                     self._objects.assign(self._keys[path], value)
@@ -103,7 +104,7 @@ class LossState:
             return _FEEDS_BACK.format(" and ".join(culprits[:_MAX_NAMED]))
         return None
 
-    def _other_ranks_values(self) -> list[dict[str, Tensor]]:
+    def _other_ranks_values(self, on_mesh: set[int]) -> list[dict[str, Tensor]]:
         """Returns two data ranks' values of each changed variable that differs between them.
 
         Of two values one is the greater, so some rank gets a maximum above its own.
@@ -111,6 +112,7 @@ class LossState:
         mesh = self._mesh
         variables = self._variables() if self._keys else {}
         own = {path: variables[key] for path, key in self._keys.items() if key in variables}
+        own = {path: found for path, found in own.items() if id(found.value) not in on_mesh}
         all_changed = gather(mesh, self._operations, self.changed)
         paths = sorted(own.keys() & set().union(*all_changed))
         summary = {path: own[path].summary() for path in paths}

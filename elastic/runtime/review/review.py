@@ -293,7 +293,9 @@ class Review:
                 self._check_by_repeating(passes, suspects, found)
         if self._loss_state and found.changed_by_loss:
             with without_iterating(self._accepted_spectral_norms()):
-                problem = self._loss_state.check(suspects.parameters)
+                problem = self._loss_state.check(
+                    suspects.parameters, on_mesh=self._leaves.ids_on_mesh()
+                )
             raise_any(self._mesh, self._operations, problem)
         return total_loss
 

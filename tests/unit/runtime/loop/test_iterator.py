@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import subprocess
+import sys
 
 import pytest
 from tqdm import tqdm
@@ -117,3 +119,26 @@ def test_a_later_loop_goes_on_where_a_break_has_left():
 
     assert list(items) == [2, 3]
     assert leaves == [True]
+
+
+HELD_AT_EXIT = """
+import sys
+from elastic.runtime.loop.iterator import LoopIterator
+
+def steps():
+    try:
+        yield 0
+    finally:
+        print(sys.is_finalizing())
+
+held = LoopIterator(steps(), lambda is_break: None)
+next(held)
+"""
+
+
+def test_one_that_is_held_at_exit_is_closed_while_its_modules_are_whole():
+    ended = subprocess.run(
+        [sys.executable, "-c", HELD_AT_EXIT], capture_output=True, text=True, timeout=60
+    )
+
+    assert (ended.stdout, ended.stderr) == ("False\n", "")
