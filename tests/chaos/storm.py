@@ -240,7 +240,7 @@ class Storm:
         """It is when it has workers, or when its fork server has come to rest."""
         if node in self._nodes:
             used = _processor_time(node)
-            if 1 < used == before or any(
+            if 0 < used == before or any(
                 worker.launcher_pid == node.pid for worker in self.cluster.workers
             ):
                 self._cold.remove(node)
@@ -256,12 +256,12 @@ class Storm:
 
 
 def _processor_time(node):
+    """Of its processes that have begun to import torch."""
     total = 0
     for process in node.descendants():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            total += sum(process.cpu_times()[:2]) * (
-                "forkserver/entry.py" in " ".join(process.cmdline())
-            )
+        with contextlib.suppress(psutil.NoSuchProcess, OSError):
+            if "libtorch" in Path(f"/proc/{process.pid}/maps").read_text():
+                total += sum(process.cpu_times()[:2])
     return total
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -241,4 +242,5 @@ class Snapshot:
 
     def _any_of(self, choices: Sequence[_T]) -> _T:
         """Picks by our agent's id, so that readers on different nodes spread over the choices."""
-        return choices[hash(self._store.own_id) % len(choices)]
+        # Not `hash`, so that a restore can be repeated as it was.
+        return choices[zlib.crc32(self._store.own_id.encode()) % len(choices)]

@@ -71,7 +71,7 @@ def test_it_ends_as_its_undisturbed_run_and_its_checkpoint_is_an_adapter(cluster
     keeping = ("--checkpoint-dir", "saved", "--checkpoint-every", 3, "--shutdown-timeout", 120)
     run_plain(cluster, EXAMPLE, *flags, "--output", "alone", env=env)
 
-    first = cluster.add_node("1:2", *keeping, script=script, env=env)
+    first = cluster.add_node("1:2", "--events=events", *keeping, script=script, env=env)
     first.wait_for("generation 1 did step 2")
     second = cluster.add_node("1:2", *keeping, script=script, env=env)
     first.wait_for_event("join", node=second.name)

@@ -64,7 +64,8 @@ def test_four_nodes_with_no_shared_disk_become_three_two_one_and_two(cluster, un
     def add_node(disk):
         script = (JOB, "job", "--held", 1, 2, 3, 4)
         conf = "last_call_timeout=600"
-        return cluster.add_node("1:4", *SELDOM, script=script, conf=conf, env=HERE | {"DISK": disk})
+        flags = (*SELDOM, f"--events=events-{disk}")
+        return cluster.add_node("1:4", *flags, script=script, conf=conf, env=HERE | {"DISK": disk})
 
     where = ("--endpoint", cluster.endpoint)
     nodes = [add_node(f"disk-{number}") for number in range(4)]
