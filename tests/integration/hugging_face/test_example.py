@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.integration.hugging_face.outcomes import run_plain
 from tests.integration.hugging_face.tuning import llama
+from tests.support.daemon import wait_for_state
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "lora.py"
 # Holds the first generations after their second step, so that the faults fall inside the training.
@@ -71,10 +72,10 @@ def test_it_ends_as_its_undisturbed_run_and_its_checkpoint_is_an_adapter(cluster
     keeping = ("--checkpoint-dir", "saved", "--checkpoint-every", 3, "--shutdown-timeout", 120)
     run_plain(cluster, EXAMPLE, *flags, "--output", "alone", env=env)
 
-    first = cluster.add_node("1:2", "--events=events", *keeping, script=script, env=env)
+    first = cluster.add_node("1:2", *keeping, script=script, env=env)
     first.wait_for("generation 1 did step 2")
     second = cluster.add_node("1:2", *keeping, script=script, env=env)
-    first.wait_for_event("join", node=second.name)
+    wait_for_state(first, "member", f"{second.name} joined")
     (folder / "go-1").touch()
     cluster.wait_until(lambda: second.stdout.count("did step") == 2, "steps of generation 2")
     first.kill()
