@@ -88,17 +88,25 @@ CURRICULUM = """
             self.length = self.length + 2
             self.rows = self.rows[5:] + self.rows[:5]
 
+    def repeat_last(samples):
+        return samples[-1:] * len(samples)
+
     class Collator:
         ignored = 0
 
+        def __init__(self):
+            self.transform = None
+
         def __call__(self, samples):
-            batch = collate(samples)
+            batch = collate(self.transform(samples) if self.transform else samples)
             batch["labels"][:, : self.ignored] = -100
             return batch
 
     class Curriculum(TrainerCallback):
         def on_epoch_begin(self, args, state, control, **_):
             collator.ignored = 2 - int(state.epoch) % 2
+            if state.epoch == 0:
+                collator.transform = repeat_last
 
         def on_epoch_end(self, args, state, control, train_dataloader, **_):
             train_dataloader.dataset.lengthen()

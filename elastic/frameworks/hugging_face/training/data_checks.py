@@ -64,19 +64,29 @@ class DataChangeCheck:
         }
         self._functions = _functions_among(found)
 
-    def accept_functions(self) -> None:
-        """Takes the transforms as they are now, after an event that a restart repeats."""
+    def accept_functions(self) -> bool:
+        """Takes the transforms as they are now, and returns whether any has been replaced."""
+        is_replaced = bool(self._replaced_functions())
         self._functions = _functions_among(self._parts.values())
+        return is_replaced
 
     def check_functions(self) -> None:
         """Raises if a transform has been replaced since it was accepted."""
-        for name, function in _functions_among(self._parts.values()).items():
-            if self._functions.get(name, function) is not function and can_keep_state():
+        for name in self._replaced_functions():
+            if can_keep_state():
                 raise refuse(
                     f"replacing {name} during the training, since a restart could not bring that "
                     "back",
-                    "Set a number or a string that it reads, or replace it in every on_epoch_begin",
+                    "Set a number or a string that it reads, or replace it in on_epoch_begin",
                 )
+
+    def _replaced_functions(self) -> list[str]:
+        found = self._parts.values()
+        return [
+            name
+            for name, before in self._functions.items()
+            if found.get(name, before) is not before and (callable(found[name]) or callable(before))
+        ]
 
     @property
     def is_frozen(self) -> bool:
@@ -195,7 +205,8 @@ def _children(value: Any) -> dict[str, Any]:
 
 
 def _functions_among(found: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in found.items() if callable(value)}
+    """Includes each None, which a transform may replace."""
+    return {name: value for name, value in found.items() if value is None or callable(value)}
 
 
 def _is_dataset(value: object) -> bool:

@@ -14,6 +14,7 @@ that has logged, evaluated and saved all that it had to for that step.
 """
 
 import contextlib
+import copy
 import functools
 import itertools
 import logging
@@ -206,7 +207,11 @@ class TrainSession:
                 self._is_between_epochs = False
                 if self._has_stepped:
                     self._batches.data_changes.check_functions()
-                elif self.snapshot.was_epoch_over:
+                else:
+                    self._repeat_replacements(
+                        lambda: call_callbacks(event, args, state, copy.copy(control), **kwargs)
+                    )
+                if not self._has_stepped and self.snapshot.was_epoch_over:
                     # This event is new, so what it sets outranks what was saved.
                     self.snapshot.attributes.restore_epoch_start()
             case "on_substep_end" if self._slot is None:
@@ -220,14 +225,11 @@ class TrainSession:
             if not self._has_stepped and self.snapshot.has_effects_of(event):
                 stack.enter_context(self.snapshot.undoing_changes(event))
                 if event == "on_epoch_begin":
-                    # So that callbacks work out what they did the first time.
-                    epoch, steps = divmod(state.global_step, self._batches.steps_in_epoch)
-                    top = {"epoch": float(epoch), "global_step": state.global_step - steps}
-                    stack.enter_context(patched(state, **top))
+                    stack.enter_context(self._at_top_of(self._epoch))
             control = call_callbacks(event, args, state, control, **kwargs)
 
-        if event == "on_epoch_begin":
-            self._batches.data_changes.accept_functions()
+        if event == "on_epoch_begin" and self._batches.data_changes.accept_functions():
+            self.snapshot.replacing_epochs.add(self._epoch)
         if event == "on_step_end":
             self._is_epoch_complete = state.global_step % self._batches.steps_in_epoch == 0
             if self._is_epoch_complete:
@@ -235,6 +237,24 @@ class TrainSession:
             if state.global_step >= state.max_steps:
                 control.should_training_stop = True
         return control
+
+    @property
+    def _epoch(self) -> int:
+        """The epoch of the next step."""
+        return int(self._trainer.state.global_step) // self._batches.steps_in_epoch
+
+    def _at_top_of(self, epoch: int) -> contextlib.AbstractContextManager[object]:
+        """Shows callbacks that epoch's start, so that they do what they did the first time."""
+        first_step = epoch * self._batches.steps_in_epoch
+        return patched(self._trainer.state, epoch=float(epoch), global_step=first_step)
+
+    def _repeat_replacements(self, begin_epoch: Callable[[], object]) -> None:
+        """Begins again each earlier epoch whose callbacks replaced a transform."""
+        for epoch in sorted(self.snapshot.replacing_epochs):
+            if epoch < self._epoch:
+                with self.snapshot.undoing_changes("on_epoch_begin"), self._at_top_of(epoch):
+                    begin_epoch()
+        self._batches.data_changes.accept_functions()
 
     def _end_epoch(self, control: TrainerControl) -> None:
         if not (self._is_epoch_complete or control.should_training_stop):

@@ -90,6 +90,8 @@ class TrainerSnapshot:
         self.was_restored = False
         # Whether the restored training had ended with an epoch, so that the next is yet to begin.
         self.was_epoch_over = False
+        # Those whose `on_epoch_begin` has replaced a transform, which cannot be saved.
+        self.replacing_epochs: set[int] = set()
         self._began = time.monotonic()
         # Of training in earlier processes.
         self._earlier_seconds = 0.0
@@ -118,6 +120,7 @@ class TrainerSnapshot:
         self._earlier_tokens = state.num_input_tokens_seen
         self._earlier_loss = progress["loss"]
         self.was_epoch_over = progress.get("is_epoch_over", False)
+        self.replacing_epochs = set(progress.get("replacing_epochs", ()))
         self.attributes.load_state_dict(saved)
         self.last_weights.tensors = saved.get("last_weights", {})
         # A finished loop's state may be kept again with no step in between.
@@ -194,6 +197,7 @@ class TrainerSnapshot:
             "sums": _compat.loss_counters(trainer),
             "loss": loss,
             "is_epoch_over": is_epoch_over,
+            "replacing_epochs": sorted(self.replacing_epochs),
             "seconds": self._earlier_seconds + time.monotonic() - self._began,
             "callbacks": {
                 name: callback.state().get("attributes", {}) for name, callback in callbacks
