@@ -76,13 +76,18 @@ class Ranks(contextlib.AbstractContextManager["Ranks"]):
         if kind != self._kind:
             self._end()
             self._cluster = Cluster(self._make_folder())
-            self._job = PuppetJob(
-                self._cluster,
-                _SCRIPT.format(imports=_IMPORTS[draw.framework], puppet=PUPPET),
-                _PRELUDE.format(framework=draw.framework),
-                f"--nproc-per-node={draw.world_size}",
-                env={"OMP_NUM_THREADS": "1"},
-            )
+            try:
+                self._job = PuppetJob(
+                    self._cluster,
+                    _SCRIPT.format(imports=_IMPORTS[draw.framework], puppet=PUPPET),
+                    _PRELUDE.format(framework=draw.framework),
+                    f"--nproc-per-node={draw.world_size}",
+                    env={"OMP_NUM_THREADS": "1"},
+                )
+            except AssertionError as error:
+                # `_end` hides the log, which alone says why a job has not started.
+                error.add_note(self._cluster.nodes[0].output)
+                raise
             # So that the imports do not count against a draw's deadline.
             self._job.ask("'ready'")
             self._kind = kind
