@@ -315,11 +315,13 @@ def _reference_to(value: object) -> Callable[[], object]:
     return lambda: None
 
 
-def _modules_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if hasattr(type(value), "named_children"):
-        yield path, value
-        for name, child in value.named_children():
-            yield from _modules_in(f"{path}.{name}", child)
+def _modules_in(path: str, value: Any) -> list[tuple[str, Any]]:
+    """Returns a model's modules, parents first. It runs for every snapshot, so it is one loop."""
+    found = [(path, value)] if hasattr(type(value), "named_children") else []
+    for parent_path, parent in found:
+        for name, child in parent.named_children():
+            found.append((f"{parent_path}.{name}", child))
+    return found
 
 
 def _group_sizes(contents: StateContents, name: str) -> list[int]:
