@@ -8,6 +8,7 @@ import paddle.distributed.fleet
 
 import elastic
 import elastic.frameworks.paddle.preloaded
+from elastic.frameworks.paddle.state import layouts
 from tests.docs.stage import StandIns
 from tests.integration.paddle_jobs.parallel import models
 
@@ -82,11 +83,21 @@ class Plan(StandIns):
             assert step.forward_backward(model) > 0
 
 
+class Fused(Alone):
+    @cached_property
+    def qkv(self):
+        return paddle.nn.Linear(4, 12)
+
+    def after(self, names):
+        assert layouts.is_fused(self.qkv.weight) and layouts.is_fused(self.qkv.bias)
+
+
 # By a phrase of the block. The rest get a classifier.
 _SPECIAL = {
     "fleet.init(": Alone,
     "paddle.load(": Saved,
     '"for-paddle"': Saved,
+    "fused_parts": Fused,
     "plan=None": Uncut,
     "plan = {": Plan,
 }
