@@ -302,10 +302,7 @@ class Cluster:
                 return
             hello = json.loads(first)
             process = psutil.Process(hello["pid"])
-            reapers = [
-                p for p in process.parents() if "elastic.launcher.process.reaper" in p.cmdline()
-            ]
-            launcher = reapers[0].ppid() if reapers else 0
+            launcher = _launcher_pid_of(process)
             worker = Worker(
                 self, connection, process, launcher, hello["argv"], hello["environment"]
             )
@@ -339,6 +336,19 @@ class Cluster:
             for node in self.nodes:
                 node.wait()
                 print(f"==== {node.name}: {node.process.args}\n{node.output[-6000:]}")
+
+
+def _launcher_pid_of(worker):
+    """Or 0. A fork server's last process may still be exiting, and then the search begins again."""
+    while True:
+        try:
+            for parent in worker.parents():
+                if "elastic.launcher.process.reaper" in parent.cmdline():
+                    return parent.ppid()
+            return 0
+        except psutil.NoSuchProcess as error:
+            if error.pid == worker.pid:
+                raise
 
 
 def pidfd_open(pid):
