@@ -55,6 +55,7 @@ class ScriptVariables(MutableMapping[str, Any]):
         # Of the script's modules, dataset and collator.
         self._methods: list[FunctionType] = []
         self._is_in_callback = False
+        self._calls_setattr = False
 
         self._visit("model", vars(trainer).get("model"))
         self._visit("trainer", type(trainer))
@@ -163,8 +164,11 @@ class ScriptVariables(MutableMapping[str, Any]):
                     self._visit_data_source(f"{name}.{attribute}{step}", part)
 
     def _add_methods(self, kind: type) -> None:
-        members = (member for base in _scripts_classes(kind) for member in vars(base).values())
-        self._methods += [member for member in members if type(member) is FunctionType]
+        for base in _scripts_classes(kind):
+            for member in vars(base).values():
+                method = member.fset if isinstance(member, property) else member
+                if type(method) is FunctionType:
+                    self._methods.append(method)
 
     def _visit_function(self, function: FunctionType) -> None:
         """Adds the globals and closure variables that a function of the script's names."""
@@ -180,6 +184,7 @@ class ScriptVariables(MutableMapping[str, Any]):
             self._loaded_by_callbacks.update(attributes)
         if function.__name__ != "__init__":
             self._assigned.update(_names_in(instructions, "STORE_ATTR"))
+            self._calls_setattr |= "setattr" in _names_in(instructions, "LOAD_GLOBAL")
         self._owners.append((function.__qualname__, function))
         assigned = _names_in(instructions, "STORE_GLOBAL", "STORE_DEREF")
         for name in _names_in(instructions, "LOAD_GLOBAL", "STORE_GLOBAL"):
@@ -219,7 +224,8 @@ class ScriptVariables(MutableMapping[str, Any]):
         """Adds the attributes that may change, once all the code has been seen."""
         for method in self._methods:
             instructions = list(_instructions_of(method.__code__))
-            if method.__name__ in self._loaded - {"__init__", "forward"}:
+            # A property's setter is called by an assignment.
+            if method.__name__ in (self._loaded | self._assigned) - {"__init__", "forward"}:
                 self._assigned.update(_names_in(instructions, "STORE_ATTR"))
             # What else a forward pass assigns is a cache or a result, and stays each rank's own.
             self._assigned.update(_updated_attributes(instructions))
@@ -240,7 +246,8 @@ class ScriptVariables(MutableMapping[str, Any]):
         is_data = id(owner) in self._data_sources
         if is_data and isinstance(value, dict) and attribute in self._loaded_by_callbacks:
             return True
-        if attribute not in self._assigned:
+        is_setting = is_data and isinstance(value, int | float | str)
+        if attribute not in self._assigned and not (is_setting and self._calls_setattr):
             return False
         if is_data and isinstance(value, str | bool | list | tuple | set | dict):
             return True
