@@ -211,9 +211,9 @@ class TrainSession:
                     self._repeat_replacements(
                         lambda: call_callbacks(event, args, state, copy.copy(control), **kwargs)
                     )
-                if not self._has_stepped and self.snapshot.was_epoch_over:
-                    # This event is new, so what it sets outranks what was saved.
-                    self.snapshot.attributes.restore_epoch_start()
+                    if self.snapshot.was_epoch_over:
+                        # This event is new, so what it sets outranks what was saved.
+                        self.snapshot.attributes.restore_epoch_start()
             case "on_substep_end" if self._slot is None:
                 return control
             case "on_step_end":

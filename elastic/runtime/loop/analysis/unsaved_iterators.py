@@ -268,8 +268,10 @@ def _position_of(iterator: Any) -> object:
 
 def _used_by(iterator: Any) -> list[object]:
     """Returns what it holds, and for a generator the globals that its code names."""
-    used = [] if _is_running(iterator) else _held_by(iterator)
-    if type(iterator) is GeneratorType and iterator.gi_frame and not iterator.gi_running:
+    if _is_running(iterator):
+        return []
+    used = _held_by(iterator)
+    if type(iterator) is GeneratorType and iterator.gi_frame:
         variables = iterator.gi_frame.f_globals
         used += [variables[name] for name in iterator.gi_code.co_names if name in variables]
     return used

@@ -102,7 +102,7 @@ class _Scope:
 
     @property
     def library_depth(self) -> int:
-        return sum(bool(_LIBRARY.search(code.co_filename)) for code in self.calls)
+        return sum(map(_is_in_library, self.calls))
 
 
 class RunningLoop(NamedTuple):
@@ -407,9 +407,9 @@ class VariableFlow:
         owner = self._find(receiver)
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
         if _MAKES_LOADER.fullmatch(callee):
-            arguments = [given for given in arguments if not self._is_generator(given)]
+            arguments = [given for given in arguments if not self._is_random_generator(given)]
         origins = self._evaluate_all(arguments)
-        if receiver and method in _RESEEDS and self._is_generator(receiver):
+        if receiver and method in _RESEEDS and self._is_random_generator(receiver):
             self._assign(receiver, origins)
             return origins
         if receiver and owner and isinstance(owner.value, list | set | deque):
@@ -446,7 +446,7 @@ class VariableFlow:
     def _is_count(self, node: ast.expr) -> bool:
         return type(self._value_of(node)) is itertools.count
 
-    def _is_generator(self, node: ast.expr) -> bool:
+    def _is_random_generator(self, node: ast.expr) -> bool:
         variable = self._find(node)
         return variable is not None and is_random_generator(variable.value)
 
@@ -464,16 +464,13 @@ class VariableFlow:
         # A lambda's source is known only by its line, which may have several.
         if not isinstance(function, FunctionType) or function.__name__ == "<lambda>":
             return None, False
-        is_in_library = self._is_in_library(function)
+        is_in_library = _is_in_library(function.__code__)
         return self._run_function(function, instance, node), is_in_library
-
-    def _is_in_library(self, function: FunctionType) -> bool:
-        return bool(_LIBRARY.search(function.__code__.co_filename))
 
     def _may_follow(self, function: FunctionType, instance: object) -> bool:
         if function.__code__ in self._scope.calls or self._calls_followed >= _MAX_CALLS:
             return False
-        if not self._is_in_library(function):
+        if not _is_in_library(function.__code__):
             return True
         # A library keeps its state in objects, and those of the script's state lose nothing.
         may_lose = instance is not MISSING and id(instance) not in self._kept_ids
@@ -566,7 +563,9 @@ class VariableFlow:
             label = f"{type(owner).__name__}.{node.attr}"
         is_in_state = bool({id(owner), id(value)} & self._kept_ids)
         is_in_library = self._scope.library_depth > 0
-        return Variable(id(owner), name, label, value, is_in_state, is_in_library)
+        return Variable(
+            id(owner), name, label, value, is_in_state=is_in_state, is_in_library=is_in_library
+        )
 
     def _value_of(self, node: ast.AST) -> Any:
         """Returns the object that an expression has now, or `MISSING`."""
@@ -576,6 +575,10 @@ class VariableFlow:
     def _is_unchanged(self, variable: Variable) -> bool:
         """Returns whether it may still hold the object that it held before the loop."""
         return variable.owner is self._scope or variable in self.origins.get(variable, {variable})
+
+
+def _is_in_library(code: CodeType) -> bool:
+    return bool(_LIBRARY.search(code.co_filename))
 
 
 def is_random_generator(value: object) -> bool:
