@@ -1,16 +1,15 @@
-"""Opens gRPC ports and channels with the job's TLS and token, and explains their failures."""
+"""Opens gRPC ports and channels with the job's TLS, and explains their failures."""
 
 import re
-from typing import Any
 
 import grpc
 
+from elastic.net.handshake import HandshakeError, OpenServerError, WrongTokenError
 from elastic.net.probe import Route
 from elastic.net.security import Security
 
 # The status of a server that is ours but does not lead. Its details say who does.
 STANDBY = grpc.StatusCode.FAILED_PRECONDITION
-_TOKEN_KEY = "elastic-token-bin"
 # gRPC would follow each heartbeat with pings, to size a window that our messages never fill.
 NO_BANDWIDTH_PROBES = ("grpc.http2.bdp_probe", 0)
 _OPTIONS: list[tuple[str, object]] = [
@@ -45,7 +44,7 @@ def listen(server: grpc.aio.Server | grpc.Server, address: str, security: Securi
 
 
 def connect(route: Route, security: Security) -> grpc.aio.Channel:
-    """Opens a channel. Each call on it must also carry `token_metadata`."""
+    """Opens a channel. `calls` makes calls on it."""
     if security.tls is None or route.target.startswith("unix"):
         return grpc.aio.insecure_channel(route.target, options=_OPTIONS)
     # The target is an address by now, and the certificate is for the name that was dialled.
@@ -57,24 +56,19 @@ def connect(route: Route, security: Security) -> grpc.aio.Channel:
     return grpc.aio.secure_channel(route.target, credentials, options=options)
 
 
-def token_metadata(security: Security) -> tuple[tuple[str, bytes], ...]:
-    """Returns the metadata that carries the job's token, if it has one."""
-    return () if security.token is None else ((_TOKEN_KEY, security.token.encode()),)
-
-
-def offered_token(context: grpc.aio.ServicerContext[Any, Any]) -> bytes | None:
-    """Returns the token that a caller has sent."""
-    token = dict(context.invocation_metadata() or ()).get(_TOKEN_KEY)
-    return token if isinstance(token, bytes) else None
+def explain_handshake(error: HandshakeError, route: Route, security: Security) -> str:
+    """Says why a server is not to be trusted, and what to do if it is the right one."""
+    if isinstance(error, OpenServerError):
+        return f"{error}, so it cannot prove that it is yours. Give it the job's token"
+    if isinstance(error, WrongTokenError):
+        return f"{error}. Give the job's token in --token-file or ELASTIC_TOKEN"
+    return str(error)
 
 
 def explain_rejection(error: grpc.aio.AioRpcError, security: Security) -> str | None:
     """Says why trying again will not help, and what will. Returns None if it may."""
     code = error.code()
     details = error.details() or ""
-    if code == grpc.StatusCode.UNAUTHENTICATED:
-        what = "the token is wrong" if security.token else "it wants a token"
-        return f"{what}. Give the job's token in --token-file or ELASTIC_TOKEN"
     if code == grpc.StatusCode.UNIMPLEMENTED:
         return "it is some other gRPC service. For etcd, say so with a flag; else use another port"
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED:

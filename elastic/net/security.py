@@ -66,6 +66,16 @@ class Security:
 
     token: str | None = field(default=None, repr=False)
     tls: Tls | None = None
+    # Whether the token is the user's own, and not one that was given. Certificates can replace it.
+    is_default_token: bool = False
+    # Where the default token is kept, if anywhere.
+    token_path: str | None = None
+
+    @property
+    def token_to_demand(self) -> str | None:
+        """The token that a server asks for on a TCP port."""
+        is_mutual = self.tls is not None and self.tls.mutual
+        return None if is_mutual and self.is_default_token else self.token
 
     @property
     def authenticates(self) -> bool:
@@ -80,7 +90,7 @@ class Security:
     def load(cls, data: bytes) -> "Security":
         fields = json.loads(data)
         tls = Tls(**fields["tls"]) if fields["tls"] else None
-        return cls(fields["token"], tls)
+        return cls(**fields | {"tls": tls})
 
     def accepts(self, offered: bytes | None) -> bool:
         """Checks a caller's token, in constant time."""

@@ -12,6 +12,8 @@ from pathlib import Path
 import grpc
 
 from elastic.concurrency.backoff import Backoff, wait_until
+from elastic.net import calls
+from elastic.net.handshake import ClientHandshake
 from elastic.rendezvous.protocol import codec
 from elastic.rendezvous.protocol.messages import PROTOCOL_VERSION, Hello, JobSpec, NodeInfo, Status
 from tests.support.cluster import DEADLINE, free_port
@@ -155,14 +157,20 @@ def connect(endpoint, *options):
     return grpc.aio.insecure_channel(endpoint, [("grpc.enable_http_proxy", 0), *options])
 
 
+def attend(channel, token=None, timeout=DEADLINE):
+    """Opens a node's stream."""
+    handshake = ClientHandshake(token, codec.METHOD_PATH)
+    return calls.Stream(channel, codec.METHOD_PATH, handshake, timeout)
+
+
 async def say(channel, message):
     """Opens a node's stream with a message, or with any bytes."""
-    call = channel.stream_stream(f"/{codec.SERVICE}/{codec.METHOD}")(timeout=DEADLINE)
-    await call.write(message if isinstance(message, bytes) else codec.encode_from_node(message))
-    return call
+    stream = attend(channel)
+    await stream.write(message if isinstance(message, bytes) else codec.encode_from_node(message))
+    return stream
 
 
-async def hear(call):
+async def hear(stream):
     """None if the stream has ended."""
-    data = await call.read()
-    return None if data is grpc.aio.EOF else codec.decode_to_node(data)
+    data = await stream.read()
+    return None if data is None else codec.decode_to_node(data)

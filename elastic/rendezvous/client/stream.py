@@ -11,7 +11,8 @@ import grpc
 
 from elastic.concurrency.backoff import Backoff
 from elastic.formatting import seconds
-from elastic.net import channels
+from elastic.net import calls, channels
+from elastic.net.handshake import HandshakeError
 from elastic.net.probe import Route, UnreachableError
 from elastic.net.security import Security
 from elastic.rendezvous.client.resolver import EndpointTakenError, RefusedError, Resolver
@@ -59,9 +60,9 @@ class _Stream:
     def __init__(self, route: Route, security: Security, hello: Hello) -> None:
         self._security = security
         self._channel = channels.connect(route, security)
-        method: grpc.aio.StreamStreamMultiCallable[bytes, bytes]
-        method = self._channel.stream_stream(f"/{codec.SERVICE}/{codec.METHOD}")
-        self._call = method(metadata=channels.token_metadata(security))
+        self._route = route
+        handshake = calls.handshake_for(codec.METHOD_PATH, route, security)
+        self._call = calls.Stream(self._channel, codec.METHOD_PATH, handshake)
         # An exception is the last item.
         self.incoming: asyncio.Queue[ToNode | Exception] = asyncio.Queue()
         # None ends the stream.
@@ -91,13 +92,16 @@ class _Stream:
                 error = _RejectedError(why)
             else:
                 _log.debug("the stream has failed: %s: %s", failure.code(), failure.details())
+        except HandshakeError as failure:
+            error = _RejectedError(channels.explain_handshake(failure, self._route, self._security))
         except codec.WireError as failure:
             error = _RejectedError(f"{failure}. Install the same version everywhere")
         self.incoming.put_nowait(error)
 
     async def _write(self) -> None:
         # The reader sees the same failure, and reports it.
-        with contextlib.suppress(grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError):
+        failures = (HandshakeError, grpc.aio.BaseError, grpc.RpcError, asyncio.InvalidStateError)
+        with contextlib.suppress(*failures):
             while (message := await self.outgoing.get()) is not None:
                 await self._call.write(codec.encode_from_node(message))
             await self._call.done_writing()

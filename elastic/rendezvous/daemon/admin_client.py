@@ -11,13 +11,14 @@ from typing import NamedTuple, TypeVar
 
 import grpc
 
-from elastic.net import channels, probe
+from elastic.net import calls, channels, probe
 from elastic.net.address import (
     DEFAULT_PORT,
     DaemonEndpoint,
     host_and_port,
     machine_socket_prefix,
 )
+from elastic.net.handshake import HandshakeError
 from elastic.net.probe import Route, UnreachableError
 from elastic.net.security import Security
 from elastic.rendezvous.daemon import status
@@ -164,7 +165,7 @@ async def _read_etcd(
 
     etcd = Etcd(settings)
     daemon_keys = Keys.of_daemon(settings.prefix)
-    # Other jobs' hosts may be other people's, and have no business with this job's token.
+    # Other jobs' hosts may be other people's, with other tokens.
     scope = f"{settings.prefix}/jobs/" if job is None else Keys.of_job(settings.prefix, job).scope
     try:
         values = {entry.key: entry.value for entry in await etcd.get_prefix(scope)}
@@ -222,18 +223,17 @@ async def _call(
     timeout: float,
 ) -> _T:
     method = f"/{codec.OPERATOR_SERVICE}/{codec.OPERATOR_METHODS[type(request)]}"
-    async with channels.connect(route, security) as channel:
-        call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
-        try:
-            data = await call(
-                codec.encode(request), timeout=timeout, metadata=channels.token_metadata(security)
-            )
-        except grpc.aio.AioRpcError as error:
-            if error.code() in _REFUSALS:
-                raise AdminRequestError(error.details()) from None
-            if error.code() == channels.STANDBY:
-                why = error.details()
-            else:
-                why = channels.explain_rejection(error, security)
-            raise UnreachableError(why or channels.explain_no_answer(route, security)) from None
+    try:
+        encoded = codec.encode(request)
+        data = await calls.call(route, security, method, request=encoded, timeout=timeout)
+    except HandshakeError as error:
+        raise UnreachableError(channels.explain_handshake(error, route, security)) from None
+    except grpc.aio.AioRpcError as error:
+        if error.code() in _REFUSALS:
+            raise AdminRequestError(error.details()) from None
+        if error.code() == channels.STANDBY:
+            why = error.details()
+        else:
+            why = channels.explain_rejection(error, security)
+        raise UnreachableError(why or channels.explain_no_answer(route, security)) from None
     return codec.decode(reply, data)

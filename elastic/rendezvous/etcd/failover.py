@@ -13,7 +13,8 @@ from collections.abc import Awaitable, Callable
 import grpc
 
 from elastic.concurrency.backoff import Backoff
-from elastic.net import channels, probe
+from elastic.net import calls, probe
+from elastic.net.handshake import HandshakeError
 from elastic.net.probe import Route
 from elastic.net.security import Security
 from elastic.rendezvous.client.resolver import RefusedError
@@ -134,7 +135,7 @@ class LeaderAnnouncer:
                 return
             except probe.PortClosedError:
                 return
-            except (probe.UnreachableError, grpc.aio.AioRpcError) as error:
+            except (probe.UnreachableError, HandshakeError, grpc.aio.AioRpcError) as error:
                 _log.debug("cannot tell %s that we have taken over: %s", last.name, error)
                 await asyncio.sleep(backoff.next_delay())
 
@@ -175,20 +176,17 @@ class LeaderAnnouncer:
 
     async def _send(self, us: LeaderAddress, last: LeaderAddress) -> None:
         route = await probe.reach(last.address, last.port)
-        async with channels.connect(route, self._security) as channel:
-            call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
-            call = channel.unary_unary(f"/{_SERVICE}/{_METHOD}")
-            await call(
-                codec.encode(us),
-                timeout=probe.CONNECT_TIMEOUT,
-                metadata=channels.token_metadata(self._security),
-            )
+        await calls.call(
+            route,
+            self._security,
+            f"/{_SERVICE}/{_METHOD}",
+            request=codec.encode(us),
+            timeout=probe.CONNECT_TIMEOUT,
+        )
 
     async def _on_announcement(
         self, data: bytes, context: grpc.aio.ServicerContext[bytes, bytes]
     ) -> bytes:
-        if not self._security.accepts(channels.offered_token(context)):
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing token")
         try:
             leader = codec.decode(LeaderAddress, data)
         except codec.WireError as error:

@@ -23,6 +23,7 @@ from elastic.v1 import rendezvous_pb2 as pb
 
 SERVICE = "elastic.v1.Rendezvous"
 METHOD = "Attend"
+METHOD_PATH = f"/{SERVICE}/{METHOD}"
 OPERATOR_SERVICE = "elastic.v1.Operator"
 OPERATOR_METHODS: dict[type[admin.Describe | admin.AdminRequest], str] = {
     admin.Describe: "DescribeJobs",

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 # The nodes of `elastic-run --check`. Only the first needs to hear who the others are.
 CHECK_ROLE = "elastic-check"
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 import grpc
 
 from elastic.formatting import listed
-from elastic.net import channels
+from elastic.net import calls, channels
 from elastic.net.security import Security
 from elastic.rendezvous.coordinator import membership
 from elastic.rendezvous.protocol import codec
@@ -46,7 +46,9 @@ class RendezvousServer:
         self.standby = "it is starting"
         self._registry: JobRegistry | None = None
         self._security = security
+        refusals = {codec.METHOD_PATH: codec.encode_to_node(Rejection(calls.OLDER_CLIENT))}
         self.grpc = grpc.aio.server(
+            interceptors=[calls.Authenticator(security, HELLO_TIMEOUT, refusals)],
             options=[
                 # gRPC shares ports by default, and owning this port is what makes us the host.
                 ("grpc.so_reuseport", 0),
@@ -57,7 +59,7 @@ class RendezvousServer:
                 # A node always has a stream open. A connection with none only holds a descriptor.
                 ("grpc.max_connection_idle_ms", int(HELLO_TIMEOUT * 1000)),
                 channels.NO_BANDWIDTH_PROBES,
-            ]
+            ],
         )
         for_nodes: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             codec.METHOD: grpc.stream_stream_rpc_method_handler(self._handle_node)
@@ -110,10 +112,8 @@ class RendezvousServer:
             return registry.overview()
         return Overview((), self.standby)
 
-    async def _authorize(self, context: _Context) -> JobRegistry:
-        """Returns the registry, or aborts a call that has no token or has come to a standby."""
-        if not self._security.accepts(channels.offered_token(context)):
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing token")
+    async def _leading_registry(self, context: _Context) -> JobRegistry:
+        """Returns the registry, or aborts a call that has come to a standby."""
         if self._registry is None or not self._registry.is_leader:
             await context.abort(channels.STANDBY, self.standby)
         assert self._registry is not None
@@ -122,7 +122,7 @@ class RendezvousServer:
     async def _handle_operator(
         self, kind: type[Describe | AdminRequest], data: bytes, context: _Context
     ) -> bytes:
-        registry = await self._authorize(context)
+        registry = await self._leading_registry(context)
         try:
             request = codec.decode(kind, data)
             if isinstance(request, Describe):
@@ -142,13 +142,12 @@ class RendezvousServer:
         return codec.encode(Done(message))
 
     async def _handle_node(self, _: object, context: _Context) -> None:
-        await self._authorize(context)
         hello = await _read_hello(context)
         if isinstance(hello, Rejection):
             await context.write(codec.encode_to_node(hello))
             return
 
-        registry = await self._authorize(context)
+        registry = await self._leading_registry(context)
         stream = NodeStream(hello.session)
         job = registry.admit(hello, stream)
         if not isinstance(job, JobSession):
@@ -173,8 +172,8 @@ class RendezvousServer:
 async def _read_hello(context: _Context) -> Hello | Rejection:
     """Reads a stream's first message, and aborts the call unless that is a hello."""
     try:
-        async with asyncio.timeout(HELLO_TIMEOUT):
-            data = await context.read()
+        # The handshake has waited for it.
+        data = await context.read()
         version = codec.protocol_version_in(data) if isinstance(data, bytes) else None
         if version is not None:
             if why := membership.check_protocol_version(version):
@@ -182,7 +181,7 @@ async def _read_hello(context: _Context) -> Hello | Rejection:
             hello = codec.decode_from_node(data)
             assert isinstance(hello, Hello)
             return hello
-    except (TimeoutError, codec.WireError) as error:
+    except codec.WireError as error:
         _log.debug("a stream has sent no hello: %r", error)
     await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a stream starts with a Hello")
     raise AssertionError("abort raises")

@@ -10,6 +10,8 @@ import grpc
 import pytest
 
 from elastic.launcher.workers.failure import LONGEST_TRACEBACK
+from elastic.net import calls
+from elastic.net.handshake import ClientHandshake
 from elastic.net.security import Security
 from elastic.rendezvous.coordinator.attribution import MOST_SET_ASIDE
 from elastic.rendezvous.coordinator.membership import (
@@ -217,10 +219,12 @@ def test_garbage_harms_no_job(cluster, bystander):
                     await call.write(data)
                     while await hear(call):
                         pass
-                assert await call.code() != grpc.StatusCode.DEADLINE_EXCEEDED
+                assert await call.call.code() != grpc.StatusCode.DEADLINE_EXCEEDED
             for method in codec.OPERATOR_METHODS.values():
-                order = channel.unary_unary(f"/{codec.OPERATOR_SERVICE}/{method}")(b"\xff" * 9)
-                assert await order.code() == grpc.StatusCode.INVALID_ARGUMENT
+                path = f"/{codec.OPERATOR_SERVICE}/{method}"
+                order = calls.Stream(channel, path, ClientHandshake(None, path))
+                await order.write(b"\xff" * 9)
+                assert await order.call.code() == grpc.StatusCode.INVALID_ARGUMENT
 
     asyncio.run(go_wrong_later())
 
@@ -289,7 +293,7 @@ def test_slow_clients_hold_up_no_job(cluster, bystander):
             status = ["status", "--json", "--endpoint", cluster.endpoint]
             jobs = jobs_in(await asyncio.to_thread(operate, cluster, *status))
             assert jobs["job"]["state"] == "running"
-            assert not any(call.done() for call in (*mute, deaf))
+            assert not any(call.done() for call in (*mute, deaf.call))
 
     with ExitStack() as stack:
         for _ in range(100):
@@ -318,7 +322,7 @@ def test_a_client_that_says_nothing_is_dropped(monkeypatch):
         try:
             async with connect(f"127.0.0.1:{port}") as channel, asyncio.timeout(DEADLINE):
                 call = channel.stream_stream(f"/{codec.SERVICE}/{codec.METHOD}")()
-                assert await call.details() == "a stream starts with a Hello"
+                assert await call.details() == "the handshake took too long"
                 await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
         finally:
             serving.cancel()

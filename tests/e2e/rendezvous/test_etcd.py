@@ -288,7 +288,7 @@ def test_the_elected_host_demands_the_jobs_token_and_tls(cluster, start_etcd):
     stranger = job.add_node(env={"ELASTIC_TOKEN": "barley"})
 
     assert stranger.wait() == 2
-    assert "the token is wrong" in stranger.stderr
+    assert "it has another token" in stranger.stderr
     assert "sesame" not in str(job.keys())
 
 

@@ -8,6 +8,7 @@ import grpc
 import psutil
 import pytest
 
+from elastic.net.handshake import ClientHandshake
 from elastic.net.security import SettingsError, read_secret
 from elastic.rendezvous.protocol import codec
 from tests.support.certificates import Certificates
@@ -90,14 +91,15 @@ def test_only_those_with_the_token_join_see_or_steer(cluster, backend):
     job = Guarded(cluster, backend, "--token-file", cluster.write("token", f"{TOKEN}\n"))
 
     assert "it wants a token. Give the job's token in --token-file" in job.rejection()
-    assert "the token is wrong" in job.rejection(env={"ELASTIC_TOKEN": TOKEN[:-1]})
+    assert "it has another token" in job.rejection(env={"ELASTIC_TOKEN": TOKEN[:-1]})
     assert "it wants a token" in job.operate("stop", "job", code=3).stderr
     # The command asks for the status first, so it never gets as far as these.
     with grpc.insecure_channel(cluster.endpoint, [("grpc.enable_http_proxy", 0)]) as channel:
         for method in codec.OPERATOR_METHODS.values():
-            call = channel.unary_unary(f"/{codec.OPERATOR_SERVICE}/{method}")
+            path = f"/{codec.OPERATOR_SERVICE}/{method}"
+            messages = [ClientHandshake(None, path).greeting, bytes(32) + b"\x0a\x03job"]
             with pytest.raises(grpc.RpcError) as refused:
-                call(b"\x0a\x03job", timeout=DEADLINE, metadata=[("elastic-token-bin", b"")])
+                list(channel.stream_stream(path)(iter(messages), timeout=DEADLINE))
             assert refused.value.code() == grpc.StatusCode.UNAUTHENTICATED
     if job.daemon:
         for path in ("/", "/status.json", "/metrics"):
