@@ -170,7 +170,7 @@ _RECOVERY_OPTIONS = (
     Option("--snapshot-every", "N", "steps between snapshots in memory",
            _parse_optional_count, default_help="as often as 3% of the time allows",
            variable="ELASTIC_SNAPSHOT_EVERY"),
-    Option("--snapshot-replicas", "N", "how many nodes may be lost at once",
+    Option("--snapshot-replicas", "N", "how many machines may be lost at once",
            options.whole_number, default="1", variable="ELASTIC_SNAPSHOT_REPLICAS"),
 )
 # fmt: on

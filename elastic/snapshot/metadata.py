@@ -24,6 +24,14 @@ class SnapshotStep(NamedTuple):
     step: int
 
 
+class Location(NamedTuple):
+    """Where a node runs. Nodes that share either of the two may be lost together."""
+
+    machine: str = ""
+    # A rack or an availability zone. Empty if it is not known.
+    zone: str = ""
+
+
 class SaveRequest(enum.IntEnum):
     """A request for a checkpoint of one step, and of no other. `KEEP` is never pruned."""
 

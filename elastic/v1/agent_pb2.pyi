@@ -127,6 +127,14 @@ class AgentAddress(_message.Message):
     port: int
     def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
 
+class Location(_message.Message):
+    __slots__ = ("machine", "zone")
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
+    ZONE_FIELD_NUMBER: _ClassVar[int]
+    machine: bytes
+    zone: bytes
+    def __init__(self, machine: _Optional[bytes] = ..., zone: _Optional[bytes] = ...) -> None: ...
+
 class PartMetadata(_message.Message):
     __slots__ = ("snapshot", "rank", "progress", "plan_size", "under_replicated_at", "values_at", "generators_at", "size", "to_save", "is_copy", "base")
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
@@ -212,7 +220,7 @@ class Join(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
 
 class NodeInfo(_message.Message):
-    __slots__ = ("run", "config", "rescue_folders", "first_rank", "inventory", "holders", "had_stepped", "had_snapshot", "reached")
+    __slots__ = ("run", "config", "rescue_folders", "first_rank", "inventory", "holders", "had_stepped", "had_snapshot", "reached", "location")
     RUN_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     RESCUE_FOLDERS_FIELD_NUMBER: _ClassVar[int]
@@ -222,6 +230,7 @@ class NodeInfo(_message.Message):
     HAD_STEPPED_FIELD_NUMBER: _ClassVar[int]
     HAD_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     REACHED_FIELD_NUMBER: _ClassVar[int]
+    LOCATION_FIELD_NUMBER: _ClassVar[int]
     run: str
     config: RecoveryConfig
     rescue_folders: _containers.RepeatedScalarFieldContainer[bytes]
@@ -231,7 +240,8 @@ class NodeInfo(_message.Message):
     had_stepped: bool
     had_snapshot: bool
     reached: int
-    def __init__(self, run: _Optional[str] = ..., config: _Optional[_Union[RecoveryConfig, _Mapping]] = ..., rescue_folders: _Optional[_Iterable[bytes]] = ..., first_rank: _Optional[int] = ..., inventory: _Optional[_Union[Inventory, _Mapping]] = ..., holders: _Optional[_Iterable[_Union[AgentAddress, _Mapping]]] = ..., had_stepped: bool = ..., had_snapshot: bool = ..., reached: _Optional[int] = ...) -> None: ...
+    location: Location
+    def __init__(self, run: _Optional[str] = ..., config: _Optional[_Union[RecoveryConfig, _Mapping]] = ..., rescue_folders: _Optional[_Iterable[bytes]] = ..., first_rank: _Optional[int] = ..., inventory: _Optional[_Union[Inventory, _Mapping]] = ..., holders: _Optional[_Iterable[_Union[AgentAddress, _Mapping]]] = ..., had_stepped: bool = ..., had_snapshot: bool = ..., reached: _Optional[int] = ..., location: _Optional[_Union[Location, _Mapping]] = ...) -> None: ...
 
 class VersionMismatch(_message.Message):
     __slots__ = ()

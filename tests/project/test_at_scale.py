@@ -67,7 +67,12 @@ def costs_of(mesh, nodes, folder, monkeypatch):
         state = FlatState(state_of(mesh, job.size, context.rank), context.rank, job.size)
         checker = FiniteChecker(is_on=False)
         writer = SnapshotWriter(
-            context.agent, context.rank, context.node_of_rank, context.peers, checker
+            context.agent,
+            rank=context.rank,
+            nodes=context.node_of_rank,
+            peers=context.peers,
+            locations=context.locations,
+            guard=checker,
         )
         writer.make_plan(state, context.rank_sync("plan"), is_leaving=False, replicas=1)
         writer.take(

@@ -89,6 +89,14 @@ class Flags:
         parsers.host, may_be_empty=True)
     node_rank: int | None = _rendezvous(
         "N", "this node's place in the order of ranks", partial(whole_number, most=MAX_NODES))
+    machine: str | None = _rendezvous(
+        "NAME", "the machine that this node runs on; its snapshots are copied to another",
+        parsers.location, default_help="told by the kernel's boot id",
+        variable="ELASTIC_MACHINE", may_be_empty=True)
+    zone: str | None = _rendezvous(
+        "NAME", "the rack or zone that this node runs in; its snapshots are copied to another",
+        parsers.location, default_help="Slurm's leaf switch or block",
+        variable="ELASTIC_ZONE", may_be_empty=True)
     master_addr: str | None = _rendezvous(
         "HOST", "the endpoint's host, for a static job")
     master_port: int | None = _rendezvous(

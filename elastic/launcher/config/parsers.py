@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import signal
+import unicodedata
 from dataclasses import dataclass, field
 
 from elastic import options
@@ -128,6 +129,11 @@ def stream_masks(name: str, text: str) -> StreamMasks:
 def ranks(name: str, text: str) -> frozenset[int]:
     """Parses a list of ranks."""
     return frozenset(options.whole_number(name, item) for item in options.comma_list(name, text))
+
+
+def location(name: str, text: str) -> str:
+    """Parses a machine's or a zone's name, so that two ways of typing it do not make two."""
+    return unicodedata.normalize("NFC", text).strip().lower()
 
 
 def host(name: str, text: str) -> str:

@@ -146,6 +146,22 @@ def read_step(environ: Mapping[str, str]) -> SlurmStep | None:
     )
 
 
+def zone(environ: Mapping[str, str]) -> str:
+    """Returns the switches or the block that this machine is under, if Slurm has a topology.
+
+    The address is like `spine.leaf3.gpu08` for the pattern `switch.switch.node`, `b2.gpu08` for
+    `block.node`, and `gpu08` for `node`.
+    """
+    if "." not in environ.get("SLURM_TOPOLOGY_ADDR_PATTERN", ""):
+        return ""
+    address = environ.get("SLURM_TOPOLOGY_ADDR", "")
+    # A machine's name may have dots of its own.
+    name = environ.get("SLURMD_NODENAME", "")
+    if address.endswith(f".{name}"):
+        return address.removesuffix(f".{name}")
+    return address.rpartition(".")[0]
+
+
 def first_host(hosts: str) -> str:
     """Returns the first host of a list such as `rack[1-2]-gpu[008-011,14],login`."""
     match = _HOST_LIST.match(hosts)

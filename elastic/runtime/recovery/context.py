@@ -87,6 +87,7 @@ class RecoveryContext:
         self._inventories = [node.inventory for node in nodes if node.inventory]
         self._holders = nodes[0].holders
         self.peers = [inventory.agent for inventory in self._inventories]
+        self.locations = [node.location for node in nodes if node.inventory]
         node_of_agent = {peer.id: node for node, peer in enumerate(self.peers)}
         self.node_of_rank = [node_of_agent.get(report["id"], 0) for report in reports]
 

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import partial
 
 from elastic.checkpoint.state.flatten import FlatState
 from elastic.runtime.recovery import step_sync
@@ -32,9 +33,16 @@ class Snapshotter:
         self._agent = agent
         self._frozen = frozen_weights
         self._rng = RngState(context.device)
-        placement = context.rank, context.node_of_rank, context.peers
-        self.writer = SnapshotWriter(agent, *placement, context.finite_checker)
-        self._base_writer = SnapshotWriter(agent, *placement, None)
+        make_writer = partial(
+            SnapshotWriter,
+            agent,
+            rank=context.rank,
+            nodes=context.node_of_rank,
+            peers=context.peers,
+            locations=context.locations,
+        )
+        self.writer = make_writer(guard=context.finite_checker)
+        self._base_writer = make_writer(guard=None)
         self._planned_bytes: dict[SnapshotWriter, int] = {}
         self._plans_made = 0
         self._bases_taken = 0
@@ -118,6 +126,14 @@ class Snapshotter:
         context = self._context
         ranks = context.rank_sync("take a snapshot")
         writer.make_plan(flat, ranks, self.is_leaving, context.config.replicas)
+        zone = writer.plan.domains.oversized_zone
+        if zone is not None and context.config.replicas and not writer.plan.leaving:
+            which = f"in zone {zone}" if zone else "with no --zone"
+            context.say_once(
+                f"the nodes {which} are too many for the others to hold their snapshots, so those "
+                "go to other machines only. Losing all of them at once needs a checkpoint, unless "
+                "a quarter of the nodes run elsewhere"
+            )
         if writer.plan.nbytes > self._planned_bytes.get(writer, 0):
             self._planned_bytes[writer] = writer.plan.nbytes
             if context.rank == 0:

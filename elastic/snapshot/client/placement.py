@@ -1,10 +1,9 @@
 """Plans which rank puts which shard into a snapshot, and which nodes get a copy. Pure.
 
 Each node keeps one copy of what its ranks hold, and ranks that hold the same share the work.
-A shard that too few nodes hold is under-replicated, and one of them sends it to its neighbours.
+A shard that too few nodes, machines or zones hold is under-replicated, and one holder sends it on.
 """
 
-import bisect
 import json
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
@@ -18,8 +17,15 @@ from elastic.checkpoint.state.values import Key
 from elastic.net.address import AgentAddress
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
+from elastic.snapshot.client.failure_domains import FailureDomains
+from elastic.snapshot.metadata import Location
 
 _ALIGNMENT = 64
+# For the sake of a zone, a node takes so many nodes' copies at most. With three it needs twice the
+# usual memory, and each snapshot takes three times as long to arrive. A small state costs neither.
+_MOST_COPIES = 3
+_MOST_SMALL_COPIES = 32
+_SMALL_STATE_BYTES = 10**9
 
 
 class ShardHolders(NamedTuple):
@@ -49,6 +55,7 @@ class PlacementPlan:
         value_groups: list[list[int]],
         nodes: list[int],
         peers: list[AgentAddress],
+        locations: list[Location],
         leaving: list[int],
         replicas: int,
     ) -> None:
@@ -58,12 +65,12 @@ class PlacementPlan:
         # By rank.
         self.nodes = nodes
         self.peers = peers
+        self._locations = locations
         # The nodes that are about to leave, so that what they hold does not count.
         self.leaving = leaving
         # How many of the others may be lost at once.
         self._replicas = replicas
-        self._leaving_order = {node: number for number, node in enumerate(leaving)}
-        self._staying = [node for node in range(len(peers)) if node not in self._leaving_order]
+        self._leaving_set = set(leaving)
         self._holders: dict[tuple[Grid, tuple[int, ...], int, bool], ShardHolders] = {}
         self._slots: dict[int, Slots] = {}
         # Those that take room.
@@ -72,16 +79,21 @@ class PlacementPlan:
             for key, entry in table.items()
             if isinstance(entry, TensorEntry) and entry.tied is None and entry.nbytes
         }
+        most_copies = _MOST_SMALL_COPIES if self.nbytes <= _SMALL_STATE_BYTES else _MOST_COPIES
+        self.domains = FailureDomains(
+            locations, leaving=leaving, replicas=replicas, most_copies=most_copies
+        )
 
     @classmethod
     def from_bytes(cls, data: bytes | bytearray) -> Self:
         """Decodes `text`."""
-        table, value_groups, nodes, peers, leaving, replicas = json.loads(data)
+        table, value_groups, nodes, peers, locations, leaving, replicas = json.loads(data)
         return cls(
             entries.from_json(table),
             value_groups=value_groups,
             nodes=nodes,
             peers=[AgentAddress(*peer) for peer in peers],
+            locations=[Location(*location) for location in locations],
             leaving=leaving,
             replicas=replicas,
         )
@@ -90,7 +102,8 @@ class PlacementPlan:
     def text(self) -> bytes:
         """The plan as JSON, padded so that the tensors after it are aligned."""
         table = entries.to_json(self.entries)
-        fields = [table, self.value_groups, self.nodes, self.peers, self.leaving, self._replicas]
+        fields = [table, self.value_groups, self.nodes, self.peers]
+        fields += [self._locations, self.leaving, self._replicas]
         text = json.dumps(fields, separators=(",", ":")).encode()
         return text.ljust(_aligned(len(text)))
 
@@ -104,15 +117,7 @@ class PlacementPlan:
 
     def receivers(self, node: int) -> list[AgentAddress]:
         """Returns the agents that get that node's under-replicated shards."""
-        staying = self._staying
-        if node in self._leaving_order:
-            # By turns, or a run of nodes that leave would all send to the one after it.
-            count = min(self._replicas + 1, len(staying))
-            first = bisect.bisect(staying, self.leaving[0]) + self._leaving_order[node] * count
-        else:
-            count = min(self._replicas, len(staying) - 1)
-            first = bisect.bisect(staying, node)
-        return [self.peers[staying[at % len(staying)]] for at in range(first, first + count)]
+        return [self.peers[receiver] for receiver in self.domains.receivers(node)]
 
     def holders_of(self, entry: TensorEntry, rank: int) -> ShardHolders:
         """Returns who holds the same shard as that rank: the same object for each of them."""
@@ -171,6 +176,7 @@ class PlacementPlan:
             value_groups=self.value_groups,
             nodes=self.nodes,
             peers=self.peers,
+            locations=self._locations,
             leaving=leaving,
             replicas=self._replicas,
         )
@@ -187,9 +193,9 @@ class PlacementPlan:
         if entry.is_buffer:
             # Buffers may differ, and the first replica's are the ones that count.
             nodes = nodes[:1]
-        staying = [node for node in nodes if node not in self._leaving_order]
-        if len(staying) >= min(self._replicas + 1, len(self._staying)):
+        if self.domains.is_spread(nodes):
             return ShardHolders(ranks_by_node, sender=None)
+        staying = [node for node in nodes if node not in self._leaving_set]
         return ShardHolders(ranks_by_node, sender=(staying or nodes)[0])
 
     def _lay_out(self, rank: int) -> Slots:

@@ -27,7 +27,7 @@ from elastic.snapshot.client.agent import AgentClient
 from elastic.snapshot.client.finite import FiniteChecker, FiniteResult, TensorSpan
 from elastic.snapshot.client.placement import PlacementPlan
 from elastic.snapshot.client.replicas import ReplicaCheck, Replicas, from_first_rank
-from elastic.snapshot.metadata import PartMetadata, SnapshotId, TrainingProgress
+from elastic.snapshot.metadata import Location, PartMetadata, SnapshotId, TrainingProgress
 
 log = logging.getLogger(__name__)
 
@@ -87,9 +87,11 @@ class SnapshotWriter:
     def __init__(
         self,
         agent: AgentClient,
+        *,
         rank: int,
         nodes: list[int],
         peers: list[AgentAddress],
+        locations: list[Location],
         guard: FiniteChecker | None,
     ) -> None:
         """With no `guard` it takes frozen weights, which were finite or not before the training."""
@@ -97,6 +99,7 @@ class SnapshotWriter:
         self._rank = rank
         self._nodes = nodes
         self._peers = peers
+        self._locations = locations
         self._checker = guard
         # Of the last part, which is sealed only once it is known to be finite.
         self.check: Future[FiniteResult] | None = None
@@ -145,11 +148,13 @@ class SnapshotWriter:
             value_groups=value_groups,
             nodes=self._nodes,
             peers=self._peers,
+            locations=self._locations,
             leaving=sorted(leaving),
             replicas=replicas,
         )
         # Now, so that it does not count as the cost of a snapshot.
         self.plan.slots(self._rank)
+        self.plan.receivers(self._nodes[self._rank])
         log.debug("planned snapshots of %d tensors; leaving: %s", len(self.plan.tensors), leaving)
 
         self._structure = state.structure

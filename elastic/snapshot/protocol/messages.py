@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, Self
 from elastic.errors import TrainingError
 from elastic.net.address import AgentAddress
 from elastic.snapshot.config import RecoveryConfig
-from elastic.snapshot.metadata import Inventory, PartMetadata, SnapshotId, SnapshotStep
+from elastic.snapshot.metadata import Inventory, Location, PartMetadata, SnapshotId, SnapshotStep
 
 # Rises when workers and agents of one release cannot work with those of the last.
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 OTHER_RELEASE = (
     "the job's launchers and workers are of different releases of elastic-run. "
     "Install one on all nodes, and start the job again."
@@ -65,6 +65,7 @@ class NodeInfo:
     had_snapshot: bool = False
     # The furthest loop and step so far, in one number as the progress page has them.
     reached: int = 0
+    location: Location = field(default_factory=Location)
 
     @property
     def agent_id(self) -> str:
@@ -86,6 +87,7 @@ class NodeInfo:
             raise TrainingError(OTHER_RELEASE)
         fields["config"] = RecoveryConfig(**fields["config"])
         fields["holders"] = [AgentAddress(*holder) for holder in fields["holders"]]
+        fields["location"] = Location(*fields["location"])
         if fields["inventory"]:
             fields["inventory"] = Inventory.from_json(fields["inventory"])
         return cls(**fields)

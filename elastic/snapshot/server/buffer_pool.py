@@ -8,8 +8,7 @@ import threading
 from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
-from elastic import cgroups
-from elastic.descriptors import memfd_create
+from elastic import cgroups, descriptors
 from elastic.formatting import size
 from elastic.snapshot.metadata import NO_SNAPSHOT, PartMetadata, SnapshotId, SnapshotStep
 
@@ -36,7 +35,7 @@ class Buffer:
         # The pool while it holds a part, and whoever is writing or reading it.
         self.users = 1
         self.idle_commits = 0
-        self.fd = memfd_create("elastic-snapshot")
+        self.fd = descriptors.memfd_create("elastic-snapshot")
         try:
             os.posix_fallocate(self.fd, 0, capacity)
             self.view = memoryview(mmap.mmap(self.fd, capacity))
@@ -174,6 +173,8 @@ class BufferPool:
                 spare = cgroups.spare_memory()
                 if capacity > spare:
                     raise ShortOfMemoryError(f"it needs {size(needed)}, and {size(spare)} is spare")
+            # A node may hold many others' copies. Each is a file, a mapping and a connection.
+            descriptors.make_room_for(3 * len(self._buffers))
             try:
                 buffer = Buffer(next(self._numbers), capacity)
             except OSError as error:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from elastic.net.security import Security
 from elastic.snapshot.config import RecoveryConfig
+from elastic.snapshot.metadata import Location
 
 
 @dataclass(frozen=True)
@@ -30,3 +31,4 @@ class ServerConfig:
     # Otherwise the name is a default, which other jobs share.
     is_job_named: bool
     has_other_machines: bool
+    location: Location

@@ -128,6 +128,7 @@ class RequestHandler:
             had_stepped=group.had_stepped,
             had_snapshot=group.had_snapshot,
             reached=group.reached,
+            location=node.config.location,
         )
 
     def _on_get_run_identity(self, request: messages.GetRunIdentity) -> messages.RunIdentity:

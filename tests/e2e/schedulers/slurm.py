@@ -47,7 +47,9 @@ PartitionName=all Nodes=ALL Default=YES State=UP
 class Slurm:
     GPUS = 4
 
-    def __init__(self, cluster, hosts, names=("gpu08", "gpu09", "gpu11"), names_resolve=True):
+    def __init__(
+        self, cluster, hosts, names=("gpu08", "gpu09", "gpu11"), names_resolve=True, topology=""
+    ):
         assert _HOME.exists(), "Slurm is not in .venv/slurm. `make test` puts it there, for root."
         self._cluster = cluster
         self.hosts = hosts
@@ -60,6 +62,9 @@ class Slurm:
             for name in names
         )
         conf = _CONF.format(libraries=_LIBRARIES, folder=folder, nodes=nodes)
+        if topology:
+            conf += "TopologyPlugin=topology/tree\n"
+            (folder / "topology.conf").write_text(textwrap.dedent(topology))
         (folder / "slurm.conf").write_text(conf)
         # slurmd wants one, and with the plug-ins above this one touches nothing.
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")

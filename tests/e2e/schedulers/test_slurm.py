@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import elastic
-from elastic.launcher.platform.slurm import first_host
+from elastic.launcher.platform.slurm import first_host, zone
 from elastic.report import render
 from tests.e2e.schedulers.slurm import Slurm
 from tests.support.daemon import ELASTIC_RENDEZVOUS
@@ -60,6 +60,23 @@ def test_srun_needs_no_flags(slurm):
     assert shown(done.stdout, "RANK", "host") == [(str(i), host) for i, host in enumerate(hosts)]
     job = shown(done.stdout, "WORLD_SIZE", "TORCHELASTIC_RUN_ID", "MASTER_ADDR")
     assert set(job) == {("6", "slurm-2.0", slurm.hosts.machines["gpu08"].address)}
+
+
+@pytest.mark.long
+def test_a_machines_zone_is_its_leaf_switch(cluster, hosts):
+    topology = """
+        SwitchName=left Nodes=gpu[08-09]
+        SwitchName=right Nodes=gpu11
+        SwitchName=spine Switches=left,right
+    """
+    slurm = Slurm(cluster, hosts, topology=topology)
+    show = "echo $(env | grep -E '^SLURM(_TOPOLOGY_ADDR|D_NODENAME)')"
+
+    lines = slurm.run("srun", "-N3", "sh", "-c", show).stdout.splitlines()
+
+    tasks = [dict(pair.split("=") for pair in line.split()) for line in lines]
+    zones = {task["SLURMD_NODENAME"]: zone(task) for task in tasks}
+    assert zones == {"gpu08": "spine.left", "gpu09": "spine.left", "gpu11": "spine.right"}
 
 
 def test_the_first_of_a_compressed_list_is_the_one_that_slurm_gives(slurm):

@@ -10,7 +10,7 @@ import elastic
 from elastic.launcher.config.command_line import parse_flags
 from elastic.launcher.config.node import read_config
 from elastic.launcher.errors import UsageError
-from elastic.launcher.platform.slurm import first_host
+from elastic.launcher.platform.slurm import first_host, zone
 from elastic.launcher.process.descendants import signal_each
 from elastic.net.address import DaemonEndpoint, NetworkEndpoint
 from tests.support.cluster import PUPPET
@@ -132,6 +132,24 @@ def test_a_mistake_is_named(flags, variables, message):
 def test_a_list_of_hosts_may_have_a_suffix():
     # The Slurm of the other tests refuses these.
     assert first_host("rack[2-3]-n[08,10]-ib.example.org,b") == "rack2-n08-ib.example.org"
+
+
+@pytest.mark.parametrize(
+    ("address", "pattern", "machine", "expected"),
+    [
+        ("s0.s4.s[8-9].tux1", "switch.switch.switch.node", "tux1", "s0.s4.s[8-9]"),
+        ("b8.tux1.example.org", "block.node", "tux1.example.org", "b8"),
+        ("b8.tux1", "block.node", "", "b8"),
+        ("tux1.example.org", "node", "tux1.example.org", ""),
+        ("", "", "", ""),
+    ],
+)
+def test_the_zone_is_all_of_the_topologys_address_but_the_machine(
+    address, pattern, machine, expected
+):
+    variables = {"SLURM_TOPOLOGY_ADDR": address, "SLURM_TOPOLOGY_ADDR_PATTERN": pattern}
+
+    assert zone(variables | {"SLURMD_NODENAME": machine}) == expected
 
 
 def test_machines_that_would_go_unused_get_a_warning():

@@ -20,6 +20,7 @@ from elastic.snapshot.config import read_recovery_config
 from elastic.snapshot.metadata import (
     NO_SNAPSHOT,
     Inventory,
+    Location,
     PartMetadata,
     SnapshotId,
     SnapshotStep,
@@ -69,6 +70,7 @@ class Node:
             job_name="job",
             is_job_named=True,
             has_other_machines=False,
+            location=Location(),
         )
         server = SnapshotServer(config, say=print, event=print, on_commit=print)
         generation = SimpleNamespace(number=1, relaunched_at=0)

@@ -13,7 +13,7 @@ from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
 from elastic.snapshot.checkpoint_id import CheckpointId
 from elastic.snapshot.client.placement import PlacementPlan
-from elastic.snapshot.metadata import SnapshotId, TrainingProgress
+from elastic.snapshot.metadata import Location, SnapshotId, TrainingProgress
 from tests.unit.runtime.recovery.simulation.agent import Agent, Storage
 from tests.unit.runtime.recovery.simulation.promises import Promises
 from tests.unit.runtime.recovery.simulation.rank import Rank
@@ -61,6 +61,7 @@ def _plan(*, nodes, workers, leaving, replicas, is_sharded):
         value_groups=[list(ranks)],
         nodes=node_of_rank,
         peers=peers,
+        locations=[Location()] * nodes,
         leaving=list(leaving),
         replicas=replicas,
     )
