@@ -38,6 +38,15 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {app: elastic-rendezvous}
+      # Not a second constraint, which would turn the first off where machines have no zone.
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 50
+              podAffinityTerm:
+                topologyKey: topology.kubernetes.io/zone
+                labelSelector:
+                  matchLabels: {app: elastic-rendezvous}
       containers:
         - name: daemon
           image: elastic-daemon

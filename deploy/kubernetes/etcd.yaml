@@ -40,6 +40,15 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {app: elastic-etcd}
+      # Not a second constraint, which would turn the first off where machines have no zone.
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 50
+              podAffinityTerm:
+                topologyKey: topology.kubernetes.io/zone
+                labelSelector:
+                  matchLabels: {app: elastic-etcd}
       containers:
         - name: etcd
           image: elastic-daemon

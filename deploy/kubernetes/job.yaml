@@ -40,6 +40,22 @@ spec:
         runAsUser: 10000
         fsGroup: 10000
         seccompProfile: {type: RuntimeDefault}
+      # So that a lost machine takes few pods with it, and all hold equally many snapshots.
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app: llama}
+      # Not a second constraint, which would turn the first off where machines have no zone.
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 50
+              podAffinityTerm:
+                topologyKey: topology.kubernetes.io/zone
+                labelSelector:
+                  matchLabels: {app: llama}
       containers:
         - name: node
           image: elastic-job
@@ -57,6 +73,14 @@ spec:
             - name: JOB_NAME
               valueFrom:
                 fieldRef: {fieldPath: "metadata.labels['job-name']"}
+            # Snapshots are copied to another machine, and to another zone.
+            - name: ELASTIC_MACHINE
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            # Kubernetes 1.35 and later copy this label from the node. Without it, this is empty.
+            - name: ELASTIC_ZONE
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['topology.kubernetes.io/zone']"}
             - name: DAEMONS
               value: elastic-rendezvous-0.elastic-rendezvous,elastic-rendezvous-1.elastic-rendezvous
           # Ready once the daemon lists this pod. From then on, the daemon watches it.

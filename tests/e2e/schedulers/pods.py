@@ -54,7 +54,13 @@ class Pod:
             aliases = [f"{self.name}.{service}"]
         self._address = hosts.add(self.name, *aliases).address
         (self._container,) = template["spec"]["containers"]
-        fields = {"metadata.name": self.name, "metadata.labels['job-name']": owner}
+        fields = {
+            "metadata.name": self.name,
+            "metadata.labels['job-name']": owner,
+            # Two pods to a machine, and before Kubernetes 1.35, so that the label is missing.
+            "spec.nodeName": f"machine-{index // 2}",
+            "metadata.labels['topology.kubernetes.io/zone']": "",
+        }
         self._variables = {
             variable["name"]: variable.get("value")
             or fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]

@@ -1,13 +1,17 @@
 """The files of `deploy/`, and launchers in containers. No Kubernetes runs here."""
 
+import http.server
+import json
 import re
 import shutil
 import signal
+import ssl
 import subprocess
 import sys
 import time
 import tomllib
 import zipfile
+from pathlib import Path
 
 import kubernetes_validate
 import psutil
@@ -17,6 +21,7 @@ import elastic
 from elastic.launcher.config.command_line import parse_flags
 from tests.e2e.schedulers.hosts import first_process
 from tests.e2e.schedulers.pods import MANIFESTS, ROOT, manifest, pods_of
+from tests.support.certificates import Certificates
 from tests.support.cluster import DEADLINE, ELASTIC_RUN, PUPPET
 from tests.support.learning import finish, learner, no_step_was_repeated, step_in, train
 
@@ -39,6 +44,93 @@ def test_a_pod_of_the_job_has_time_to_leave():
 
     assert float(flags.shutdown_timeout) < pod["terminationGracePeriodSeconds"]
     assert (ROOT / flags.command[0]).exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("Job", "llama"), ("StatefulSet", "elastic-rendezvous"), ("StatefulSet", "elastic-etcd")],
+)
+def test_pods_keep_apart_from_their_own_kind_and_still_fit_on_one_machine(kind, name):
+    template = manifest(kind, name)["spec"]["template"]
+    # Kubernetes applies none of the constraints to a machine that lacks the label of one.
+    (by_machine,) = template["spec"]["topologySpreadConstraints"]
+    ((strength, (by_zone,)),) = template["spec"]["affinity"]["podAntiAffinity"].items()
+
+    assert by_machine["whenUnsatisfiable"] == "ScheduleAnyway" and strength.startswith("preferred")
+    terms = by_machine, by_zone["podAffinityTerm"]
+    assert {term["topologyKey"]: term["labelSelector"]["matchLabels"] for term in terms} == {
+        "kubernetes.io/hostname": template["metadata"]["labels"],
+        "topology.kubernetes.io/zone": template["metadata"]["labels"],
+    }
+
+
+class SecretsApi(http.server.BaseHTTPRequestHandler):
+    """Creates Secrets as Kubernetes' API server does, for the account with the token `allowed`."""
+
+    def do_POST(self):
+        secret = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        namespace = re.fullmatch("/api/v1/namespaces/(.+)/secrets", self.path)[1]
+        key = namespace, secret["metadata"]["name"]
+        if self.headers["Authorization"] != "Bearer allowed":
+            self.send_response(403)
+        elif key in self.server.secrets:
+            self.send_response(409)
+        else:
+            self.server.secrets[key] = secret
+            self.send_response(201)
+        self.end_headers()
+
+
+@pytest.fixture
+def api(cluster):
+    certificates = Certificates(cluster.folder / "certificates")
+    cluster.write("account/ca.crt", Path(certificates.ca).read_text())
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificates.cert, certificates.key)
+    with http.server.HTTPServer(("127.0.0.1", 0), SecretsApi) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        server.secrets = {}
+        cluster.in_thread(server.serve_forever)
+        yield server
+        server.shutdown()
+
+
+def run_token_job(cluster, api, namespace, *, account_token="allowed", code=0):
+    cluster.write("account/namespace", namespace)
+    cluster.write("account/token", account_token)
+    (container,) = manifest("Job", "elastic-token")["spec"]["template"]["spec"]["containers"]
+    _, *words = *container["command"], *container["args"]
+    mount = "/var/run/secrets/kubernetes.io/serviceaccount"
+    assert mount in words[-1]
+    words[-1] = words[-1].replace(mount, "account")
+    host, port = api.server_address
+    variables = {"KUBERNETES_SERVICE_HOST": host, "KUBERNETES_SERVICE_PORT": str(port)}
+    return cluster.run(*words, program=[sys.executable], env=variables, code=code)
+
+
+def test_each_namespace_gets_a_random_token_once_and_the_pods_mount_it(cluster, api):
+    outputs = [run_token_job(cluster, api, name).output for name in ("one", "two", "one")]
+
+    assert outputs == [""] * 3 and not any(each["kind"] == "Secret" for each in MANIFESTS)
+    first, second = api.secrets.values()
+    assert kubernetes_validate.validate(first, "1.31", strict=True)
+    assert first["stringData"] != second["stringData"]
+    ((key, token),) = first["stringData"].items()
+    assert len(bytes.fromhex(token)) == 32
+    for workload in manifest("Job", "llama"), manifest("StatefulSet", "elastic-rendezvous"):
+        pod = workload["spec"]["template"]["spec"]
+        (container,) = pod["containers"]
+        (volume,) = (volume for volume in pod["volumes"] if "secret" in volume)
+        (mount,) = (mount for mount in container["volumeMounts"] if mount["name"] == volume["name"])
+        assert volume["secret"] == {"secretName": first["metadata"]["name"]}
+        assert f"--token-file={mount['mountPath']}/{key}" in container["args"]
+
+
+def test_if_the_secret_cannot_be_created_the_message_gives_the_command(cluster, api):
+    job = run_token_job(cluster, api, "one", account_token="another", code=1)
+
+    assert "403 Forbidden" in job.stderr and "Traceback" not in job.stderr
+    assert "kubectl create secret generic elastic-token --namespace one" in job.stderr
 
 
 def test_the_dockerfile_copies_all_that_the_wheel_needs(tmp_path):
@@ -100,6 +192,23 @@ def test_the_job_of_the_manifests_outlives_a_daemon_and_a_pod(cluster, hosts, da
     finish(cluster, *(pod.node for pod in pods[1:]))
     assert no_step_was_repeated(cluster)
     assert step_in(elastic.checkpoint.latest(cluster.folder / "llama-checkpoints/llama")) > 0
+
+
+@in_containers
+@pytest.mark.long
+def test_the_job_of_the_manifests_outlives_both_pods_of_a_machine(cluster, hosts, daemons):
+    flags = ["--rdzv-conf=last_call_timeout=600", "--snapshot-every=1", "--events=events.jsonl"]
+    pods = pods_of(cluster, hosts, "Job", "llama")
+    for rank, pod in enumerate(pods):
+        pod.start([*flags, "--rdzv-backend=c10d", f"--node-rank={rank}", *learner()])
+    train(cluster, 1)
+
+    lost = [first_process(pod.node) for pod in pods[:2]]
+    for container in lost:
+        container.kill()
+
+    assert cluster.wait_for_event("events.jsonl", "resume")["source"] == "memory"
+    finish(cluster, *(pod.node for pod in pods[2:]))
 
 
 @in_containers
