@@ -1,6 +1,9 @@
 import contextlib
 import gc
 import os
+import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -33,7 +36,18 @@ def pytest_report_header(config):
     return None
 
 
+def use_throwaway_config_folder(config):
+    """So that the default token is not made in the real home. Installers keep their settings."""
+    real = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
+    folder = tempfile.mkdtemp(prefix="elastic-config-")
+    config.add_cleanup(lambda: shutil.rmtree(folder))
+    for installer in ("pip", "uv"):
+        Path(folder, installer).symlink_to(real / installer)
+    os.environ["XDG_CONFIG_HOME"] = folder
+
+
 def pytest_configure(config):
+    use_throwaway_config_folder(config)
     config.addinivalue_line("markers", "long: runs with --long, or in its turn with --long-share")
     config.addinivalue_line("markers", "long_except(*ids): the other cases are long")
     config.addinivalue_line("markers", "root(why): needs root, and never skips in CI")

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import secrets
 import time
 from collections import defaultdict
@@ -11,8 +12,8 @@ from multiprocessing.connection import Connection
 from benchmarks.rendezvous.node_process import READY, RankReport
 from benchmarks.support.errors import RunFailedError
 from elastic.net.address import DaemonEndpoint
+from elastic.net.default_token import choose_security
 from elastic.net.probe import Route
-from elastic.net.security import Security
 from elastic.rendezvous.client.participant import Launch, Participant
 from elastic.rendezvous.client.resolver import DaemonResolver, Resolver
 from elastic.rendezvous.client.stream import RendezvousClient
@@ -59,6 +60,7 @@ class Node:
         self._reports_connection = number == 0
         self._participant = Participant()
         self._participant.mark_warm()
+        security = choose_security(os.environ)
         resolver: Resolver
         if isinstance(endpoint, DaemonEndpoint):
             resolver = DaemonResolver(endpoint)
@@ -71,12 +73,12 @@ class Node:
                 node_name=self._name,
                 local_addr=None,
                 participant=self._participant,
-                security=Security(),
+                security=security,
                 warn=print,
             )
         self.client = RendezvousClient(
             resolver,
-            Security(),
+            security,
             make_hello=self._hello,
             on_message=self._on_message,
             on_change=self._on_change,

@@ -20,6 +20,7 @@ from typing import Any
 from benchmarks.support.errors import RunFailedError
 from benchmarks.support.paths import PROGRAMS, ROOT
 from elastic.concurrency.backoff import wait_until
+from elastic.net.security import TOKEN_VARIABLE
 
 DAEMON = PROGRAMS / "elastic-rendezvous"
 ETCD = shutil.which("etcd") or shutil.which("etcd", path=ROOT / ".venv" / "etcd" / "bin")
@@ -104,6 +105,7 @@ def _server(command: list[str], log: Path, *, ready: str, deadline: float) -> It
     """Runs a server, and yields its process id once its log has the text `ready`."""
     # etcd and the daemon take settings from the environment.
     env = {k: v for k, v in os.environ.items() if not k.startswith(("ETCD_", "ELASTIC_"))}
+    env[TOKEN_VARIABLE] = os.environ.get(TOKEN_VARIABLE, "")
     env["ETCD_UNSUPPORTED_ARCH"] = "arm64"
     with (
         log.open("w") as output,

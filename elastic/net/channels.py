@@ -1,15 +1,23 @@
 """Opens gRPC ports and channels with the job's TLS, and explains their failures."""
 
+import os
 import re
+import shlex
 
 import grpc
 
+from elastic.net.address import is_loopback
 from elastic.net.handshake import HandshakeError, OpenServerError, WrongTokenError
 from elastic.net.probe import Route
-from elastic.net.security import Security
+from elastic.net.security import INSECURE_VARIABLE, TOKEN_VARIABLE, Security
 
 # The status of a server that is ours but does not lead. Its details say who does.
 STANDBY = grpc.StatusCode.FAILED_PRECONDITION
+_IN_CONFIG_FOLDER = "/elastic/token"
+_USUAL_TOKEN_PATH = f".config{_IN_CONFIG_FOLDER}"
+_CREATE_SECRET = (
+    "kubectl create secret generic elastic-token --from-literal=token=$(openssl rand -hex 32)"
+)
 # gRPC would follow each heartbeat with pings, to size a window that our messages never fill.
 NO_BANDWIDTH_PROBES = ("grpc.http2.bdp_probe", 0)
 _OPTIONS: list[tuple[str, object]] = [
@@ -59,10 +67,36 @@ def connect(route: Route, security: Security) -> grpc.aio.Channel:
 def explain_handshake(error: HandshakeError, route: Route, security: Security) -> str:
     """Says why a server is not to be trusted, and what to do if it is the right one."""
     if isinstance(error, OpenServerError):
-        return f"{error}, so it cannot prove that it is yours. Give it the job's token"
+        return (
+            f"{error}, so it cannot prove that it is yours. If it runs with --insecure, "
+            "give --insecure here too, and no token"
+        )
     if isinstance(error, WrongTokenError):
-        return f"{error}. Give the job's token in --token-file or ELASTIC_TOKEN"
+        return f"{error}. {_advise_on_token(route, security)}"
     return str(error)
+
+
+def _advise_on_token(route: Route, security: Security) -> str:
+    give_it = f"Give the job's token in --token-file or {TOKEN_VARIABLE}"
+    if security.token is None:
+        return f"Leave out --insecure and {INSECURE_VARIABLE}. {give_it}, unless it has your own"
+    if not security.is_default_token:
+        return give_it
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        return f"Give every pod {TOKEN_VARIABLE} from one Secret, which `{_CREATE_SECRET}` makes"
+    if route.own_address == route.endpoint_address or is_loopback(route.endpoint_address):
+        return f"{give_it}. If it is another user's, use another port"
+    host = route.dialled or route.endpoint_address
+    path = security.token_path
+    if path is None or not path.endswith(_IN_CONFIG_FOLDER):
+        fetch = shlex.join(["ssh", host, "cat", _USUAL_TOKEN_PATH])
+        command = f"export {TOKEN_VARIABLE}=$({fetch})"
+    else:
+        # A configuration folder that is set here is most likely set there too.
+        theirs = _USUAL_TOKEN_PATH if path == os.path.expanduser(f"~/{_USUAL_TOKEN_PATH}") else path
+        source = f"[{host}]:{theirs}" if ":" in host else f"{host}:{theirs}"
+        command = shlex.join(["scp", "-p", source, path])
+    return f"{give_it} or, if it was given none, copy your own from there with `{command}`"
 
 
 def explain_rejection(error: grpc.aio.AioRpcError, security: Security) -> str | None:

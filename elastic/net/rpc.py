@@ -13,6 +13,7 @@ import threading
 from typing import Any
 
 from elastic.net.address import AgentAddress
+from elastic.net.handshake import ClientHandshake, OpenServerError, WrongTokenError
 from elastic.net.security import Security
 
 # Names the abstract socket on which a node's agent serves its workers.
@@ -24,6 +25,7 @@ LONG_CONNECT_TIMEOUT = 10.0
 SILENCE_TIMEOUT = 20.0
 SIGN_OF_LIFE_INTERVAL = 1.0
 _LOCAL_TIMEOUT = 600.0
+LONGEST_HANDSHAKE = 16 << 10
 
 Message = dict[str, Any]
 _LENGTH = struct.Struct("!I")
@@ -100,7 +102,7 @@ class RpcConnection:
     def close(self) -> None:
         self.socket.close()
 
-    # Frames of JSON, for the handshake and for `--check`
+    # Frames of JSON, for `--check`
 
     def send(self, message: Message) -> None:
         self.send_frame(json.dumps(message, separators=(",", ":")).encode())
@@ -139,6 +141,10 @@ def dial_agent(name: str) -> RpcConnection:
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(f"\0{name}")
+        # Anyone may take the name of an agent that has died.
+        _, uid = peer_pid_and_uid(connection)
+        if uid != os.geteuid():
+            raise ConnectionRefusedError("another user's process has its socket")
     except OSError:
         connection.close()
         raise
@@ -149,7 +155,8 @@ def dial_agent(name: str) -> RpcConnection:
 def dial_peer(
     agent: AgentAddress, security: Security, timeout: float = SILENCE_TIMEOUT
 ) -> RpcConnection:
-    """Connects to an agent over TCP, and presents its id and the job's token."""
+    """Connects to an agent over TCP, where both prove that they have its id and the job's token."""
+    security = security.among_nodes()
     tcp = socket.create_connection((agent.address, agent.port), timeout)
     try:
         tls = security.tls
@@ -159,12 +166,27 @@ def dial_peer(
                 context.load_cert_chain(tls.cert, tls.key, password="")
             tcp = context.wrap_socket(tcp, server_hostname=tls.server_name or agent.address)
         connection = RpcConnection(tcp)
-        connection.ask("greet", id=agent.id, token=security.token or "")
+        _shake_hands(connection, agent, security)
     except OSError:
         tcp.close()
         raise
     tcp.settimeout(SILENCE_TIMEOUT)
     return connection
+
+
+def _shake_hands(connection: RpcConnection, agent: AgentAddress, security: Security) -> None:
+    handshake = ClientHandshake(security.token, agent_purpose(agent.id))
+    connection.send_frame(handshake.greeting)
+    try:
+        signer = handshake.finish(connection.receive_frame(LONGEST_HANDSHAKE))
+    except (OpenServerError, WrongTokenError):
+        raise RpcRefusedError("it has another token, or is another agent") from None
+    connection.send_frame(signer.sign(b""))
+
+
+def agent_purpose(agent_id: str) -> str:
+    """Ties a handshake to one agent, so that a relay to any other fails."""
+    return f"agent {agent_id}"
 
 
 def peer_pid_and_uid(local: socket.socket) -> tuple[int, int]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hmac
 import logging
 import os
 import secrets
@@ -13,12 +12,18 @@ from collections.abc import Callable
 
 from elastic.concurrency.threads import in_thread
 from elastic.net.address import AgentAddress, is_loopback
-from elastic.net.rpc import LONG_CONNECT_TIMEOUT, ProtocolError, RpcConnection, peer_pid_and_uid
+from elastic.net.handshake import answer_greeting
+from elastic.net.rpc import (
+    LONG_CONNECT_TIMEOUT,
+    LONGEST_HANDSHAKE,
+    RpcConnection,
+    agent_purpose,
+    peer_pid_and_uid,
+)
 from elastic.net.security import Security
 
 log = logging.getLogger(__name__)
 
-_LONGEST_HANDSHAKE = 16 << 10
 _MOST_UNAUTHENTICATED = 512
 _LOCAL_BACKLOG = 1024
 # A peer that has vanished must not hold a thread and a buffer for ever: about a minute.
@@ -29,7 +34,7 @@ class RpcServer:
     """Accepts on the running event loop, and calls `serve` on a thread for each connection.
 
     Threads, since a connection may move gigabytes. A local client must be our own user or root.
-    One from the network must know the server's id and the job's token.
+    One from the network must prove that it has the server's id and the job's token.
     """
 
     def __init__(
@@ -38,7 +43,7 @@ class RpcServer:
         # Of the abstract socket.
         self.name = f"elastic-agent/{secrets.token_hex(8)}"
         self._id = known_id or secrets.token_hex(16)
-        self._security = security
+        self._security = security.among_nodes()
         self._serve = serve
         self._loop = asyncio.get_running_loop()
         self._handshake_slots = threading.Semaphore(_MOST_UNAUTHENTICATED)
@@ -121,25 +126,16 @@ class RpcServer:
             client = self._tls.wrap_socket(client, server_side=True)
         try:
             connection = RpcConnection(client)
-            greeting = connection.receive(_LONGEST_HANDSHAKE)
-            if not self._accepts(greeting.get("id"), greeting.get("token")):
-                refusal = "it has another token, or is another agent"
-                connection.send({"error": refusal})
-                raise PermissionError(refusal)
-            connection.send({})
+            greeting = connection.receive_frame(LONGEST_HANDSHAKE)
+            purpose = agent_purpose(self._id)
+            answer, signer = answer_greeting(self._security.token, purpose, greeting)
+            connection.send_frame(answer)
+            signer.verify(connection.receive_frame(LONGEST_HANDSHAKE))
         except OSError:
             client.close()
             raise
         client.settimeout(None)
         return connection
-
-    def _accepts(self, agent_id: object, token: object) -> bool:
-        if not (isinstance(agent_id, str) and isinstance(token, str)):
-            raise ProtocolError
-        # JSON can carry lone surrogates.
-        is_for_us = hmac.compare_digest(agent_id.encode(errors="surrogatepass"), self._id.encode())
-        has_token = self._security.accepts(token.encode(errors="surrogatepass"))
-        return is_for_us and has_token
 
 
 def _tcp_listener(address: str, port: int) -> socket.socket:

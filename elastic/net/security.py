@@ -5,10 +5,11 @@ import hmac
 import json
 import os
 import ssl
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 TOKEN_VARIABLE = "ELASTIC_TOKEN"
+INSECURE_VARIABLE = "ELASTIC_INSECURE"
 # Names a file of the launcher's, in memory, from which a worker reads its `Security`.
 SECURITY_VARIABLE = "ELASTIC_SECURITY"
 ETCD_PASSWORD_VARIABLE = "ELASTIC_ETCD_PASSWORD"
@@ -82,6 +83,16 @@ class Security:
         """Whether a stranger is kept out."""
         return self.token is not None or (self.tls is not None and self.tls.mutual)
 
+    def among_nodes(self) -> "Security":
+        """Returns the settings for the ports on which nodes serve each other.
+
+        Every such node has a certificate. It replaces the default token, which a coordinator with
+        mutual TLS has not compared, and which may differ between nodes.
+        """
+        if self.is_default_token and self.tls and self.tls.ca and self.tls.cert:
+            return Security(None, replace(self.tls, mutual=True))
+        return self
+
     def dump(self) -> bytes:
         """Serializes to one line, with the token in it, for a process of our own."""
         return json.dumps(asdict(self)).encode()
@@ -93,11 +104,12 @@ class Security:
         return cls(**fields | {"tls": tls})
 
     def accepts(self, offered: bytes | None) -> bool:
-        """Checks a caller's token, in constant time."""
-        if self.token is None:
+        """Checks the token of a browser or `curl`, which has no handshake, in constant time."""
+        token = self.token_to_demand
+        if token is None:
             return True
         # Digests, so that the time taken does not tell the token's length either.
-        ours = hashlib.sha256(self.token.encode()).digest()
+        ours = hashlib.sha256(token.encode()).digest()
         theirs = hashlib.sha256(offered or b"").digest()
         return hmac.compare_digest(ours, theirs)
 

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from elastic.net.address import host_and_port, split_host_and_port
+from elastic.net.default_token import choose_security
 from elastic.net.security import (
     ETCD_PASSWORD_VARIABLE,
+    INSECURE_VARIABLE,
     TOKEN_VARIABLE,
     Security,
     SettingsError,
@@ -36,7 +38,10 @@ class EtcdSettings:
 
 # fmt: off
 SECURITY_OPTIONS = (
-    Option("--token-file", "FILE", "the shared token", default_help=f"${TOKEN_VARIABLE}"),
+    Option("--token-file", "FILE", "the shared token",
+           default_help=f"${TOKEN_VARIABLE}, or else ~/.config/elastic/token"),
+    Option("--insecure", "", "with no token given, use none: anyone can see, join and stop jobs",
+           variable=INSECURE_VARIABLE),
     Option("--tls-ca", "FILE", "use TLS, and trust the certificates that this authority signs"),
     Option("--tls-cert", "FILE", "our own certificate, to serve with and for mutual TLS"),
     Option("--tls-key", "FILE", "the key of --tls-cert"),
@@ -61,7 +66,6 @@ def read_security(flags: argparse.Namespace, environ: Mapping[str, str]) -> Secu
     for option in SECURITY_OPTIONS:
         if getattr(flags, option.name) == "":
             raise SettingsError(f"{option.flag} is empty. Give it a value, or leave it out.")
-    token = read_secret(flags.token_file, environ.get(TOKEN_VARIABLE), TOKEN_VARIABLE)
     tls = _read_tls(
         "--tls",
         ca=flags.tls_ca,
@@ -72,7 +76,7 @@ def read_security(flags: argparse.Namespace, environ: Mapping[str, str]) -> Secu
     )
     if flags.tls_mutual and not (tls and tls.ca and tls.cert):
         raise SettingsError("--tls-mutual needs --tls-ca, --tls-cert and --tls-key.")
-    return Security(token, tls)
+    return choose_security(environ, token_file=flags.token_file, tls=tls, insecure=flags.insecure)
 
 
 def read_etcd(

@@ -43,6 +43,7 @@ _OTHER_VARIABLES = """\
 | Variable | Meaning |
 |---|---|
 | `ELASTIC_LOG` | `debug`, `info`, `warning` or `error`. The launcher, its helper processes and the workers log to stderr from that level up. `debug` shows each decision. The other two commands read it too. |
+| `XDG_CONFIG_HOME` | The folder of [the default token](../guides/security.md#your-own-token), in place of `~/.config`. |
 | `ELASTIC_DEBUG` | If set, a bug in the launcher shows its traceback. |
 | `PYTHON_EXEC` | The interpreter that runs the script. |
 | `TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE` | The prefix of each line of the workers' output, with `${rank}`, `${local_rank}` and `${role_name}`. |

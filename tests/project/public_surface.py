@@ -51,6 +51,8 @@ _OBJECTS = {
     "elastic.mesh.MeshSpec": "elastic.mesh:MeshSpec",
 }
 _GIVEN = {"PYTHONPATH": str(Path(elastic.__file__).parents[1]), "LC_ALL": "C.UTF-8"}
+# Or one would be made in the real home.
+_GIVEN["ELASTIC_TOKEN"] = "any"
 _LOOP = """
 import torch, elastic
 job = elastic.init()

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.cluster import DEADLINE
+from tests.support.cluster import DEADLINE, default_token
 
 FLAGS = [
     "--disable-gpu",
@@ -40,5 +40,6 @@ def chromium():
 @contextmanager
 def browser_page(**options):
     """A page in a browser of its own. `options` are those of Playwright's `new_page`."""
+    options.setdefault("http_credentials", {"username": "me", "password": default_token()})
     with chromium() as browser:
         yield browser.new_page(**options)

@@ -21,6 +21,7 @@ from pathlib import Path
 import psutil
 
 from elastic.launcher.process import descendants
+from elastic.net.default_token import choose_security
 
 ELASTIC_RUN = str(Path(sys.executable).with_name("elastic-run"))
 PUPPET = str(Path(__file__).with_name("puppet.py"))
@@ -38,6 +39,11 @@ def free_port():
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
+
+
+def default_token():
+    """That of every program which a test starts with none. `conftest.py` says where it is kept."""
+    return choose_security({}).token
 
 
 class Node:

@@ -16,7 +16,7 @@ from elastic.net import calls
 from elastic.net.handshake import ClientHandshake
 from elastic.rendezvous.protocol import codec
 from elastic.rendezvous.protocol.messages import PROTOCOL_VERSION, Hello, JobSpec, NodeInfo, Status
-from tests.support.cluster import DEADLINE, free_port
+from tests.support.cluster import DEADLINE, default_token, free_port
 
 ELASTIC_RENDEZVOUS = (str(Path(sys.executable).with_name("elastic-rendezvous")),)
 
@@ -103,6 +103,8 @@ class Daemon:
         return operate(self.cluster, command, "--endpoint", self.endpoint, *words, **options)
 
     def get(self, path, expected=200, tls=None, **headers):
+        """With the default token, unless `Authorization` is given."""
+        headers.setdefault("Authorization", f"Bearer {default_token()}")
         kind = partial(HTTPSConnection, context=tls) if tls else HTTPConnection
         client = kind("127.0.0.1", self.http_port, timeout=DEADLINE)
         with closing(client):
@@ -157,10 +159,10 @@ def connect(endpoint, *options):
     return grpc.aio.insecure_channel(endpoint, [("grpc.enable_http_proxy", 0), *options])
 
 
-def attend(channel, token=None, timeout=DEADLINE):
+def attend(channel):
     """Opens a node's stream."""
-    handshake = ClientHandshake(token, codec.METHOD_PATH)
-    return calls.Stream(channel, codec.METHOD_PATH, handshake, timeout)
+    handshake = ClientHandshake(default_token(), codec.METHOD_PATH)
+    return calls.Stream(channel, codec.METHOD_PATH, handshake, DEADLINE)
 
 
 async def say(channel, message):

@@ -29,6 +29,7 @@ from elastic.collectives.grpc.transport.base import (
     ControlChannel,
     Hello,
     PeerAddress,
+    PeerAuthenticator,
     RecvChannel,
     SendChannel,
     Transport,
@@ -38,7 +39,7 @@ from elastic.concurrency.threads import start_thread
 
 logger = logging.getLogger(__name__)
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 # How long an exiting process waits for its peers to read its last messages.
 EXIT_TIMEOUT = 2.0
 # How many faults, and how many closed groups, a peer that connects later is told of.
@@ -98,17 +99,19 @@ class PeerManager:
         self._is_closing = False
         self._id = secrets.token_hex(16)
 
+        security = settings.security.among_nodes()
+        authenticator = PeerAuthenticator(security.token, self._id)
         self._remote: Transport | None = None
         port = 0
         if settings.spans_nodes:
             # Late, since gRPC's threads are of no use to a job on one node.
             from elastic.collectives.grpc.transport.stream import GrpcTransport
 
-            remote = GrpcTransport(settings.address, settings.security, self)
+            remote = GrpcTransport(settings.address, security, authenticator, acceptor=self)
             self._remote = remote
             port = remote.port
         socket_name = f"elastic-collectives/{secrets.token_hex(8)}"
-        self._local = ShmTransport(socket_name, self)
+        self._local = ShmTransport(socket_name, authenticator, self)
         self.address = PeerAddress(
             id=self._id,
             node=settings.node or self._id,
@@ -155,7 +158,7 @@ class PeerManager:
             try:
                 if not peer.control_channels:
                     transport = self._transport_to(address)
-                    channel = transport.open_control_channel(address, self._hello(address), check)
+                    channel = transport.open_control_channel(address, self._hello(), check)
                     self.add_control_channel({"from": address.id}, channel)
             except ClosedError:
                 self._on_disconnect(address.id)
@@ -166,7 +169,7 @@ class PeerManager:
         self, address: PeerAddress, *, group: str, purpose: str, check: Check
     ) -> SendChannel:
         """Opens a data channel to a process. Raises `ClosedError` or `RefusedError`."""
-        hello = self._hello(address) | {"group": group, "lane": purpose}
+        hello = self._hello() | {"group": group, "lane": purpose}
         return self._transport_to(address).open_send_channel(address, hello, check)
 
     def accept_recv_channel(
@@ -230,16 +233,13 @@ class PeerManager:
 
     def reason_to_refuse(self, hello: Hello) -> str | None:
         """Says why a caller is not of this job and generation, or returns None if it is."""
-        token = str(hello.get("token") or "")
-        if not self._settings.security.accepts(token.encode(errors="replace")):
-            return "the token is wrong or missing"
         for name, ours in self._job_identity().items():
             theirs = hello.get(name)
             if theirs != ours:
                 # The caller shows this, so "its" is this process.
                 return f"its {name} is {ours!r}, and ours is {str(theirs)[:_LONGEST_QUOTE]!r}"
-        if hello.get("to") != self._id or not isinstance(hello.get("from"), str):
-            return "another process has its address now"
+        if not isinstance(hello.get("from"), str):
+            return "the caller has not said who it is"
         return None
 
     def add_recv_channel(self, hello: Hello, channel: RecvChannel) -> None:
@@ -272,9 +272,8 @@ class PeerManager:
             "generation": self._settings.generation,
         }
 
-    def _hello(self, address: PeerAddress) -> Hello:
-        token = self._settings.security.token
-        return self._job_identity() | {"from": self._id, "to": address.id, "token": token}
+    def _hello(self) -> Hello:
+        return self._job_identity() | {"from": self._id}
 
     def _transport_to(self, address: PeerAddress) -> Transport:
         if address.node == self.address.node:

@@ -8,13 +8,9 @@ from pathlib import Path
 
 from elastic.collectives.errors import CollectiveError
 from elastic.membership import Membership
+from elastic.net.default_token import choose_security
 from elastic.net.machine import this_machine
-from elastic.net.security import (
-    SECURITY_VARIABLE,
-    TOKEN_VARIABLE,
-    Security,
-    read_secret,
-)
+from elastic.net.security import SECURITY_VARIABLE, Security, SettingsError
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +39,7 @@ def read_settings(environ: Mapping[str, str], member: Membership) -> Settings:
     if transport not in ("auto", "grpc"):
         raise ValueError(f"{TRANSPORT_VARIABLE} must be auto or grpc, not {transport!r}.")
     one_node = transport == "auto" and member.nodes == 1
-    security = read_security(environ)
+    security = read_security(environ, opens_ports=not one_node)
     if security.tls and not security.tls.cert and not one_node:
         raise CollectiveError(
             "workers serve each other, so TLS needs --tls-cert and --tls-key too."
@@ -58,17 +54,23 @@ def read_settings(environ: Mapping[str, str], member: Membership) -> Settings:
     )
 
 
-def read_security(environ: Mapping[str, str]) -> Security:
-    """Returns the job's token and TLS files, as the worker's launcher has passed them on."""
+def read_security(environ: Mapping[str, str], opens_ports: bool = True) -> Security:
+    """Returns the job's token and TLS files, as the worker's launcher has passed them on.
+
+    Under another launcher it chooses them as ours would. Without ports, the user's id is enough.
+    """
     path = environ.get(SECURITY_VARIABLE)
     if not path:
-        return Security(read_secret(None, environ.get(TOKEN_VARIABLE), TOKEN_VARIABLE))
+        try:
+            return choose_security(environ, insecure=not opens_ports)
+        except SettingsError as error:
+            raise CollectiveError(str(error)) from None
     try:
         return Security.load(Path(path).read_bytes())
     except OSError as error:
         raise CollectiveError(
             f"cannot read the job's token from its launcher, at {path}: {error.strerror}. Workers "
-            "must run as the launcher's user, and see its /proc."
+            "must run as the launcher's user, and see its /proc, unless the job has --insecure."
         ) from None
 
 

@@ -19,7 +19,7 @@ from elastic.net.address import (
     machine_socket_prefix,
     split_host_and_port,
 )
-from elastic.net.security import Security, Tls
+from elastic.net.security import TOKEN_VARIABLE, Security, Tls
 from elastic.rendezvous import options
 from elastic.rendezvous.options import EtcdSettings
 from elastic.rendezvous.protocol.messages import JobSpec
@@ -79,6 +79,13 @@ def read_rendezvous(
     if may_host and security.tls and not security.tls.cert:
         raise UsageError(
             "this launcher may host the coordinator, so TLS needs --tls-cert and --tls-key too."
+        )
+    is_token_unshared = security.is_default_token and security.token_path is None
+    needs_other_launchers = spec.min_nodes > (flags.local_nodes or 1)
+    if is_token_unshared and needs_other_launchers and not security.tls:
+        raise UsageError(
+            "neither your home nor the temporary folder can keep a token, so no other node could "
+            f"have it. Give every node the same in --token-file or {TOKEN_VARIABLE}."
         )
     return replace(config, security=security)
 

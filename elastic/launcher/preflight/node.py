@@ -29,8 +29,6 @@ from elastic.net.rpc import SIGN_OF_LIFE_INTERVAL, Message, RpcConnection, dial_
 from elastic.net.rpc_server import RpcServer
 from elastic.net.security import Security
 
-# It is no secret. Like the coordinator, the leader is guarded by the job's token and TLS.
-_LEADER_ID = "elastic-check"
 _CLOCK_READINGS = 3
 
 
@@ -161,13 +159,15 @@ def check_node(config: CheckConfig) -> CheckOutcome:
     rank = int(os.environ["RANK"])
     generation = int(os.environ["ELASTIC_GENERATION"])
     security = read_security(os.environ)
-    leader = AgentAddress(_LEADER_ID, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    # It is no secret. Like the coordinator, the leader is guarded by the job's token and TLS.
+    leader_id = f"check {generation} of {os.environ['TORCHELASTIC_RUN_ID']}"
+    leader = AgentAddress(leader_id, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     runner = TaskRunner(config, rank, security)
     connection = None
     try:
         if rank == 0:
             dispatcher = TaskDispatcher(config, int(os.environ["WORLD_SIZE"]))
-            server = _start_server(security, dispatcher.serve, _LEADER_ID)
+            server = _start_server(security, dispatcher.serve, leader_id)
             server.open_port(leader.address, leader.port)
             connection, other_end = map(RpcConnection, socket.socketpair())
             in_thread(dispatcher.serve, other_end)

@@ -13,7 +13,7 @@ from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.platform import devices
 from elastic.launcher.workers import paddle_env
 from elastic.net.address import is_loopback
-from elastic.net.security import SECURITY_VARIABLE, Security
+from elastic.net.security import INSECURE_VARIABLE, SECURITY_VARIABLE, Security
 from elastic.rendezvous.protocol.messages import Generation, NodeAssignment, StoreAddress
 from elastic.runtime.monitor import progress_page
 
@@ -153,7 +153,7 @@ def _resolve(host: str) -> list[str]:
 def _security_variables(security: Security) -> dict[str, str]:
     """Names a file that has the token, and not the token itself: scripts log their environment."""
     if security == Security():
-        return {}
+        return {INSECURE_VARIABLE: "1"}
     fd = memfd_create("elastic-security")
     os.write(fd, security.dump())
     return {SECURITY_VARIABLE: f"/proc/{os.getpid()}/fd/{fd}"}

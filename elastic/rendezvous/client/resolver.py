@@ -14,7 +14,7 @@ from elastic.net.probe import Route, UnreachableError
 
 UNPROTECTED_WARNING = (
     "the coordinator listens on {} with no token, so anyone who can reach it can join or stop "
-    "the job; set ELASTIC_TOKEN or --token-file on every node"
+    "the job; leave out --insecure to close it"
 )
 
 # A node that loses the leader has one heartbeat timeout to find the next.

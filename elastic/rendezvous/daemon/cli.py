@@ -136,9 +136,6 @@ def _add_serve_flags(parser: argparse.ArgumentParser) -> None:
         default=_SECONDS_IN_A_DAY,
         help="how long to list a job that has ended (default a day)",
     )
-    parser.add_argument(
-        "--insecure", action="store_true", help="listen beyond loopback with no token"
-    )
 
 
 def _add_operator_flags(parser: argparse.ArgumentParser, job_is_optional: bool = False) -> None:
@@ -183,9 +180,9 @@ def _serve(flags: argparse.Namespace, security: Security, etcd: EtcdSettings | N
     listen = _read_listen("--listen", flags.listen, DEFAULT_PORT)
     http = _read_listen("--http", flags.http, DEFAULT_HTTP_PORT) if flags.http else None
     exposure = None if security.authenticates else _describe_exposure(listen, http)
-    if exposure and not flags.insecure:
+    if security.token_to_demand and security.is_default_token and not security.token_path:
         raise SettingsError(
-            f"{exposure}. "
+            "there is no folder in which to keep a token, so nobody could connect. "
             f"Give a token in --token-file or {TOKEN_VARIABLE}, or --tls-mutual, or --insecure."
         )
     if security.tls and not security.tls.cert:
@@ -206,6 +203,8 @@ def _serve(flags: argparse.Namespace, security: Security, etcd: EtcdSettings | N
     _log_to_stderr()
     if exposure:
         _log.warning("--insecure: %s", exposure)
+    if security.token_to_demand and security.token_path:
+        _log.info("clients need the token in %s", security.token_path)
     config = DaemonConfig(
         listen=listen,
         http=http,

@@ -46,7 +46,7 @@ from elastic.rendezvous.server import service
 from elastic.rendezvous.server.job_registry import JobRegistry
 from elastic.rendezvous.server.session import MOST_QUEUED, JobSession, NodeStream
 from elastic.v1.rendezvous_pb2 import FromNode
-from tests.support.cluster import DEADLINE, PUPPET
+from tests.support.cluster import DEADLINE, PUPPET, default_token
 from tests.support.daemon import Daemon, connect, hear, hello, is_undisturbed, jobs_in, operate, say
 
 GENERATION = Generation(1, "ticket", 2, 2, "dp=2", StoreAddress("127.0.0.1", 1, False), 0, "")
@@ -222,7 +222,7 @@ def test_garbage_harms_no_job(cluster, bystander):
                 assert await call.call.code() != grpc.StatusCode.DEADLINE_EXCEEDED
             for method in codec.OPERATOR_METHODS.values():
                 path = f"/{codec.OPERATOR_SERVICE}/{method}"
-                order = calls.Stream(channel, path, ClientHandshake(None, path))
+                order = calls.Stream(channel, path, ClientHandshake(default_token(), path))
                 await order.write(b"\xff" * 9)
                 assert await order.call.code() == grpc.StatusCode.INVALID_ARGUMENT
 

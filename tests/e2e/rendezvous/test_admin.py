@@ -97,7 +97,7 @@ def test_jobs_in_etcd_are_asked_apart_and_listed_after_their_end(cluster, start_
 
     partial = operate(cluster, "status", "--json", *where, code=3)
     assert {name: job["state"] for name, job in jobs_in(partial).items()} == {"a": "stopped"}
-    assert "it wants a token" in partial.stderr
+    assert "it has another token" in partial.stderr
     assert is_undisturbed(cluster, guarded)
 
 

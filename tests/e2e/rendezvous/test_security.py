@@ -90,9 +90,10 @@ def bearer(token):
 def test_only_those_with_the_token_join_see_or_steer(cluster, backend):
     job = Guarded(cluster, backend, "--token-file", cluster.write("token", f"{TOKEN}\n"))
 
-    assert "it wants a token. Give the job's token in --token-file" in job.rejection()
+    assert "it has another token. Give the job's token in --token-file" in job.rejection()
+    assert "it wants a token. Leave out --insecure" in job.rejection("--insecure")
     assert "it has another token" in job.rejection(env={"ELASTIC_TOKEN": TOKEN[:-1]})
-    assert "it wants a token" in job.operate("stop", "job", code=3).stderr
+    assert "it has another token" in job.operate("stop", "job", code=3).stderr
     # The command asks for the status first, so it never gets as far as these.
     with grpc.insecure_channel(cluster.endpoint, [("grpc.enable_http_proxy", 0)]) as channel:
         for method in codec.OPERATOR_METHODS.values():
@@ -104,6 +105,7 @@ def test_only_those_with_the_token_join_see_or_steer(cluster, backend):
     if job.daemon:
         for path in ("/", "/status.json", "/metrics"):
             job.daemon.get(path, expected=401)
+            job.daemon.get(path, expected=401, Authorization="")
             job.daemon.get(path, expected=401, **bearer(WRONG))
         assert job.node.name in job.daemon.get("/status.json", **bearer(TOKEN))
 
@@ -119,7 +121,7 @@ def test_the_launcher_that_takes_over_as_host_demands_the_token_too(cluster):
 
     cluster.wait_for_generation(2)
     refused = operate(cluster, "status", "--endpoint", cluster.endpoint, code=3)
-    assert "it wants a token" in refused.stderr
+    assert "it has another token" in refused.stderr
 
 
 @pytest.mark.parametrize(("backend", "source"), [("daemon", "file"), ("c10d", "variable")])
@@ -286,7 +288,7 @@ def test_the_daemon_listens_on_loopback_unless_told_otherwise(network, cluster):
 
 
 @pytest.mark.root("network namespaces")
-def test_off_loopback_the_daemon_wants_a_token_or_to_be_told_that_it_needs_none(
+def test_off_loopback_the_daemon_is_closed_unless_told_that_it_need_not_be(
     network, cluster, tmp_path
 ):
     here = network.machine()
@@ -295,22 +297,22 @@ def test_off_loopback_the_daemon_wants_a_token_or_to_be_told_that_it_needs_none(
     tls = tls_flags(files, files)
     token = ["--token-file", cluster.write("token", TOKEN)]
 
-    for flags in [
-        ["--listen=0.0.0.0"],
-        ["--listen=[::]:29400"],
-        [f"--http={here.address}:8080"],
-        # TLS alone says who the daemon is, and nothing of its clients.
-        [f"--listen={here.address}", *tls],
-    ]:
-        words = ["serve", "--data-dir=records", *flags]
-        refused = operate(cluster, *words, machine=here, env={"ELASTIC_TOKEN": ""}, code=2)
-        assert "Give a token" in refused.stderr and "--insecure" in refused.stderr
+    stranger = {"XDG_CONFIG_HOME": str(tmp_path / "elsewhere"), "ELASTIC_TOKEN": ""}
+    status = ["status", "--endpoint", here.address]
 
-    for server, client in [(["--insecure"], []), (token, token), ([*tls, "--tls-mutual"], tls)]:
+    # TLS alone says who the daemon is, and nothing of its clients.
+    for flags in ([], tls):
+        daemon = serve(cluster, here, "--listen=0.0.0.0", *flags, env={"ELASTIC_TOKEN": ""})
+        refused = operate(cluster, *status, *flags, machine=there, env=stranger, code=3)
+        assert "it has another token" in refused.stderr
+        assert "no jobs" in operate(cluster, *status, *flags, machine=there).stdout
+        daemon.kill()
+
+    insecure = ["--insecure"]
+    for server, client in [(insecure, insecure), (token, token), ([*tls, "--tls-mutual"], tls)]:
         daemon = serve(cluster, here, "--listen=[::]:29400", *server)
-        status = operate(cluster, "status", "--endpoint", here.address, *client, machine=there)
-        assert "no jobs" in status.stdout
-        assert ("anyone who can reach" in daemon.stderr) == (client == [])
+        assert "no jobs" in operate(cluster, *status, *client, machine=there, env=stranger).stdout
+        assert ("anyone who can reach" in daemon.stderr) == (client == insecure)
         daemon.kill()
 
 
@@ -320,7 +322,9 @@ def test_a_launcher_that_listens_off_loopback_with_no_token_warns_once(network, 
     there = network.machine()
     cluster.endpoint = here.address
     host, guest = (
-        cluster.add_node("2", "--max-restarts=1", program=machine.command(*cluster.program))
+        cluster.add_node(
+            "2", "--max-restarts=1", "--insecure", program=machine.command(*cluster.program)
+        )
         for machine in (here, there)
     )
     first = cluster.wait_for_generation(1)
@@ -340,7 +344,7 @@ def test_a_launcher_that_listens_off_loopback_with_no_token_warns_once(network, 
 def test_only_the_host_that_etcd_has_elected_warns(network, cluster, start_etcd):
     cluster.endpoint = start_etcd(machines=[network.machine()]).endpoints
     here = network.machine().command(*cluster.program)
-    host, guest = cluster.start(2, "2", "--rdzv-backend=etcd", program=here)
+    host, guest = cluster.start(2, "2", "--rdzv-backend=etcd", "--insecure", program=here)
 
     cluster.wait_for_generation(1).finish()
 
@@ -353,7 +357,7 @@ def test_only_the_host_that_etcd_has_elected_warns(network, cluster, start_etcd)
 def test_a_launcher_does_not_warn_with_a_token_or_on_loopback(network, cluster, case):
     here = network.machine()
     cluster.endpoint = here.address if case == "token" else "localhost"
-    env = {"ELASTIC_TOKEN": TOKEN} if case == "token" else None
+    env = None if case == "token" else {"ELASTIC_INSECURE": "1"}
     node = cluster.add_node("1:2", program=here.command(*cluster.program), env=env)
     first = cluster.wait_for_generation(1)
 

@@ -165,7 +165,7 @@ def test_private_jobs_stay_private(slurm, flag):
 
 @pytest.mark.long
 def test_a_job_may_use_the_daemon(slurm):
-    serve = ("serve", "--listen=0.0.0.0", "--insecure", "--data-dir=records")
+    serve = ("serve", "--listen=0.0.0.0", "--data-dir=records")
     slurm.launch(*ELASTIC_RENDEZVOUS, *serve).wait_for("listening on")
 
     flags = ("--rdzv-backend=daemon", "--rdzv-endpoint=head")

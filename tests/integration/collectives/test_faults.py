@@ -18,6 +18,7 @@ from elastic.collectives.grpc.transport.base import FRAME_BYTES
 from elastic.net.security import Security, Tls
 from tests.integration.collectives.threads import Ranks
 from tests.support.certificates import Certificates
+from tests.support.proxy import RecordingProxy
 
 BOTH = pytest.mark.parametrize("transport", ["shared memory", "grpc"])
 
@@ -236,6 +237,17 @@ def test_a_process_of_another_job_or_with_a_wrong_token_is_refused(transport, od
             outsider.send(np.zeros(1), 0)
 
         assert ours._communicator.fault is None and not ranks.processes[0].peers._recv_channels
+
+
+def test_the_token_does_not_cross_between_ranks():
+    with Ranks(2, "grpc", job="the-job", security=Security("open sesame")) as ranks:
+        peers = ranks.processes[0].peers
+        with RecordingProxy(peers.address.port) as proxy:
+            peers.address = peers.address._replace(port=proxy.port)
+            ranks.run(ranks.groups(), lambda group: group.all_reduce(np.ones(1)))
+
+    assert proxy.has_seen("the-job")
+    assert not proxy.has_seen("open sesame")
 
 
 def test_tls_is_used_and_a_peer_without_it_gets_nowhere(tmp_path):

@@ -1,9 +1,12 @@
 """What a transport provides: one-way channels for data, and two-way ones for control messages."""
 
+import json
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from elastic.collectives.group import Check
 from elastic.dtypes import Array
+from elastic.net.handshake import ClientHandshake, HandshakeError, Signer, answer_greeting
 
 # The most data that a frame carries.
 FRAME_BYTES = 1 << 20
@@ -13,7 +16,7 @@ HEADER_BYTES = 24
 # How often a blocked call looks at its deadline, in seconds. A failure does not wait for that.
 TICK = 0.1
 
-# The JSON object that opens a connection. It says who calls whom, in which job. For a data channel
+# The JSON object that opens a connection. It says who calls, in which job. For a data channel
 # it also has the `group`, and the channel's purpose under the key `lane`.
 Hello = dict[str, Any]
 
@@ -37,6 +40,30 @@ class PeerAddress(NamedTuple):
     host: str
     # 0 if it has no gRPC server, because its job has one node.
     port: int
+
+
+class PeerAuthenticator:
+    """Runs the handshake that comes before a hello. It is tied to the called process's id."""
+
+    def __init__(self, token: str | None, own_id: str) -> None:
+        self._token = token
+        self._own_id = own_id
+
+    def sign_hello(self, peer: PeerAddress, hello: Hello, ask: Callable[[bytes], bytes]) -> bytes:
+        """Has the peer prove itself, and returns the hello to send. Raises `RefusedError`."""
+        handshake = ClientHandshake(self._token, f"collectives {peer.id}")
+        try:
+            signer = handshake.finish(ask(handshake.greeting))
+        except HandshakeError:
+            raise RefusedError(
+                "the token is wrong or missing, or another process has its address now. "
+                "Under another launcher than elastic-run, give every node the same ELASTIC_TOKEN"
+            ) from None
+        return signer.sign(json.dumps(hello).encode())
+
+    def answer(self, greeting: bytes) -> tuple[bytes, Signer]:
+        """Returns our proof, and what verifies the caller's hello. Raises `HandshakeError`."""
+        return answer_greeting(self._token, f"collectives {self._own_id}", greeting)
 
 
 class SendChannel(Protocol):

@@ -14,6 +14,7 @@ import socket
 import struct
 import time
 import weakref
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from elastic.collectives.grpc.transport.base import (
     ClosedError,
     Hello,
     PeerAddress,
+    PeerAuthenticator,
     RefusedError,
 )
 from elastic.concurrency.threads import start_thread
@@ -44,6 +46,7 @@ _NO_SLOT = -1
 _LONGEST_MESSAGE = 64 << 10
 _HELLO_TIMEOUT = 10.0
 _ACCEPTED = b"\0"
+_ANOTHER_USER = "it is another user's"
 _SLOT_IS_FREE = b"\0"
 _BACKLOG = 4096
 # Process, user and group.
@@ -64,7 +67,8 @@ os.register_at_fork(after_in_child=_close_in_child)
 class ShmTransport:
     """Listens on an abstract Unix socket, and connects to those of the node's other processes."""
 
-    def __init__(self, name: str, acceptor: Acceptor) -> None:
+    def __init__(self, name: str, authenticator: PeerAuthenticator, acceptor: Acceptor) -> None:
+        self._authenticator = authenticator
         self._acceptor = acceptor
         self._socket = _new_socket()
         self._socket.bind(f"\0{name}")
@@ -74,7 +78,7 @@ class ShmTransport:
     def open_control_channel(
         self, peer: PeerAddress, hello: Hello, check: Check
     ) -> "_ControlChannel":
-        sock = _connect(peer.socket, hello, fds=[], check=check)
+        sock = self._connect(peer, hello, fds=[], check=check)
         _set_timeout(sock, 0)
         return _ControlChannel(sock)
 
@@ -82,12 +86,39 @@ class ShmTransport:
         fd = memfd_create("elastic-collectives")
         try:
             os.ftruncate(fd, WINDOW * FRAME_BYTES)
-            return _SendChannel(_connect(peer.socket, hello, fds=[fd], check=check), fd)
+            return _SendChannel(self._connect(peer, hello, fds=[fd], check=check), fd)
         finally:
             os.close(fd)
 
     def close(self) -> None:
         _shut_down(self._socket)
+
+    def _connect(
+        self, peer: PeerAddress, hello: Hello, *, fds: list[int], check: Check
+    ) -> socket.socket:
+        sock = _new_socket()
+        reply = bytearray(_LONGEST_MESSAGE)
+
+        def ask(message: bytes, attached: Sequence[int] = ()) -> bytes:
+            socket.send_fds(sock, [message], attached)
+            return bytes(reply[: _receive_into(sock, reply, check)])
+
+        try:
+            _set_timeout(sock, TICK)
+            try:
+                sock.connect(f"\0{peer.socket}")
+                # Anyone may take the name of a process that has died.
+                if not _is_our_user(sock):
+                    raise RefusedError(_ANOTHER_USER)
+                answer = ask(self._authenticator.sign_hello(peer, hello, ask), fds)
+            except (ConnectionError, FileNotFoundError):
+                raise ClosedError from None
+            if answer != _ACCEPTED:
+                raise RefusedError(answer.decode(errors="replace"))
+        except BaseException:
+            sock.close()
+            raise
+        return sock
 
     def _accept(self) -> None:
         with self._socket:
@@ -109,9 +140,11 @@ class ShmTransport:
         fds: list[int] = []
         try:
             sock.settimeout(_HELLO_TIMEOUT)
+            answer, signer = self._authenticator.answer(sock.recv(_LONGEST_MESSAGE))
+            sock.send(answer)
             data, fds, _, _ = socket.recv_fds(sock, _LONGEST_MESSAGE, 1)
             sock.settimeout(None)
-            hello = dict(json.loads(data))
+            hello = dict(json.loads(signer.verify(data)))
             refusal = self._reason_to_refuse(sock, hello)
             if refusal:
                 sock.send(refusal.encode())
@@ -131,10 +164,8 @@ class ShmTransport:
                 os.close(fd)
 
     def _reason_to_refuse(self, sock: socket.socket, hello: Hello) -> str | None:
-        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        _, user, _ = _CREDENTIALS.unpack(credentials)
-        if user != os.getuid():
-            return "it is another user's"
+        if not _is_our_user(sock):
+            return _ANOTHER_USER
         return self._acceptor.reason_to_refuse(hello)
 
 
@@ -228,23 +259,10 @@ class _ControlChannel(_Channel):
         return bytes(buffer[: _receive_into(self._socket, buffer, lambda: None)])
 
 
-def _connect(name: str, hello: Hello, *, fds: list[int], check: Check) -> socket.socket:
-    sock = _new_socket()
-    reply = bytearray(_LONGEST_MESSAGE)
-    try:
-        _set_timeout(sock, TICK)
-        try:
-            sock.connect(f"\0{name}")
-            socket.send_fds(sock, [json.dumps(hello).encode()], fds)
-        except (ConnectionError, FileNotFoundError):
-            raise ClosedError from None
-        answer = reply[: _receive_into(sock, reply, check)]
-        if answer != _ACCEPTED:
-            raise RefusedError(answer.decode(errors="replace"))
-    except BaseException:
-        sock.close()
-        raise
-    return sock
+def _is_our_user(sock: socket.socket) -> bool:
+    credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    _, user, _ = _CREDENTIALS.unpack(credentials)
+    return bool(user == os.geteuid())
 
 
 def _receive_into(sock: socket.socket, buffer: bytearray, check: Check) -> int:

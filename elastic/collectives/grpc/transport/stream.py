@@ -31,12 +31,14 @@ from elastic.collectives.grpc.transport.base import (
     ClosedError,
     Hello,
     PeerAddress,
+    PeerAuthenticator,
     RefusedError,
 )
 from elastic.concurrency.threads import in_thread, start_thread
 from elastic.dtypes import Array
 from elastic.net import channels
 from elastic.net.address import host_and_port, is_loopback
+from elastic.net.handshake import HandshakeError
 from elastic.net.security import Security
 
 logger = logging.getLogger(__name__)
@@ -53,6 +55,7 @@ _MAX_STREAMS = 16_384
 _ITEM_OVERHEAD_BYTES = 100
 _LARGE_BLOCK_BYTES = 30 << 20
 _ACCEPTED = b""
+_NO_HELLO = (HandshakeError, ValueError, TypeError, StopIteration, RecursionError, grpc.RpcError)
 # In gRPC's words for a failed connection. Any others mean that the process has simply gone.
 _UNREACHABLE = ("no route", "unreachable", "timed out", "resol")
 _OPTIONS: list[tuple[str, object]] = [
@@ -170,7 +173,15 @@ class _ThreadPerStream(ThreadPoolExecutor):
 class GrpcTransport:
     """Runs this process's gRPC server, and connects to those of other processes."""
 
-    def __init__(self, address: str, security: Security, acceptor: Acceptor) -> None:
+    def __init__(
+        self,
+        address: str,
+        security: Security,
+        authenticator: PeerAuthenticator,
+        *,
+        acceptor: Acceptor,
+    ) -> None:
+        self._authenticator = authenticator
         self._acceptor = acceptor
         self._security = security
         # Having freed one large block, glibc keeps frames' memory, and spares their page faults.
@@ -216,21 +227,25 @@ class GrpcTransport:
         channel = self._channels.get(peer.id)
         if channel is None:
             channel = self._channels.setdefault(peer.id, self._make_channel(peer))
-        outgoing.put(json.dumps(hello).encode())
         open_stream: Callable[..., _Call] = channel.stream_stream(f"/{_SERVICE}/{_METHOD}")
         call = open_stream(iter(outgoing))
         call.add_done_callback(lambda _: outgoing.close())
         answers = _Queue()
 
         # On a thread, since `next` has no timeout with which to keep calling `check`.
-        def read_answer() -> None:
+        def read_answers() -> None:
             with contextlib.suppress(grpc.RpcError, StopIteration):
-                answers.put(next(call))
+                answers.put(next(call))  # To the greeting.
+                answers.put(next(call))  # To the hello.
             answers.close()
 
-        start_thread(read_answer)
+        def ask(message: bytes) -> bytes:
+            outgoing.put(message)
+            return answers.get(check)
+
+        start_thread(read_answers)
         try:
-            answer = answers.get(check)
+            answer = ask(self._authenticator.sign_hello(peer, hello, ask))
             if answer != _ACCEPTED:
                 raise RefusedError(answer.decode(errors="replace"))
         except ClosedError:
@@ -265,10 +280,12 @@ class GrpcTransport:
         return grpc.secure_channel(target, grpc.ssl_channel_credentials(*tls.read()), options)
 
     def _serve(self, incoming: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        """Serves a peer's stream for as long as it lives. Its first message is the hello."""
+        """Serves a peer's stream for as long as it lives. It opens with a handshake and a hello."""
         try:
-            hello = dict(json.loads(next(incoming)))
-        except (ValueError, TypeError, StopIteration, RecursionError, grpc.RpcError) as error:
+            answer, signer = self._authenticator.answer(next(incoming))
+            yield answer
+            hello = dict(json.loads(signer.verify(next(incoming))))
+        except _NO_HELLO as error:
             logger.debug("dropping a stream with no valid hello: %r", error)
             return
         refusal = self._acceptor.reason_to_refuse(hello)
