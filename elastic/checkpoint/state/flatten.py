@@ -20,6 +20,7 @@ from elastic.checkpoint.state.tensors import (
     Fingerprint,
     Frameworks,
     LocalTensor,
+    ModelListing,
     Share,
     TensorAccess,
     TensorProber,
@@ -66,6 +67,8 @@ class FlatState:
         # A PEFT model's frozen weights, which are not among `tensors`.
         self.frozen: dict[Key, object] = {}
         self.fingerprints: dict[Key, Fingerprint] = {}
+        # By the model's id.
+        self.listings: dict[int, ModelListing] = {}
         # What `add_extra` has added.
         self.extra: dict[str, Any] = {}
 
@@ -186,6 +189,8 @@ class FlatState:
             if not self._in_per_rank:
                 self._objects.setdefault(key, value)
             handle = self._frameworks.handle_of(value)
+            if handle.listing:
+                self.listings[id(value)] = handle.listing
             was_in_model = self._in_model
             self._in_model = not handle.open_ended
             self._visit([key], [handle.state], depth + 1)

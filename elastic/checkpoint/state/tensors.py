@@ -68,6 +68,16 @@ class LocalTensor:
     is_fused: bool = False
 
 
+class ModelListing(NamedTuple):
+    """What else the walk for a model's state has found, so that a snapshot needs no second one."""
+
+    framework: str
+    # A tied one comes under each of its names.
+    parameters: list[tuple[str, Any]]
+    # Each with its path, such as ".module.layers.0". The model's own is empty.
+    modules: list[tuple[str, Any]]
+
+
 class StateHandle(NamedTuple):
     """An object's state, and how to hand a loaded one back."""
 
@@ -77,6 +87,7 @@ class StateHandle(NamedTuple):
     open_ended: bool = False
     # The live optimizer's groups, in place of a state, if the saved one has numbers for names.
     numbered: Groups | None = None
+    listing: ModelListing | None = None
 
 
 class Share(NamedTuple):

@@ -155,7 +155,7 @@ WRAPPERS = {
 # A class that has its own of one of these may list other state than its tables hold.
 LISTING_METHODS = (
     *("state_dict", "_save_to_state_dict", "get_extra_state"),
-    *("named_parameters", "named_modules", "_named_members", "_get_fsdp_state"),
+    *("named_parameters", "named_modules", "named_children", "_named_members", "_get_fsdp_state"),
 )
 MODULES = {
     **mentions("torch.nn:Module", "_parameters", "_buffers", "_modules", "_forward_hooks"),

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from elastic.checkpoint.state.tensors import StateHandle
+from elastic.checkpoint.state.tensors import ModelListing, StateHandle
 from elastic.frameworks.hugging_face import _compat as hugging_face
 from elastic.frameworks.torch import _compat
 
@@ -56,16 +56,19 @@ class ModuleListing:
         self.buffers: set[int] = set()
         self.adapted: set[int] = set()
         self.parameters: list[tuple[str, torch.Tensor]] = []
+        self.modules: list[tuple[str, torch.nn.Module]] = []
         # False if a module has a say in its own state. Only torch's methods will do then.
-        self.is_whole = self._visit(root, "", is_adapted=False)
+        self.is_whole = self._visit(root, path="", prefix="", is_adapted=False)
 
-    def _visit(self, module: torch.nn.Module, prefix: str, is_adapted: bool) -> bool:
+    def _visit(self, module: torch.nn.Module, *, path: str, prefix: str, is_adapted: bool) -> bool:
+        """`path` names every module above it, and `prefix` leaves the wrappers out."""
         kind: type = type(module)
         is_plain, inner = _traits_of(kind)
         if not is_plain or "state_dict" in vars(module):
             return False
         if _compat.has_state_dict_hooks(module) and _has_own_save_hook(module):
             return False
+        self.modules.append((path, module))
         parameters = _compat.own_parameters(module)
         buffers = _compat.own_buffers(module)
         children = _compat.own_children(module)
@@ -84,8 +87,10 @@ class ModuleListing:
                 if name not in _compat.non_persistent_buffers(module):
                     self.state[prefix + name] = buffer
         for name, child in children.items() if children else ():
+            if child is None:
+                continue
             below = prefix if name == inner else f"{prefix}{name}."
-            if child is not None and not self._visit(child, below, is_adapted):
+            if not self._visit(child, path=f"{path}.{name}", prefix=below, is_adapted=is_adapted):
                 return False
         return True
 
@@ -133,10 +138,12 @@ def handle_of(
     if listing.is_whole:
         clean_state = listing.state
         torch_state = None
+        found = ModelListing("torch", listing.parameters, listing.modules)
         buffers.update(listing.buffers)
         adapted.update(listing.adapted)
     else:
         torch_state = module.state_dict(keep_vars=True)
+        found = None
         keys = KeyCleaner(module)
         clean_state = OrderedDict((keys.clean(key), value) for key, value in torch_state.items())
         _collect_ids(module, buffers, adapted)
@@ -152,7 +159,7 @@ def handle_of(
             module.load_state_dict(to_load)
 
     # A copy, since a load puts its values in what it is given.
-    return StateHandle(OrderedDict(clean_state), restore)
+    return StateHandle(OrderedDict(clean_state), restore, listing=found)
 
 
 def _collect_ids(root: torch.nn.Module, buffers: set[int], adapted: set[int]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 from elastic.checkpoint.state import values
+from elastic.checkpoint.state.tensors import ModelListing
 from elastic.checkpoint.state.values import Key
 from elastic.collectives.group import Tensor
 from elastic.framework import imported_frameworks, plugin_of
@@ -97,8 +98,10 @@ class Parameter(NamedTuple):
 class StateContents:
     """The objects in a state by name, with their parameters and optimizers."""
 
-    def __init__(self, state: object) -> None:
+    def __init__(self, state: object, listings: dict[int, ModelListing] | None = None) -> None:
+        """`listings` are those of a `FlatState` that has just been made of it."""
         self.state = state
+        self._listings = listings or {}
         self.frameworks = [_framework(name) for name in imported_frameworks()]
         found = dict(_objects_in((), state))
         # What is inside these is one rank's alone, and not among `objects`.
@@ -118,9 +121,29 @@ class StateContents:
             self._add_models(framework)
             self._add_optimizers(framework)
 
+    def modules_of(self, name: str) -> list[tuple[str, Any]]:
+        """Returns that object's modules with their paths, if it is a model."""
+        value: Any = self.objects[name]
+        listing = self._listings.get(id(value))
+        if listing:
+            return [(name + path, module) for path, module in listing.modules]
+        found = [(name, value)] if hasattr(type(value), "named_children") else []
+        for path, parent in found:
+            for child_name, child in parent.named_children():
+                found.append((f"{path}.{child_name}", child))
+        return found
+
+    def _parameters_in(
+        self, value: object, framework: Framework
+    ) -> Iterable[tuple[str | None, Tensor]]:
+        listing = self._listings.get(id(value))
+        if listing and _framework(listing.framework) is framework:
+            return listing.parameters
+        return framework.parameters_in(value)
+
     def _add_models(self, framework: Framework) -> None:
         for owner, value in self.objects.items():
-            for name, tensor in framework.parameters_in(value):
+            for name, tensor in self._parameters_in(value, framework):
                 full_name = owner if name is None else f"{owner}/{name}"
                 known = self.parameters.get(id(tensor))
                 if known:

@@ -81,7 +81,7 @@ class ExtraState:
                     target,
                     frozen=set(frozen),
                     group_sizes=_group_sizes(contents, name),
-                    modes={path: module.training for path, module in _modules_in(name, value)},
+                    modes={path: module.training for path, module in contents.modules_of(name)},
                 )
             else:
                 # Only what the code between two loops has frozen or thawed.
@@ -126,10 +126,12 @@ class ExtraState:
     def add_to(self, flat: FlatState) -> bool:
         """Adds all but the pending gradients. Returns whether this rank has any of those."""
         began = time.monotonic()
-        contents = StateContents(flat.state)
+        contents = StateContents(flat.state, flat.listings)
         extra, has_pending = self._describe(contents)
         if self._per_rank and contents.per_rank:
-            own, _ = self._per_rank._describe(StateContents(_per_rank_state(contents)))
+            own, _ = self._per_rank._describe(
+                StateContents(_per_rank_state(contents), flat.listings)
+            )
             assert self._per_rank._gradients is not None
             if own:
                 own |= self._per_rank._gradients.collect_pending(_ALONE)
@@ -164,7 +166,7 @@ class ExtraState:
     def _modules_with_first_modes(self, contents: StateContents) -> Iterator[tuple[str, Any, bool]]:
         for name in contents.objects.keys() & self._initial.keys():
             modes = self._initial[name].modes
-            for path, module in _modules_in(name, contents.objects[name]):
+            for path, module in contents.modules_of(name):
                 yield path, module, modes.get(path, True)
 
     def _changed_modes(self, contents: StateContents) -> dict[str, Names]:
@@ -313,15 +315,6 @@ def _reference_to(value: object) -> Callable[[], object]:
     if hasattr(value, "state_dict") and hasattr(value, "__weakref__"):
         return weakref.ref(value)
     return lambda: None
-
-
-def _modules_in(path: str, value: Any) -> list[tuple[str, Any]]:
-    """Returns a model's modules, parents first. It runs for every snapshot, so it is one loop."""
-    found = [(path, value)] if hasattr(type(value), "named_children") else []
-    for parent_path, parent in found:
-        for name, child in parent.named_children():
-            found.append((f"{parent_path}.{name}", child))
-    return found
 
 
 def _group_sizes(contents: StateContents, name: str) -> list[int]:
