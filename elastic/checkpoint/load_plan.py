@@ -57,6 +57,7 @@ class LoadPlan:
         self._rank = rank
         self._size = size
         self._cast = cast
+        self._open_objects = 0
         self._materialized: dict[LazyTensor, object] = {}
         self.finish = self._match((), live, saved, adopting=False) or (lambda: live)
 
@@ -77,6 +78,9 @@ class LoadPlan:
                 self._note_misfit(key, "a value with no PerRank", saved)
                 return None
             if values.is_plain(live):
+                # An optimizer has placeholders too, for what it drops.
+                if not self._open_objects:
+                    fused.check_parts_are_known(saved, fused.AS_ARGUMENT, key)
                 return lambda: _replace_in_place(live, self._materialize(saved))
             if isinstance(live, list | tuple):
                 return self._match_items(key, live, saved, adopting=adopting)
@@ -89,7 +93,9 @@ class LoadPlan:
         if handle.numbered is not None:
             self.numbered[key] = handle.numbered
             return None
+        self._open_objects += 1
         finish_state = self._match(key, handle.state, saved, adopting=handle.open_ended)
+        self._open_objects -= 1
 
         def finish() -> object:
             handle.restore(finish_state() if finish_state else handle.state)

@@ -15,7 +15,7 @@ from elastic import membership
 from elastic.checkpoint import background
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.load_plan import LoadPlan, TensorFill, materialize
-from elastic.checkpoint.state import numbered, values
+from elastic.checkpoint.state import fused, numbered, values
 from elastic.checkpoint.state.flatten import gc_paused
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.tensors import Fill, Frameworks, LocalTensor, ranks_of_call
@@ -71,7 +71,7 @@ class MismatchError(CheckpointError):
 
 
 @overload
-def load(path: _Path) -> Any: ...
+def load(path: _Path, *, fused_parts: fused.Ratios | None = None) -> Any: ...
 
 
 @overload
@@ -83,6 +83,7 @@ def load(
     cast: bool = False,
     alone: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
+    fused_parts: fused.Ratios | None = None,
 ) -> Mismatch: ...
 
 
@@ -94,23 +95,34 @@ def load(
     cast: bool = False,
     alone: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
+    fused_parts: fused.Ratios | None = None,
 ) -> Any:
     """Fills `into` in place, on every rank unless `alone`. Without it, returns the whole state.
 
-    With `cast`, floating-point tensors take the dtype that they have in `into`.
+    With `cast`, floating-point tensors take the dtype that they have in `into`. `fused_parts`
+    gives the ratios of the fused layers of Paddle's fleet, where the checkpoint lacks them.
     """
     background.wait()
     if into is _WHOLE:
         with gc_paused(), CheckpointReader(storage_path(path)) as reader:
-            return materialize(reader.state, lambda _, array: array, {})
+            state = fused.with_parts(reader.state, fused_parts)
+            fused.check_parts_are_known(state, fused.AS_ARGUMENT)
+            return materialize(state, lambda _, array: array, {})
     if isinstance(into, SCALARS):
         raise CheckpointError(f"into={into!r} cannot be filled. Leave it out, or put it in a dict.")
     if isinstance(into, tuple) and any(isinstance(item, SCALARS) for item in into):
         raise CheckpointError(
             "a value in a tuple cannot be replaced. Make `into` a list or a dict."
         )
-    ranks = ranks_of_call(alone)
-    return load_on(ranks, storage_path(path), into, strict=strict, cast=cast, timeout=timeout)
+    return load_on(
+        ranks_of_call(alone),
+        storage_path(path),
+        into,
+        strict=strict,
+        cast=cast,
+        timeout=timeout,
+        fused_parts=fused_parts,
+    )
 
 
 def load_on(
@@ -121,13 +133,14 @@ def load_on(
     strict: bool = True,
     cast: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
+    fused_parts: fused.Ratios | None = None,
 ) -> Mismatch:
     """Does what `load` does, among the given ranks."""
     with contextlib.ExitStack() as opened:
 
         def read() -> tuple[object, float]:
             reader = opened.enter_context(CheckpointReader(folder))
-            return reader.state, reader.index.saved
+            return fused.with_parts(reader.state, fused_parts), reader.index.saved
 
         return load_state(
             RankSync(ranks, f"load {folder}", timeout),

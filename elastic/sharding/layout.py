@@ -25,7 +25,7 @@ class Split:
     parts: Shape = ()
     # Or else the length of each shard.
     sizes: Shape = ()
-    # Of a fused weight of Paddle's fleet. Without `parts`, the whole fits only this many shards.
+    # Of a fleet weight that may be fused. Without `parts`, the whole fits only this many shards.
     is_fused: bool = False
 
     def ranges_at(self, length: int, count: int, index: int) -> _Ranges:
@@ -106,7 +106,7 @@ class Layout:
 
     def __str__(self) -> str:
         uses = [
-            (split.axis, f"dim {split.dim} by parts" if split.parts else f"dim {split.dim}")
+            (split.axis, f"dim {split.dim}{' by parts' if len(split.parts) > 1 else ''}")
             for split in self.splits
         ]
         if self.flat:

@@ -89,7 +89,7 @@ class Fused(Alone):
         return paddle.nn.Linear(4, 12)
 
     def after(self, names):
-        assert layouts.is_fused(self.qkv.weight) and layouts.is_fused(self.qkv.bias)
+        assert layouts.parts_of(self.qkv.weight) == layouts.parts_of(self.qkv.bias) == (1, 1, 1)
 
 
 # By a phrase of the block. The rest get a classifier.

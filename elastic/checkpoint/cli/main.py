@@ -124,6 +124,14 @@ def _build_parser() -> argparse.ArgumentParser:
         command = add_command(name, run, summary, "SRC", "DST")
         command.add_argument("--rules", metavar="FILE", help="rename, cast, split, fuse or plan")
         command.add_argument("--select", metavar="KEY", help="take only this part, such as ema")
+        command.add_argument(
+            "--fused-parts",
+            action="append",
+            default=[],
+            type=_parse_fused_parts,
+            metavar="LAYER=RATIO",
+            help="for a layer of Paddle's fleet, if the source lacks them, such as qkv=1,1,1",
+        )
         command.add_argument("--force", action="store_true", help="replace DST if it exists")
         return command
 
@@ -225,11 +233,11 @@ def _open_and_apply_rules(
     given_rules = None if flags.rules is None else read_rules(flags.rules)
     source = open_source(storage_path(flags.src), opened)
     destination.check(source.path, storage_path(flags.dst), flags.force)
-    state = source.state
+    state = fused.with_parts(source.state, dict(flags.fused_parts))
     if flags.select is not None:
         state = _select(state, flags.select)
-    for key, tensor in discovery.tensors(state):
-        fused.check_not_in_rank_order(key, tensor)
+    fused.check_parts_are_known(state, fused.AS_FLAG)
+    state = fused.as_resharded(state)
     if given_rules:
         state = rules.apply_rules(state, given_rules, source.config())
     return source, state, given_rules
@@ -308,6 +316,14 @@ def _parse_mesh(text: str) -> Mesh:
     if mesh.world_size > _MAX_WORLD_SIZE:
         raise CheckpointError(f"--mesh {text} has over {_MAX_WORLD_SIZE:,} ranks. Check its sizes.")
     return mesh
+
+
+def _parse_fused_parts(text: str) -> tuple[str, tuple[int, ...]]:
+    layer, _, ratio = text.rpartition("=")
+    shares = [share.strip() for share in ratio.strip(" (),").split(",")]
+    if not (layer.strip() and all(share.isdecimal() for share in shares)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like qkv=1,1,1")
+    return layer.strip(), tuple(map(int, shares))
 
 
 def _select(state: object, name: str) -> object:

@@ -3,8 +3,7 @@
 Rules and resharding work on this view, so that a parameter's optimizer state follows it.
 """
 
-import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import discovery, values
 from elastic.checkpoint.state.lazy import LazyTensor
-from elastic.checkpoint.state.values import ByRank, Key
+from elastic.checkpoint.state.values import Key
 
 
 class OptimizerSlot(NamedTuple):
@@ -86,7 +85,7 @@ class Parameters:
         for table in self.tables:
             if table.key is not None:
                 rebuilt[table.key] = self._rebuild_model(table.key, table)
-        return with_replacements(self._state, rebuilt.get)
+        return discovery.with_replacements(self._state, rebuilt.get)
 
     def _attach(self, optimizer_key: Key, slots: dict[str, OptimizerSlot]) -> None:
         """Gives each slot to the parameter of its name, or else to a table of its own."""
@@ -149,23 +148,6 @@ class Parameters:
             groups.append(new_group)
         state = {name: slot.state for name, slot in slots.items() if slot.state is not None}
         return old | {"state": state, "param_groups": groups}
-
-
-def with_replacements(value: Any, replacement_of: Callable[[Key], Any], key: Key = ()) -> Any:
-    """Returns a copy of a state, with each replacement that is not None. A `ByRank` is kept."""
-    replacement = replacement_of(key)
-    if replacement is not None:
-        value = replacement
-    if isinstance(value, dict) and not isinstance(value, ByRank):
-        value = copy.copy(value)
-        for step, child in value.items():
-            value[step] = with_replacements(child, replacement_of, (*key, step))
-    elif type(value) in (list, tuple) and not values.is_plain(value):
-        value = type(value)(
-            with_replacements(item, replacement_of, (*key, index))
-            for index, item in enumerate(value)
-        )
-    return value
 
 
 def _slots_of(optimizer: dict[str, Any]) -> dict[str, OptimizerSlot] | None:

@@ -17,7 +17,6 @@ from elastic.checkpoint.convert.parameters import (
     Parameter,
     Parameters,
     ParameterTable,
-    with_replacements,
 )
 from elastic.checkpoint.convert.rules_parser import Config, Rules, setting
 from elastic.checkpoint.convert.tp_families import TpSplit, UnknownModelError, family_splits
@@ -99,7 +98,7 @@ def lay_out(
         for tensor in discovery.distinct_tensors(state)
     }
     by_key = {key: laid_out[tensor] for key, tensor in discovery.tensors(state)}
-    return with_replacements(state, by_key.get)
+    return discovery.with_replacements(state, by_key.get)
 
 
 def _layout(

@@ -1,6 +1,7 @@
 """Finds the model and the optimizers in a saved state, for tools that must tell them apart."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from typing import Any, TypeGuard
 
 from elastic.checkpoint.errors import CheckpointError
@@ -33,6 +34,23 @@ def tensors(state: object) -> Iterator[tuple[Key, LazyTensor]]:
 def distinct_tensors(state: object) -> set[LazyTensor]:
     """Returns its tensors, a tied one only once."""
     return {tensor for _, tensor in tensors(state)}
+
+
+def with_replacements(value: Any, replacement_of: Callable[[Key], Any], key: Key = ()) -> Any:
+    """Returns a copy of a state, with each replacement that is not None. A `ByRank` is kept."""
+    replacement = replacement_of(key)
+    if replacement is not None:
+        value = replacement
+    if isinstance(value, dict) and not isinstance(value, ByRank):
+        value = copy.copy(value)
+        for step, child in value.items():
+            value[step] = with_replacements(child, replacement_of, (*key, step))
+    elif type(value) in (list, tuple) and not values.is_plain(value):
+        value = type(value)(
+            with_replacements(item, replacement_of, (*key, index))
+            for index, item in enumerate(value)
+        )
+    return value
 
 
 def is_optimizer(value: object) -> TypeGuard[dict[str, Any]]:

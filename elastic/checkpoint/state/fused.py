@@ -2,71 +2,153 @@
 
 Each rank divides such a layer's output by itself, as in `qkv(x).chunk(3)`. So two shards end to end
 are `q0 k0 v0 q1 k1 v1`, where one process has `q0 q1 k0 k1 v0 v1`. With the split's `parts` a
-checkpoint has one process's order. Without them it is in *rank order*, and fits only one degree.
+checkpoint has one process's order, and a column that is not fused has one part. Without them it is
+in *rank order*, and fits only one degree.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
 
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.state import values
+from elastic.checkpoint.state import discovery, values
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.tensors import LocalTensor
 from elastic.checkpoint.state.values import Key
 from elastic.dtypes import Array
-from elastic.sharding.box import Box
+from elastic.sharding.box import Box, Shape
 from elastic.sharding.layout import Layout, Split
 
+# By a pattern of a layer's name, the ratio of its parts.
+Ratios = Mapping[str, Sequence[int]]
+
 HOW_TO_DECLARE = (
-    "Set fused_parts on the layer's weight and bias to the ratio in which each rank divides the "
-    "output: (1, 1, 1) for chunk(3), (1, 1) for PaddleNLP's fuse_attention_ffn, or (1,) if it is "
-    "not fused or goes head by head."
+    "Set fused_parts on the layer's weight and bias to the ratio in which each rank divides a "
+    "column's output or joins a row's input: (1, 1, 1) for chunk(3), or (1,) if it is not fused or "
+    "goes head by head."
 )
+AS_ARGUMENT = 'fused_parts={"qkv": (1, 1, 1), "*": (1,)} to load'
+AS_FLAG = "--fused-parts qkv=1,1,1 --fused-parts '*=1'"
 # Of a fleet parameter's grid in a checkpoint.
-_FLEET_AXES = (("tp",), ("tp", "replicas"))
+FLEET_AXES = (("tp",), ("tp", "replicas"))
 
 
 def is_in_rank_order(layout: Layout | None) -> bool:
-    """Returns whether it is the layout of a fused weight whose parts are unknown."""
+    """Returns whether it is the layout of a weight that may be fused, in unknown parts."""
     return layout is not None and any(split.is_fused and not split.parts for split in layout.splits)
 
 
-def check_not_in_rank_order(key: Key, saved: LazyTensor) -> None:
-    """Refuses to use a saved tensor as one process's if it is not."""
-    if is_in_rank_order(saved.layout):
-        _, degree = _tp_split(saved.layout)
+def must_confirm(ratio: Shape) -> str:
+    """Says why a whole tensor is not sharded by parts that the script has not declared."""
+    return (
+        f"The model divides that layer's output as {ratio}, and a whole tensor does not say "
+        f"whether it has each part in one piece, as one process does. Set fused_parts = {ratio} on "
+        "the layer's weight and bias if so. If it is fleet's shards end to end, as an earlier "
+        "elastic-ckpt wrote them, load the checkpoint that it was made from."
+    )
+
+
+def fleet_split_of(saved: LazyTensor) -> Split | None:
+    """Returns how fleet had sharded a saved tensor, if it had."""
+    layout = saved.layout
+    if layout is None or saved.framework != "paddle" or layout.grid.names not in FLEET_AXES:
+        return None
+    return _tp_split(layout)[0]
+
+
+def lacks_parts(saved: LazyTensor) -> bool:
+    """Returns whether a saved tensor may not be in one process's order."""
+    split = fleet_split_of(saved)
+    if split is None or split.parts:
+        return False
+    # Earlier releases did not mark every column, whose weight and bias are split along the end.
+    return split.is_fused or split.dim == len(saved.shape) - 1
+
+
+def check_parts_are_known(saved: object, how_to_give: str, key: Key = ()) -> None:
+    """Refuses to use a saved state as one process's if it may not be."""
+    for inner, tensor in discovery.tensors(saved):
+        if lacks_parts(tensor):
+            raise _saved_without_parts((*key, *inner), tensor, how_to_give)
+
+
+def with_parts(saved: Any, ratios: Ratios | None) -> Any:
+    """Returns a saved state in which the matching tensors of fleet's have those parts."""
+    if not ratios:
+        return saved
+    unused = dict.fromkeys(ratios)
+    reordered: dict[LazyTensor, LazyTensor] = {}
+    for key, tensor in discovery.tensors(saved):
+        pattern = next((pattern for pattern in ratios if _is_of_layer(key, pattern)), None)
+        if pattern is None:
+            continue
+        unused.pop(pattern, None)
+        split = fleet_split_of(tensor)
+        if split and not split.parts and tensor not in reordered:
+            reordered[tensor] = _in_one_process_order(key, tensor, tuple(ratios[pattern]))
+    if unused:
         raise CheckpointError(
-            f"{values.shown(key)} looks like a fused weight, and was saved in an order that fits "
-            f"only mp={degree}. {HOW_TO_DECLARE} Then load it on that degree, and save it again."
+            f"fused parts are given for {next(iter(unused))!r}, which names no layer that an "
+            "earlier pattern has not. `elastic-ckpt inspect` lists the names."
         )
+    return _with_tensors(saved, reordered)
+
+
+def as_resharded(saved: Any) -> Any:
+    """Returns a state in one process's order, with layouts that no load takes for fleet's."""
+    renamed = {}
+    for tensor in discovery.distinct_tensors(saved):
+        layout = tensor.layout
+        if layout and fleet_split_of(tensor):
+            grid = replace(layout.grid, names=("mp", *layout.grid.names[1:]))
+            splits = tuple(
+                replace(split, parts=split.parts if len(split.parts) > 1 else (), is_fused=False)
+                for split in layout.splits
+            )
+            renamed[tensor] = replace(tensor, layout=replace(layout, grid=grid, splits=splits))
+    return _with_tensors(saved, renamed) if renamed else saved
 
 
 def in_order_of(live: LocalTensor, saved: LazyTensor, key: Key) -> LazyTensor:
     """Returns `saved` with its elements where `live` needs them, or raises if that is unknown."""
     own_split, own_degree = _tp_split(live.layout)
-    is_fused = live.is_fused or (own_split is not None and own_split.is_fused)
-    if not (is_fused or is_in_rank_order(saved.layout)):
-        return saved
+    ratio = own_split.parts if own_split and own_split.is_fused else live.fused_parts
+    is_unknown = is_in_rank_order(live.layout)
+    saved_split = fleet_split_of(saved)
 
-    saved_split, saved_degree = _tp_split(saved.layout)
-    if saved_split is None or saved_split.parts:
-        if is_in_rank_order(live.layout):
-            raise _unknown_parts(key, "in one process's order", own_degree)
-        return saved
-
-    assert saved.layout is not None
-    if saved.layout.grid.names not in _FLEET_AXES:
-        if own_split and len(own_split.parts) == 1:
+    if saved_split and not saved_split.parts:
+        if ratio:
+            return _in_one_process_order(key, saved, ratio)
+        _, saved_degree = _tp_split(saved.layout)
+        is_fleets = live.layout is not None and live.layout.grid.names in FLEET_AXES
+        if is_fleets and own_degree == saved_degree:
             return saved
-        raise CheckpointError(
-            f"{values.shown(key)} looks like a fused weight, and was saved in even shards, but not "
-            "by fleet, so its order is unknown. If elastic-ckpt resharded it, load the original. "
-            "If it is not fused or goes head by head, set fused_parts = (1,) on it."
-        )
-    if own_split and own_split.parts:
-        return _in_one_process_order(saved, own_split, saved_degree)
-    if own_degree == saved_degree:
+        if is_unknown:
+            raise _unknown_parts(key, f"on mp={saved_degree}", own_degree)
+        if lacks_parts(saved):
+            raise _saved_without_parts(key, saved, AS_ARGUMENT)
         return saved
-    raise _unknown_parts(key, f"on mp={saved_degree}", own_degree)
+
+    if is_unknown:
+        if saved_split is None:
+            raise _unknown_parts(key, "whole", own_degree)
+        runs = _runs(key, saved, saved_split.dim, ratio=saved_split.parts, degree=own_degree)
+        return _reordered(saved, saved_split.dim, [(own, start, n) for start, own, n in runs])
+
+    saved_splits = saved.layout.splits if saved.layout else ()
+    if len(ratio) < 2 or any(split.parts for split in saved_splits):
+        return saved
+    if _tp_split(saved.layout)[0]:
+        raise CheckpointError(
+            f"{values.shown(key)} is a fused weight, and was saved in even shards, but not by "
+            "fleet, so its order is unknown. If elastic-ckpt resharded it, load the original."
+        )
+    if own_split and live.are_parts_inferred:
+        raise CheckpointError(
+            f"{values.shown(key)} was saved whole. {must_confirm(live.fused_parts)}"
+        )
+    return saved
 
 
 def _tp_split(layout: Layout | None) -> tuple[Split | None, int]:
@@ -79,29 +161,75 @@ def _tp_split(layout: Layout | None) -> tuple[Split | None, int]:
 
 
 def _unknown_parts(key: Key, how_saved: str, degree: int) -> CheckpointError:
-    then = " Then load it on the saved degree, and save it again." if degree == 1 else ""
     return CheckpointError(
-        f"{values.shown(key)} looks like a fused weight. It was saved {how_saved}, and would be "
-        f"scrambled on mp={degree}. {HOW_TO_DECLARE}{then}"
+        f"{values.shown(key)} was saved {how_saved}, and would be scrambled on mp={degree} if it "
+        f"is a fused weight, which a trial of its layer could not rule out. {HOW_TO_DECLARE}"
     )
 
 
-def _in_one_process_order(saved: LazyTensor, split: Split, degree: int) -> LazyTensor:
-    """Reorders a tensor that is `degree` shards end to end, each with its chunk of every part."""
-    dim = split.dim
+def _saved_without_parts(key: Key, saved: LazyTensor, how_to_give: str) -> CheckpointError:
+    _, degree = _tp_split(saved.layout)
+    return CheckpointError(
+        f"{values.shown(key)} was saved by fleet on mp={degree}, and the checkpoint does not say "
+        "whether each rank divided that layer's output, as in qkv(x).chunk(3, -1). If so, it would "
+        f"be scrambled. Give each layer's ratio, as with {how_to_give}. The last pattern says that "
+        "no other layer is fused."
+    )
+
+
+def _is_of_layer(key: Key, pattern: str) -> bool:
+    """Matches a layer's weight and bias alike, and the optimizer's state for them."""
+    layer = pattern.removesuffix(".weight").removesuffix(".bias")
+    return fnmatchcase(f".{'.'.join(map(str, key))}.", f"*.{layer}.*")
+
+
+def _with_tensors(saved: Any, replacements: dict[LazyTensor, LazyTensor]) -> Any:
+    by_key = {key: replacements.get(tensor) for key, tensor in discovery.tensors(saved)}
+    return discovery.with_replacements(saved, by_key.get)
+
+
+def _in_one_process_order(key: Key, saved: LazyTensor, ratio: Shape) -> LazyTensor:
+    """Reorders a tensor that is fleet's shards end to end, each with its chunk of every part."""
+    split, degree = _tp_split(saved.layout)
+    assert split is not None and saved.layout is not None
+    runs = _runs(key, saved, split.dim, ratio=ratio, degree=degree)
+    parts = tuple(length * degree for _, _, length in runs[: len(ratio)])
+    layout = Layout(saved.layout.grid, (replace(split, parts=parts, is_fused=True),))
+    return replace(_reordered(saved, split.dim, runs), layout=layout)
+
+
+def _runs(
+    key: Key, saved: LazyTensor, dim: int, *, ratio: Shape, degree: int
+) -> list[tuple[int, int, int]]:
+    """Returns each chunk's start in rank order, its start in one process's, and its length."""
     length = saved.shape[dim]
-    # Where each chunk belongs, in the order in which they were saved.
-    chunks = [chunk for rank in range(degree) for chunk in split.ranges_at(length, degree, rank)]
+    if not ratio or min(ratio) < 1 or any(length * n % (sum(ratio) * degree) for n in ratio):
+        raise CheckpointError(
+            f"{values.shown(key)} has {length} features on mp={degree}, which do not divide into "
+            f"fused parts of the ratio {ratio}."
+        )
+    split = Split(0, dim, tuple(length * share // sum(ratio) for share in ratio))
+    runs = []
+    position = 0
+    for rank in range(degree):
+        for start, stop in split.ranges_at(length, degree, rank):
+            runs.append((position, start, stop - start))
+            position += stop - start
+    return runs
+
+
+def _reordered(saved: LazyTensor, dim: int, runs: list[tuple[int, int, int]]) -> LazyTensor:
+    """Moves each run along `dim`, given by its old start, its new start and its length."""
+    if all(old_start == start for old_start, start, _ in runs):
+        return saved
 
     def read(box: Box, out: Array) -> None:
-        saved_start = 0
-        for start, stop in chunks:
+        for old_start, start, length in runs:
             low = max(start, box.offsets[dim])
-            high = min(stop, box.offsets[dim] + box.shape[dim])
+            high = min(start + length, box.offsets[dim] + box.shape[dim])
             if low < high:
-                source = box.along(dim, saved_start + low - start, high - low)
+                source = box.along(dim, old_start + low - start, high - low)
                 target = box.along(dim, low, high - low)
                 saved.read(source, out[target.slices_in(box)])
-            saved_start += stop - start
 
     return replace(saved, read=read, layout=None)

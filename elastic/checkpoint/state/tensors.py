@@ -64,8 +64,10 @@ class LocalTensor:
     memory: TensorAccess
     framework: str
     is_buffer: bool = False
-    # Of a fused weight of Paddle's fleet. On one rank it has no layout that could say so.
-    is_fused: bool = False
+    # The ratio of a fleet column's parts, if known. On one rank it has no layout that could say.
+    fused_parts: Shape = ()
+    # Whether a trial has found them, and the script has not declared them.
+    are_parts_inferred: bool = False
 
 
 class ModelListing(NamedTuple):

@@ -200,6 +200,7 @@ def _var_type(dtype: Any) -> Any:
 LAYERS = {
     **_fields("nn.Layer", "_sub_layers", "_parameters", "_buffers"),
     **_fields("nn.Layer", "_non_persistable_buffer_names_set", "_state_dict_hooks"),
+    **_fields("nn.Layer", "_forward_pre_hooks", "_forward_post_hooks"),
     **_fields("nn.BatchNorm1D", "_mean", "_variance", "_momentum"),
     **_fields("nn.Embedding", "_max_norm", "_sparse"),
     **_attributes("base.framework", "EagerParamBase"),
@@ -283,7 +284,6 @@ def parameter_class() -> Any:
 PARALLELIZE = {
     **_fields("nn.Embedding", "_padding_idx", "_scale_grad_by_freq"),
     **_fields("base.framework.EagerParamBase", "_init_func"),
-    **_fields("nn.Layer", "_forward_pre_hooks", "_forward_post_hooks"),
     **_attributes("Tensor", "_register_grad_hook", "_remove_grad_hook"),
     **_attributes("_C_ops", "dropout", "bernoulli", "gaussian", "uniform"),
     **_attributes("_C_ops", "gaussian_inplace_", "uniform_inplace_"),

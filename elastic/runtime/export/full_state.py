@@ -40,8 +40,8 @@ def full_state_dict(mesh: JobMesh, model: object) -> dict[str, Any]:
         raise TrainingError(f"{_CALL} needs the same model on every rank: {error}") from None
     if whole.in_rank_order:
         raise TrainingError(
-            f"{_CALL} cannot put {whole.in_rank_order[0]} in one process's order, since it looks "
-            f"like a fused weight. {fused.HOW_TO_DECLARE}{_save_before_refusing(local)}"
+            f"{_CALL} cannot put {whole.in_rank_order[0]} in one process's order, since it may be "
+            f"a fused weight. {fused.HOW_TO_DECLARE}{_save_before_refusing(local)}"
         )
     return state_dicts.as_state_dict(whole)
 

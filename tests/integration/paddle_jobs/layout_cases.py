@@ -9,9 +9,9 @@ from paddle.distributed import Partial, Replicate, Shard, fleet  # noqa: F401
 
 import elastic
 from elastic.checkpoint.errors import CheckpointError
-from elastic.frameworks.paddle.state import layouts
 from elastic.runtime.export import barrier
 from elastic.runtime.recovery.state.rng import RngState
+from tests.integration.paddle_jobs import fused_cases  # noqa: F401
 
 MESHES = {
     "line": [0, 1, 2, 3],
@@ -81,7 +81,10 @@ def save_without_split_axis(path):
 
 
 class Gated(paddle.nn.Layer):
-    """Each rank halves the output of one column. With 1 way, it is one process's model."""
+    """Each rank halves the output of one column. With 1 way, it is one process's model.
+
+    It has no `forward`, so no trial can find that out.
+    """
 
     def __init__(self, ways, parts=None):
         super().__init__()
@@ -136,17 +139,6 @@ def gather_gated(folder, parts):
     except elastic.TrainingError as error:
         return str(error)
     return plain.own_term()
-
-
-def fused_among(**widths):
-    """Returns which columns look fused, in a layer whose row takes 8 features."""
-    layers = fleet.meta_parallel
-    model = paddle.nn.LayerDict()
-    for name, width in widths.items():
-        model[name] = layers.ColumnParallelLinear(4, width, has_bias=False, gather_output=False)
-    model["out"] = layers.RowParallelLinear(8, 4, input_is_parallel=True)
-    layouts.note_parallel_layers(dict(model.named_sublayers(include_self=True)))
-    return [name for name in widths if layouts.is_fused(model[name].weight)]
 
 
 def draws_across_a_restart(seed_after):

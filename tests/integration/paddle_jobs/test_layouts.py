@@ -120,7 +120,7 @@ def test_a_fused_column_of_unknown_parts_is_refused_on_another_degree(
     job.ask(f"save_gated({path!r}, {saved_ways}, as_state_dict={as_state_dict})")
 
     for error in job.ask(f"load_gated({path!r}, {ways})"):
-        assert "Set fused_parts" in error
+        assert ("fused_parts={" if ways == 1 else "Set fused_parts") in error
 
 
 def test_a_fused_column_loads_from_a_release_that_did_not_mark_it(job, tmp_path):
@@ -143,23 +143,9 @@ def test_a_fused_column_is_converted_and_gathered_only_with_its_parts(job, tmp_p
     for command in (["convert", "--to", "safetensors"], ["reshard", "--mesh", "tp=4"]):
         done = subprocess.run([program, *command, path, tmp_path / "out"], capture_output=True)
         assert done.returncode == 2
-        assert b"Set fused_parts" in done.stderr
+        assert b"--fused-parts" in done.stderr
     assert all("Set fused_parts" in error for error in job.ask(f"gather_gated({path!r}, None)"))
     assert job.ask(f"gather_gated({path!r}, (1, 1))")[0] == output_of(before, 2)
-
-
-@pytest.mark.parametrize(
-    ("widths", "fused"),
-    [
-        ({"gate": 8, "up": 8}, []),
-        ({"q": 8, "k": 4, "v": 4}, []),
-        ({"qkv": 24}, ["qkv"]),
-        ({"q": 8, "both": 4}, ["both"]),
-        ({"q": 8, "kv": 8}, ["kv"]),
-    ],
-)
-def test_a_column_looks_fused_if_it_does_not_match_its_row(job, widths, fused):
-    assert job.ask(f"fused_among(**{widths})") == [fused] * 4
 
 
 def test_fleets_tracked_generators_resume_unless_the_rank_has_another_seed(job):

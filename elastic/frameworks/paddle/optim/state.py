@@ -239,7 +239,10 @@ class WholeParam:
         if parameter.is_dist() or accumulators.is_counter(key) or tensor.shape != parameter.shape:
             return tensor
         sharding = layouts.layout_of(parameter)
-        return Sharded(tensor, *sharding) if sharding else tensor
+        if sharding:
+            return Sharded(tensor, *sharding)
+        layouts.give_same_parts(tensor, parameter)
+        return tensor
 
     def kept_apart(self, is_loading: bool) -> dict[str, Tensor]:
         return {}

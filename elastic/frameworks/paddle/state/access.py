@@ -46,7 +46,7 @@ class State:
     def handle_of(self, value: Any, saved: object) -> StateHandle | None:
         if isinstance(value, nn.Layer):
             _check_paddle()
-            return layers.handle_of(value, self._buffers)
+            return layers.handle_of(value, self._buffers, saved)
         if isinstance(value, LRScheduler):
             _check_paddle()
             return schedulers.handle_of(value, saved)

@@ -235,9 +235,12 @@ def _own_shard(value: Any, parameter: Tensor, *, key: str, rank: int) -> Any:
         return value
     if fused.is_in_rank_order(layout):
         raise TrainingError(
-            f"set_state_dict cannot shard {key}, since it looks like a fused weight. "
+            f"set_state_dict cannot shard {key}, since it may be a fused weight. "
             f"{fused.HOW_TO_DECLARE}"
         )
+    ratio = layouts.parts_of(parameter)
+    if len(ratio) > 1 and layouts.are_parts_inferred(parameter):
+        raise TrainingError(f"set_state_dict cannot shard {key}. {fused.must_confirm(ratio)}")
     is_tensor = isinstance(value, Tensor)
     whole = LazyTensor.of_array(tensors.local_tensor(value).memory.read() if is_tensor else value)
     shard = layout.shard(shape, rank)

@@ -45,10 +45,12 @@ def put_back(owner: nn.Layer, name: str, buffer: Tensor) -> None:
         table[name] = buffer
 
 
-def handle_of(layer: nn.Layer, buffer_ids: set[int]) -> StateHandle:
+def handle_of(layer: nn.Layer, buffer_ids: set[int], saved: object = None) -> StateHandle:
     """Opens a layer for a save or a load. Adds the ids of its buffers to `buffer_ids`."""
     layer = unwrapped(layer)
     entries = _entries(layer)
+    if isinstance(saved, dict):
+        layouts.note_former_columns(layer, [(value, saved.get(name)) for name, _, value in entries])
     buffer_ids.update(id(buffer) for *_, buffer in buffers(layer))
 
     def restore(state: dict[str, Any]) -> None:

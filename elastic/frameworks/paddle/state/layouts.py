@@ -6,16 +6,18 @@ Paddle's distributed tensors.
 
 import gc
 import re
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import paddle.distributed
 from paddle import Tensor, nn
 
+from elastic.checkpoint.state import fused
+from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.values import UnsupportedError
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.parallel import context
-from elastic.frameworks.paddle.state import fused_columns
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import Grid
@@ -23,8 +25,8 @@ from elastic.sharding.layout import Layout, Split
 
 # An attribute that we give a parallel layer's parameters: the ranks of its group.
 _GROUP = "_elastic_group"
-# One that we give the parameters of a column whose output seems to be several.
-_LOOKS_FUSED = "_elastic_looks_fused"
+# One that we give a column's parameters: the ratio of its parts by a trial, or () if that failed.
+_INFERRED_PARTS = "_elastic_inferred_parts"
 _grid_of = lru_cache(maxsize=64)(Grid)
 
 
@@ -52,22 +54,72 @@ def layout_of(tensor: Tensor) -> tuple[Shape, Layout] | None:
 def note_parallel_layers(layers: dict[str, nn.Layer]) -> None:
     """Notes on the parameters of fleet's layers what only the model knows of them.
 
-    That is their group, which may not be the default one, and whether they look fused.
+    That is their group, which may not be the default one, and into which parts they are fused.
     """
     groups = {name: vars(layer).get("model_parallel_group") for name, layer in layers.items()}
     parallel = {name: layers[name] for name, group in groups.items() if group is not None}
-    fused = fused_columns.find(parallel, layers)
-    for name, layer in parallel.items():
+    for layer in parallel.values():
         for parameter in layer.parameters(include_sublayers=False):
             setattr(parameter, _GROUP, tuple(layer.model_parallel_group.ranks))
-            if name in fused:
-                setattr(parameter, _LOOKS_FUSED, True)
+    linear = {name: layer for name, layer in parallel.items() if hasattr(layer, "weight")}
+    columns = [name for name, layer in linear.items() if not vars(layer).get("gather_output", True)]
+    if all(hasattr(layers[name].weight, _INFERRED_PARTS) for name in columns):
+        return
+    rows = [name for name, layer in linear.items() if vars(layer).get("input_is_parallel")]
+    for name, ratio in _find_parts(layers, columns, rows).items():
+        _note_parts(layers[name], ratio)
 
 
-def is_fused(parameter: Tensor) -> bool:
-    """Returns whether the script says that it is a fused weight of fleet's, or it looks so."""
-    ratio = getattr(parameter, "fused_parts", ())
-    return len(ratio) > 1 if ratio else hasattr(parameter, _LOOKS_FUSED)
+def note_former_columns(model: nn.Layer, pairs: list[tuple[Any, object]]) -> None:
+    """Notes which plain layers can take a fleet column that was saved without its parts.
+
+    `pairs` has each value of the model's state dict, with the saved one. A layer that divides its
+    output cannot, since the checkpoint does not say whether the column had gathered it first.
+    """
+    saved = {id(own): tensor for own, tensor in pairs if isinstance(tensor, LazyTensor)}
+    if not any(map(fused.lacks_parts, saved.values())):
+        return
+    layers = dict(model.named_sublayers(include_self=True))
+    by_dim: dict[int, list[str]] = {0: [], 1: []}
+    for name, layer in layers.items():
+        if isinstance(layer, nn.Linear) and id(layer.weight) in saved:
+            split = fused.fleet_split_of(saved[id(layer.weight)])
+            if split and split.dim in by_dim and not layout_of(layer.weight):
+                by_dim[split.dim].append(name)
+    if by_dim[1]:
+        for name, ratio in _find_parts(layers, by_dim[1], by_dim[0]).items():
+            _note_parts(layers[name], ratio if len(ratio) == 1 else ())
+
+
+def _find_parts(
+    layers: dict[str, nn.Layer], columns: list[str], rows: list[str]
+) -> dict[str, Shape]:
+    # It brings the whole runtime along, which a checkpoint of other models does without.
+    from elastic.frameworks.paddle.state.fused_columns import find_parts
+
+    return find_parts(layers, columns, rows)
+
+
+def _note_parts(layer: nn.Layer, ratio: Shape) -> None:
+    for parameter in layer.parameters(include_sublayers=False):
+        # The first verdict stays, so that a layout never changes between two snapshots.
+        setattr(parameter, _INFERRED_PARTS, getattr(parameter, _INFERRED_PARTS, ratio))
+
+
+def parts_of(parameter: Tensor) -> Shape:
+    """Returns the ratio of its parts, as the script has declared it or a trial has found it."""
+    return tuple(getattr(parameter, "fused_parts", ())) or getattr(parameter, _INFERRED_PARTS, ())
+
+
+def are_parts_inferred(parameter: Tensor) -> bool:
+    """Returns whether a trial has had to find them."""
+    return hasattr(parameter, _INFERRED_PARTS) and not getattr(parameter, "fused_parts", ())
+
+
+def give_same_parts(state: Tensor, parameter: Tensor) -> None:
+    """Gives an optimizer's state the parts of its unsharded parameter, which has no layout."""
+    if ratio := parts_of(parameter):
+        setattr(state, _INFERRED_PARTS, ratio)
 
 
 def is_in_mesh(tensor: Any) -> bool:
@@ -85,11 +137,14 @@ def _of_fleet(parameter: Any) -> tuple[Shape, Layout] | None:
     dim = getattr(parameter, "split_axis", None)
     if dim is None:
         raise UnsupportedError("parameter with is_distributed and no split_axis (set that too)")
-    ratio = tuple(getattr(parameter, "fused_parts", ()))
     local = tuple(parameter.shape)
-    return _split_evenly(
-        ranks, local, dim, ratio=ratio, looks_fused=hasattr(parameter, _LOOKS_FUSED)
-    )
+    dim %= len(local)
+    ratio = parts_of(parameter)
+    was_tried = hasattr(parameter, _INFERRED_PARTS)
+    if not (ratio or was_tried) and dim == len(local) - 1:
+        # Such as a column that gathers its output. With no parts it would count as unknown.
+        ratio = (1,)
+    return _split_evenly(ranks, local, dim, ratio=ratio, may_be_fused=was_tried or bool(ratio))
 
 
 def _note_model_of(parameter: Tensor) -> None:
@@ -115,16 +170,15 @@ def _outermost_layers() -> list[nn.Layer]:
 
 @lru_cache(maxsize=4096)
 def _split_evenly(
-    ranks: tuple[int, ...], local: Shape, dim: int, *, ratio: Shape, looks_fused: bool
+    ranks: tuple[int, ...], local: Shape, dim: int, *, ratio: Shape, may_be_fused: bool
 ) -> tuple[Shape, Layout]:
-    dim %= len(local)
     if any(share < 1 or local[dim] * share % sum(ratio) for share in ratio):
         raise UnsupportedError(
             f"shard of length {local[dim]} with fused_parts {ratio} (they must divide it)"
         )
     shape = (*local[:dim], local[dim] * len(ranks), *local[dim + 1 :])
     parts = tuple(shape[dim] * share // sum(ratio) for share in ratio)
-    split = Split(0, dim, parts, is_fused=looks_fused or bool(parts))
+    split = Split(0, dim, parts, is_fused=may_be_fused)
     return shape, Layout(Grid(("tp",), (len(ranks),), ranks), (split,))
 
 
@@ -144,6 +198,9 @@ def _of_distributed(tensor: Any) -> tuple[Shape, Layout]:
         if placement.is_shard()
     )
     splits = [Split(axis, dim, parts) for _, axis, dim, parts in in_order]
+    if tuple(mesh.dim_names) in fused.FLEET_AXES and len(splits) == 1 and not splits[0].parts:
+        # With no parts, a checkpoint would take it for a column of fleet's.
+        splits = [replace(splits[0], parts=(shape[splits[0].dim],))]
     grid = _grid_of(tuple(mesh.dim_names), tuple(mesh.shape), tuple(mesh.process_ids))
     layout = Layout(grid, tuple(splits), partial=partial)
     layout.check(shape)

@@ -20,7 +20,12 @@ from elastic.frameworks.paddle.arrays import (
     to_numpy,
     upload,
 )
-from elastic.frameworks.paddle.state.layouts import is_fused, is_in_mesh, layout_of
+from elastic.frameworks.paddle.state.layouts import (
+    are_parts_inferred,
+    is_in_mesh,
+    layout_of,
+    parts_of,
+)
 from elastic.sharding.box import Shape
 from elastic.snapshot.client import copy
 
@@ -81,7 +86,8 @@ def local_tensor(tensor: Tensor, is_buffer: bool = False) -> LocalTensor:
         memory=memory,
         framework="paddle",
         is_buffer=is_buffer,
-        is_fused=is_fused(tensor),
+        fused_parts=parts_of(tensor),
+        are_parts_inferred=are_parts_inferred(tensor),
     )
 
 
