@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 _LISTED_IN_FULL = 8
 _LARGEST_DIVISOR = 4096
+_ELLIPSIS = b" [...] "
+# Any less would show as 0 ms.
+SHORTEST_DURATION = 0.0005
 
 
 def count(number: int, noun: str) -> str:
@@ -49,6 +52,21 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def printable_lines(text: str) -> str:
+    """Does as `printable`, but keeps the lines apart."""
+    return "\n".join(printable(line.expandtabs()) for line in text.rstrip().split("\n"))
+
+
+def shorten(text: str, most_bytes: int) -> str:
+    """Leaves out the middle of a text that is longer than this in UTF-8."""
+    data = text.encode(errors="backslashreplace")
+    if len(data) <= most_bytes:
+        return text
+    room = most_bytes - len(_ELLIPSIS)
+    end = room // 3
+    return (data[: room - end] + _ELLIPSIS + data[-end:]).decode(errors="ignore")
+
+
 def seconds(duration: float) -> str:
     """Formats a duration to a tenth of a second."""
     return f"{round(duration, 1):g} s"
@@ -61,6 +79,22 @@ def brief_seconds(duration: float) -> str:
     # In two steps, or 1,234 would come out as 1.23e+03.
     rounded = float(f"{duration:.3g}")
     return f"{rounded:g} s"
+
+
+def any_duration(duration: float) -> str:
+    """Formats what may take milliseconds or days, in at most two units."""
+    if duration < SHORTEST_DURATION:
+        return "0 ms"
+    if round(duration, 1) < 60:
+        return brief_seconds(round(duration, 3))
+    minutes, rest = divmod(round(duration), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days} d {hours} h"
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {rest} s"
 
 
 def size(nbytes: float) -> str:

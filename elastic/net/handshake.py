@@ -104,7 +104,7 @@ class ClientHandshake:
         try:
             signer.verify(body[_NONCE_BYTES:])
         except HandshakeError:
-            raise WrongTokenError("it has another token") from None
+            raise WrongTokenError("the token was refused (it has another token)") from None
         return signer
 
 

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from elastic.formatting import count, listed, printable
+from elastic import tracebacks
+from elastic.formatting import count, listed, printable, printable_lines
 
 _VERSION = 1
 _ADVICE = "Name a file that elastic-run --events wrote"
@@ -37,7 +38,13 @@ _SCHEMAS: dict[str, _Schema] = {
     "leave": _OF_A_NODE,
     "set_aside": _OF_A_NODE,
     "straggler": _OF_A_NODE,
-    "failure": _OF_A_NODE | {"generation": _WHOLE, "traceback": _TEXT + _NULL},
+    "failure": {
+        **_OF_A_NODE,
+        "generation": _WHOLE,
+        "hung": (bool, *_NULL),
+        "error": _TEXT + _NULL,
+        "traceback": _TEXT + _NULL,
+    },
     "generation": {
         "generation": _WHOLE,
         "restart_count": _WHOLE,
@@ -173,6 +180,8 @@ def _parse(line: bytes, where: str) -> Event | None:
     if kind == "generation":
         # Interned, since thousands of generations name the same thousand nodes.
         fields["nodes"] = tuple([printable(sys.intern(node["name"])) for node in fields["nodes"]])
+    if kind == "failure" and fields["error"] is None:
+        fields["error"] = _error_of(fields)
     requeued = _REQUEUED.fullmatch(head["job"])
     event = Event(
         kind=kind,
@@ -189,6 +198,15 @@ def _parse(line: bytes, where: str) -> Event | None:
     return event
 
 
+def _error_of(failure: dict[str, Any]) -> str:
+    """Works out a failure's `error`, which an earlier version did not write."""
+    report = failure["traceback"] or ""
+    if not failure["hung"]:
+        return tracebacks.error_headline(report)
+    summary = failure["reason"].partition(f" on {failure['node']} ")[2]
+    return tracebacks.hang_headline(summary, report)
+
+
 def _read_fields(given: dict[str, Any], schema: _Schema) -> dict[str, Any]:
     """Picks the schema's fields. Raises `ValueError` for one of the wrong type or size."""
     fields = {}
@@ -200,8 +218,7 @@ def _read_fields(given: dict[str, Any], schema: _Schema) -> dict[str, Any]:
         if type(value) in _REAL and not abs(value) < _LARGEST:
             raise ValueError(name)
         if name == "traceback" and value:
-            lines = value.rstrip().split("\n")
-            value = "\n".join(printable(line.expandtabs()) for line in lines)
+            value = printable_lines(value)
         elif isinstance(value, str):
             value = printable(value)
         fields[name] = value

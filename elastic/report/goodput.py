@@ -55,6 +55,8 @@ class Interruption:
     away: float | None = None
     steps_lost: int | None = None
     seconds_lost: float = 0.0
+    # False if the successor is known to have finished no step.
+    has_trained_since: bool = True
 
     @property
     def is_recovery(self) -> bool:
@@ -83,6 +85,44 @@ class Interruption:
     @property
     def seconds(self) -> float:
         return sum(self.phases.values())
+
+
+@dataclass
+class Outage:
+    """The time from one step to the next: an interruption, and any restarts that ended too soon."""
+
+    interruptions: list[Interruption]
+
+    @property
+    def is_failure(self) -> bool:
+        return any(interruption.is_failure for interruption in self.interruptions)
+
+    @property
+    def has_recovered(self) -> bool:
+        """Whether the job trained again within the same launch."""
+        last = self.interruptions[-1]
+        return last.is_recovery and last.has_trained_since
+
+    @property
+    def phases(self) -> dict[Phase, float]:
+        spent: dict[Phase, float] = defaultdict(float)
+        for interruption in self.interruptions:
+            for phase, seconds in interruption.phases.items():
+                spent[phase] += seconds
+        return {phase: spent[phase] for phase in Phase if phase in spent}
+
+    @property
+    def seconds(self) -> float:
+        return sum(interruption.seconds for interruption in self.interruptions)
+
+    @property
+    def steps_lost(self) -> int | None:
+        known = [each.steps_lost for each in self.interruptions if each.steps_lost is not None]
+        return sum(known) if known else None
+
+    @property
+    def seconds_lost(self) -> float:
+        return sum(interruption.seconds_lost for interruption in self.interruptions)
 
 
 def is_loss(reason: str) -> bool:
@@ -136,6 +176,9 @@ class TimeBreakdown:
             limit = math.inf if is_last else generations[index + 1].start
             loop = self._loop_times(generation, resume_steps[index + 1], limit)
             self._add_start(generation, loop, interruption)
+            if interruption:
+                has_trained = _has_trained(generation, loop, resume_steps[index + 1])
+                interruption.has_trained_since = has_trained
             self._add_training(generation, loop)
             if is_last:
                 self._add_end(generation, loop)
@@ -148,6 +191,18 @@ class TimeBreakdown:
     @property
     def failures(self) -> int:
         return sum(interruption.is_failure for interruption in self.interruptions)
+
+    @property
+    def outages(self) -> list[Outage]:
+        """The interruptions, with those that no step came between as one."""
+        outages: list[Outage] = []
+        is_ongoing = False
+        for interruption in self.interruptions:
+            if not is_ongoing:
+                outages.append(Outage([]))
+            outages[-1].interruptions.append(interruption)
+            is_ongoing = interruption.is_recovery and not interruption.has_trained_since
+        return outages
 
     @property
     def goodput(self) -> float | None:
@@ -312,6 +367,15 @@ def _read_progress(generation: Generation, resumed_at: int | None, limit: float)
         loop.steps.stop += unreported
         loop.steps.seconds += extra
     return loop
+
+
+def _has_trained(generation: Generation, loop: _LoopTimes | None, resumed_at: int | None) -> bool:
+    """Tells whether a generation finished a step, or may have. The job next began at that step."""
+    if loop is None or loop.steps or generation.outcome == "finished":
+        return True
+    # Its writers may have been killed before they reported a step.
+    first_step = generation.first_step
+    return first_step is not None and resumed_at is not None and resumed_at > first_step
 
 
 def _running_from(generation: Generation) -> float:

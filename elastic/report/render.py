@@ -13,15 +13,13 @@ from typing import TypeVar
 
 import jinja2
 
-from elastic.formatting import brief_seconds, count, listed, printable
+from elastic.formatting import SHORTEST_DURATION, any_duration, count, listed, printable
 from elastic.report.events import ReportError, read_events
-from elastic.report.goodput import Phase, TimeBreakdown, Use, is_loss
+from elastic.report.goodput import Outage, Phase, TimeBreakdown, Use, is_loss
 from elastic.report.history import History
 from elastic.report.timeline import local_time, timeline
 
 _TEMPLATES = Path(__file__).with_name("templates")
-# Any less would show as 0 ms.
-_SHORTEST_SHOWN = 0.0005
 _LEAST_SKEW_NOTED = 1.0
 _MOST_MACHINES = 5
 
@@ -59,14 +57,18 @@ class JobReport:
         """Returns the seconds of each use that is long enough to show."""
         return _long_enough({use: self.breakdown.uses.get(use, 0) for use in Use})
 
-    def recovery_phases(self) -> dict[Phase, list[float]]:
-        """Returns each phase's seconds in every recovery, if their sum is long enough to show."""
+    def recoveries(self, of_failures: bool) -> list[Outage]:
+        """Returns the failures, or else the planned changes, after which the job trained again."""
+        outages = [outage for outage in self.breakdown.outages if outage.has_recovered]
+        return [outage for outage in outages if outage.is_failure == of_failures]
+
+    def recovery_phases(self, of_failures: bool) -> dict[Phase, list[float]]:
+        """Returns each phase's seconds in those recoveries, if their sum is long enough to show."""
         spent: dict[Phase, list[float]] = defaultdict(list)
-        for interruption in self.breakdown.interruptions:
-            if interruption.is_recovery:
-                for phase, seconds in interruption.phases.items():
-                    spent[phase].append(seconds)
-        return {phase: spent[phase] for phase in Phase if sum(spent[phase]) >= _SHORTEST_SHOWN}
+        for outage in self.recoveries(of_failures):
+            for phase, seconds in outage.phases.items():
+                spent[phase].append(seconds)
+        return {phase: spent[phase] for phase in Phase if sum(spent[phase]) >= SHORTEST_DURATION}
 
     def worst_machines(self) -> list[str]:
         """Names the machines that failed more than once, each with its count."""
@@ -113,13 +115,15 @@ class JobReport:
             )
         if unrecorded := self.breakdown.uses.get(Use.UNRECORDED):
             notes.append(
-                f"For {_duration(unrecorded)}, no node that wrote these events recorded its steps. "
-                "That time is left out of goodput; add the file of a node that was a member then."
+                f"For {any_duration(unrecorded)}, no node that wrote these events recorded its "
+                "steps. That time is left out of goodput; add the file of a node that was a "
+                "member then."
             )
         skew = max(abs(event.skew or 0) for event in history.events)
         if skew >= _LEAST_SKEW_NOTED:
             notes.append(
-                f"A node's clock was {_duration(skew)} from the coordinator's. Times are corrected."
+                f"A node's clock was {any_duration(skew)} from the coordinator's. "
+                "Times are corrected."
             )
         if history.clocks_disagree:
             notes.append(
@@ -168,7 +172,7 @@ def _page_template() -> jinja2.Template:
     environment.filters.update(
         count=count,
         listed=listed,
-        duration=_duration,
+        duration=any_duration,
         percent=_percent,
         thousands="{:,}".format,
         strftime=lambda time, pattern: local_time(time).strftime(pattern),
@@ -179,22 +183,7 @@ def _page_template() -> jinja2.Template:
 
 
 def _long_enough(seconds: dict[_Key, float]) -> dict[_Key, float]:
-    return {key: spent for key, spent in seconds.items() if spent >= _SHORTEST_SHOWN}
-
-
-def _duration(seconds: float) -> str:
-    if seconds < _SHORTEST_SHOWN:
-        return "0 ms"
-    if round(seconds, 1) < 60:
-        return brief_seconds(round(seconds, 3))
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    days, hours = divmod(hours, 24)
-    if days:
-        return f"{days} d {hours} h"
-    if hours:
-        return f"{hours} h {minutes} min"
-    return f"{minutes} min {seconds} s"
+    return {key: spent for key, spent in seconds.items() if spent >= SHORTEST_DURATION}
 
 
 def _percent(share: float | None) -> str:

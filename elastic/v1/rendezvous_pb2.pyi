@@ -611,20 +611,42 @@ class NodeView(_message.Message):
     def __init__(self, name: _Optional[str] = ..., address: _Optional[str] = ..., workers: _Optional[int] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., first_rank: _Optional[int] = ..., slow: bool = ...) -> None: ...
 
 class GenerationView(_message.Message):
-    __slots__ = ("number", "started", "nodes", "world_size", "mesh", "reason")
+    __slots__ = ("number", "started", "nodes", "world_size", "mesh", "reason", "ended", "end_reason", "error", "traceback")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     MESH_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    END_REASON_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    TRACEBACK_FIELD_NUMBER: _ClassVar[int]
     number: int
     started: float
     nodes: int
     world_size: int
     mesh: str
     reason: str
-    def __init__(self, number: _Optional[int] = ..., started: _Optional[float] = ..., nodes: _Optional[int] = ..., world_size: _Optional[int] = ..., mesh: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+    ended: float
+    end_reason: str
+    error: str
+    traceback: str
+    def __init__(self, number: _Optional[int] = ..., started: _Optional[float] = ..., nodes: _Optional[int] = ..., world_size: _Optional[int] = ..., mesh: _Optional[str] = ..., reason: _Optional[str] = ..., ended: _Optional[float] = ..., end_reason: _Optional[str] = ..., error: _Optional[str] = ..., traceback: _Optional[str] = ...) -> None: ...
+
+class Departure(_message.Message):
+    __slots__ = ("id", "node", "time", "state", "reason")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    node: str
+    time: float
+    state: str
+    reason: str
+    def __init__(self, id: _Optional[str] = ..., node: _Optional[str] = ..., time: _Optional[float] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class TrainingView(_message.Message):
     __slots__ = ("step", "step_time", "goodput", "snapshot_step", "snapshot_age")
@@ -641,7 +663,7 @@ class TrainingView(_message.Message):
     def __init__(self, step: _Optional[int] = ..., step_time: _Optional[float] = ..., goodput: _Optional[float] = ..., snapshot_step: _Optional[int] = ..., snapshot_age: _Optional[float] = ...) -> None: ...
 
 class JobView(_message.Message):
-    __slots__ = ("name", "run", "state", "reason", "min_nodes", "max_nodes", "mesh_spec", "restart_count", "restarts_spent", "max_restarts", "nodes", "generations", "training", "node_counts")
+    __slots__ = ("name", "run", "state", "reason", "min_nodes", "max_nodes", "mesh_spec", "restart_count", "restarts_spent", "max_restarts", "nodes", "generations", "training", "node_counts", "error", "departures")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -656,6 +678,8 @@ class JobView(_message.Message):
     GENERATIONS_FIELD_NUMBER: _ClassVar[int]
     TRAINING_FIELD_NUMBER: _ClassVar[int]
     NODE_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    DEPARTURES_FIELD_NUMBER: _ClassVar[int]
     name: str
     run: str
     state: str
@@ -670,7 +694,9 @@ class JobView(_message.Message):
     generations: _containers.RepeatedCompositeFieldContainer[GenerationView]
     training: TrainingView
     node_counts: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., mesh_spec: _Optional[str] = ..., restart_count: _Optional[int] = ..., restarts_spent: _Optional[int] = ..., max_restarts: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[NodeView, _Mapping]]] = ..., generations: _Optional[_Iterable[_Union[GenerationView, _Mapping]]] = ..., training: _Optional[_Union[TrainingView, _Mapping]] = ..., node_counts: _Optional[_Iterable[int]] = ...) -> None: ...
+    error: str
+    departures: _containers.RepeatedCompositeFieldContainer[Departure]
+    def __init__(self, name: _Optional[str] = ..., run: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., mesh_spec: _Optional[str] = ..., restart_count: _Optional[int] = ..., restarts_spent: _Optional[int] = ..., max_restarts: _Optional[int] = ..., nodes: _Optional[_Iterable[_Union[NodeView, _Mapping]]] = ..., generations: _Optional[_Iterable[_Union[GenerationView, _Mapping]]] = ..., training: _Optional[_Union[TrainingView, _Mapping]] = ..., node_counts: _Optional[_Iterable[int]] = ..., error: _Optional[str] = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ...) -> None: ...
 
 class Overview(_message.Message):
     __slots__ = ("jobs", "standby")
@@ -731,7 +757,7 @@ class LeaderAddress(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., address: _Optional[str] = ..., port: _Optional[int] = ..., machine: _Optional[str] = ...) -> None: ...
 
 class StoredJob(_message.Message):
-    __slots__ = ("name", "spec", "record", "updated", "generations", "host", "members")
+    __slots__ = ("name", "spec", "record", "updated", "generations", "host", "members", "departures", "totals", "attended")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     RECORD_FIELD_NUMBER: _ClassVar[int]
@@ -739,6 +765,9 @@ class StoredJob(_message.Message):
     GENERATIONS_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    DEPARTURES_FIELD_NUMBER: _ClassVar[int]
+    TOTALS_FIELD_NUMBER: _ClassVar[int]
+    ATTENDED_FIELD_NUMBER: _ClassVar[int]
     name: str
     spec: JobSpec
     record: JobState
@@ -746,4 +775,7 @@ class StoredJob(_message.Message):
     generations: _containers.RepeatedCompositeFieldContainer[GenerationView]
     host: LeaderAddress
     members: _containers.RepeatedCompositeFieldContainer[Member]
-    def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., record: _Optional[_Union[JobState, _Mapping]] = ..., updated: _Optional[float] = ..., generations: _Optional[_Iterable[_Union[GenerationView, _Mapping]]] = ..., host: _Optional[_Union[LeaderAddress, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ...) -> None: ...
+    departures: _containers.RepeatedCompositeFieldContainer[Departure]
+    totals: GoodputTotals
+    attended: float
+    def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., record: _Optional[_Union[JobState, _Mapping]] = ..., updated: _Optional[float] = ..., generations: _Optional[_Iterable[_Union[GenerationView, _Mapping]]] = ..., host: _Optional[_Union[LeaderAddress, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., totals: _Optional[_Union[GoodputTotals, _Mapping]] = ..., attended: _Optional[float] = ...) -> None: ...

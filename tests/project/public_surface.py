@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections import UserDict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -263,7 +264,8 @@ def _daemon():
     job = admin.JobView(
         "job", "", "running", "", 1, 1, "", 0, 0, 0, (node,), (generation,), training
     )
-    overview = admin.Overview((job,))
+    departure = admin.Departure("id", "node", 1.0, "lost", "")
+    overview = admin.Overview((replace(job, departures=(departure,)),))
     yield from (f"status --json {path}" for path in _paths(json.loads(status.as_json(overview))))
     yield from (f"status --json job's state {state}" for state in admin.JOB_STATES)
     yield from (f"status --json node's state {state}" for state in admin.NODE_STATES)

@@ -43,3 +43,29 @@ def browser_page(**options):
     options.setdefault("http_credentials", {"username": "me", "password": default_token()})
     with chromium() as browser:
         yield browser.new_page(**options)
+
+
+_TEXT_FAULTS = """() => {
+  const faults = [];
+  if (document.documentElement.scrollWidth > innerWidth) faults.push("the page overflows");
+  const walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+  while (walker.nextNode()) {
+    const { currentNode: text } = walker, { parentElement: parent } = text;
+    if (!parent.checkVisibility()) continue;
+    const range = new Range();
+    for (const word of text.data.matchAll(/[A-Za-z]{2,20}/g)) {
+      range.setStart(text, word.index);
+      range.setEnd(text, word.index + word[0].length);
+      const boxes = [...range.getClientRects()];
+      const edge = (parent.closest("svg") ?? parent).getBoundingClientRect().right;
+      if (boxes.some((box) => box.top !== boxes[0].top)) faults.push(`${word} is split`);
+      if (boxes.some((box) => box.right > edge + 1)) faults.push(`${word} is cut off`);
+    }
+  }
+  return faults;
+}"""
+
+
+def text_faults(page):
+    """The words that are split over lines or cut off, as the browser has laid them out."""
+    return page.evaluate(_TEXT_FAULTS)

@@ -20,6 +20,7 @@ from types import TracebackType
 from typing import NoReturn
 
 from elastic import descriptors, logs
+from elastic.formatting import shorten
 from elastic.framework import imported_plugins
 from elastic.launcher.forkserver import rng
 from elastic.launcher.forkserver.import_plan import PlannedImport
@@ -181,7 +182,9 @@ def _send_exit_note(error: BaseException, fd: int, notes_file: os.stat_result) -
     text = ""
     if not isinstance(error, SystemExit):
         frames = _script_frames(error.__traceback__)
-        text = "".join(traceback.format_exception(type(error), error, frames))
+        parts = traceback.format_exception(type(error), error, frames)
+        # Only the end is sent, and a long message must not push its own type out of that.
+        text = "".join(shorten(part, _LONGEST_TRACEBACK // 2) for part in parts)
     elif isinstance(error.code, int | None):
         code = (error.code or 0) & 0xFF
     else:

@@ -141,6 +141,7 @@ def _fields_of(event: JobEvent) -> dict[str, object]:
         fields["signal"] = -failure.exit_code if by_signal else None
         fields["out_of_memory"] = failure.out_of_memory
         fields["hung"] = bool(failure.hang)
+        fields["error"] = failure.headline()
         fields["traceback"] = failure.traceback
     return fields
 

@@ -68,7 +68,7 @@ def traceback_in(stderr_tail: bytes, exit_code: int) -> str:
     if exit_code == -signal.SIGABRT:
         # The reason for an abort is printed before the stack.
         reason = text.rfind("terminate called", 0, start)
-        if reason > 0:
+        if reason >= 0:
             start = reason
     stack = text[start:].partition("\nExtension modules:")[0]
     return FORK_SERVER_FRAME.sub("", stack).rstrip()

@@ -175,6 +175,7 @@ class NodeTable:
     def __init__(self, identity: str) -> None:
         self.nodes: dict[str, Node] = {}
         self.outbox: list[tuple[str, ToNode]] = []
+        self._published: list[JobEvent] = []
         self._identity = identity
         self._serial = 0
         # The nodes that keep an event log.
@@ -209,6 +210,13 @@ class NodeTable:
         """Queues an event for every node if it is loud, and otherwise for those that log events."""
         recipients = self.nodes if event.loud else self._subscribers
         self.outbox += [(node_id, event) for node_id in recipients]
+        self._published.append(event)
+
+    def take_events(self) -> list[JobEvent]:
+        """Returns what has been published, even to nobody, and forgets it."""
+        events = self._published
+        self._published = []
+        return events
 
     def publish_generation(self, event: JobEvent, first_node: NodeInfo) -> None:
         """Publishes a generation's start. In a `--check`, the first node needs its members."""

@@ -211,9 +211,5 @@ def _describe_size(nodes: int, workers: int) -> str:
 
 
 def _summarize(failure: Failure) -> str:
-    lines = failure.traceback.strip().splitlines()
-    if failure.hang or not lines:
-        line = f"rank {failure.rank} {describe_exit(failure)}"
-    else:
-        line = lines[0] if failure.lasting else lines[-1]
-    return printable(line)[:LONGEST_ERROR]
+    error = "" if failure.hang else failure.headline()
+    return printable(error or f"rank {failure.rank} {describe_exit(failure)}")[:LONGEST_ERROR]

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -208,10 +208,7 @@ def _add_unhosted_jobs(values: dict[str, bytes], found: _Discovery) -> None:
         except storage.FormatError as error:
             found.problems.append(str(error))
             continue
-        view = describe_job(stored, None)
-        if stored.record.outcome is None:
-            view = replace(view, reason="no launcher hosts its coordinator")
-        found.unhosted.append(view)
+        found.unhosted.append(describe_job(stored, None, "no launcher hosts its coordinator"))
 
 
 async def _call(

@@ -24,6 +24,8 @@ from elastic.rendezvous.server.service import PortTakenError, RendezvousServer
 
 _log = logging.getLogger(__name__)
 
+# Seconds between saves of a job's figures. Not in etcd, which keeps every version of a key.
+_FIGURES_INTERVAL = 10.0
 _SERVING = health_pb2.HealthCheckResponse.SERVING
 _NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
 
@@ -57,7 +59,9 @@ async def serve(config: DaemonConfig) -> None:
         registry = None
         if isinstance(config.storage, Path):
             database = stack.enter_context(contextlib.closing(DataDir(config.storage)))
-            registry = JobRegistry("", database, keep_past_for=config.keep_past_for)
+            registry = JobRegistry(
+                "", database, keep_past_for=config.keep_past_for, figures_interval=_FIGURES_INTERVAL
+            )
             registry.restore(database.load())
             _log.info("%s in %s", count(len(registry.jobs), "running job"), config.storage)
         await on_role(registry is not None)

@@ -1,20 +1,41 @@
 """Formats an overview as `status` prints it: a table for people, or JSON for programs."""
 
 import json
+import textwrap
 import time
 import unicodedata
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 
-from elastic.formatting import brief_seconds, count, listed, printable
-from elastic.rendezvous.protocol.admin import JobView, NodeView, Overview, TrainingView
+from elastic import tracebacks
+from elastic.formatting import (
+    any_duration,
+    brief_seconds,
+    count,
+    listed,
+    printable,
+    printable_lines,
+)
+from elastic.rendezvous.protocol.admin import (
+    Departure,
+    GenerationView,
+    JobView,
+    NodeView,
+    Overview,
+    TrainingView,
+)
 from elastic.rendezvous.protocol.messages import Size
 
 LIVE_STATES = ("waiting", "running", "restarting")
+_OUTCOMES = ("finished", "failed", "stopped")
 # More members than this in a row, with nothing to say of them, are folded into one line.
 _LONGEST_RUN = 4
 # A longer cell pushes its own row out of line, and not every other row off the screen.
-_WIDEST_COLUMN = 48
+_WIDEST_COLUMN = 72
+# Of a job that is not shown in full.
+_LATEST_DEPARTURES = 8
+# A shorter pause between two generations has no row of its own. The page has the same.
+_SHORTEST_OUTAGE = 1.0
 
 _JOB_HEADER = ("JOB", "STATE", "GENERATION", "NODES", "SPARES", "MESH", "RESTARTS")
 _TRAINING_HEADER = ("STEP", "STEP TIME", "SNAPSHOT", "GOODPUT")
@@ -44,8 +65,12 @@ def as_table(overview: Overview, job: str | None = None) -> str:
     for view in jobs:
         if view.nodes and (in_full or view.state in LIVE_STATES):
             sections.append(_section(f"Nodes of {view.name}", _node_rows(view.nodes, in_full)))
+        if view.departures and (in_full or view.state in LIVE_STATES):
+            rows = _departure_rows(view.departures, in_full)
+            sections.append(_section(f"Nodes gone from {view.name}", rows))
         if view.generations and in_full:
             sections.append(_section(f"Generations of {view.name}", _generation_rows(view)))
+            sections += [_traceback(each) for each in view.generations if each.traceback]
     return "\n\n".join(sections)
 
 
@@ -55,7 +80,14 @@ def _job_rows(jobs: Sequence[JobView]) -> Iterator[_Row]:
     yield (*_JOB_HEADER, *training_header, "REASON")
     for job in jobs:
         training_cells = _training_cells(job.training) if shows_training else ()
-        yield (*_job_cells(job), *training_cells, job.reason)
+        yield (*_job_cells(job), *training_cells, _with_error(job.reason, job.error))
+
+
+def _with_error(reason: str, error: str) -> str:
+    # A hang's reason says as much as its error.
+    if not error or error.startswith(f"{tracebacks.HANG} "):
+        return reason
+    return f"{reason} ({error})"
 
 
 def _job_cells(job: JobView) -> _Row:
@@ -112,19 +144,62 @@ def _ranks(first: NodeView, last: NodeView) -> str:
     return f"{low}-{high}" if high > low else str(low)
 
 
+def _departure_rows(departures: Sequence[Departure], in_full: bool) -> Iterator[_Row]:
+    yield ("NODE", "STATE", "TIME", "REASON")
+    shown = departures if in_full else departures[-_LATEST_DEPARTURES:]
+    if len(shown) < len(departures):
+        yield (f"... {count(len(departures) - len(shown), 'earlier node')}",)
+    for departure in shown:
+        yield (departure.node, departure.state, _moment(departure.time), departure.reason)
+
+
 def _generation_rows(job: JobView) -> Iterator[_Row]:
-    yield ("GENERATION", "STARTED", "NODES", "WORKERS", "MESH", "CAUSE")
-    for generation in job.generations:
-        started = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(generation.started))
-        mesh = _short_mesh(generation.mesh)
+    yield ("GENERATION", "STARTED", "LASTED", "NODES", "WORKERS", "MESH", "CAUSE")
+    error = ""
+    for generation, successor in zip_longest(job.generations, job.generations[1:]):
+        ended = generation.ended
+        lasted = "-" if ended is None else any_duration(ended - generation.started)
         yield (
             generation.number,
-            started,
+            _moment(generation.started),
+            lasted,
             generation.nodes,
             generation.world_size,
-            mesh,
-            generation.reason,
+            _short_mesh(generation.mesh),
+            _with_error(generation.reason, error),
         )
+        error = generation.error
+        if outage := _outage_row(job, generation, successor):
+            yield outage
+            error = ""
+
+
+def _outage_row(
+    job: JobView, generation: GenerationView, successor: GenerationView | None
+) -> _Row | None:
+    """Describes the time after a generation, unless its successor's row says enough."""
+    if generation.ended is None:
+        return None
+    label = "outage"
+    lasted = "-"
+    if successor:
+        pause = successor.started - generation.ended
+        if pause < _SHORTEST_OUTAGE and successor.reason == generation.end_reason:
+            return None
+        lasted = any_duration(pause)
+    elif job.state in _OUTCOMES:
+        label = job.state
+    cause = _with_error(generation.end_reason, generation.error)
+    return (label, _moment(generation.ended), lasted, "-", "-", "-", cause)
+
+
+def _traceback(generation: GenerationView) -> str:
+    text = textwrap.indent(printable_lines(generation.traceback), "  ")
+    return f"Error in generation {generation.number}:\n{text}"
+
+
+def _moment(unix_time: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(unix_time))
 
 
 def _short_mesh(mesh: str) -> str:

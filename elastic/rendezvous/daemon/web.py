@@ -84,8 +84,7 @@ class _Routes:
         if self._checks_host and not _names_loopback(request.headers.get("Host", "localhost")):
             return _text(403, "Without a token, this port answers only to localhost.")
         if request.path != "/healthz" and not self._security.accepts(_offered_token(request)):
-            challenge = {"WWW-Authenticate": 'Basic realm="elastic-rendezvous", charset="UTF-8"'}
-            return _text(401, "Give the token as a Bearer token, or as the password.", challenge)
+            return _ask_for_token(request)
         if request.method not in ("GET", "HEAD"):
             return _text(405, "This port is read-only.", {"Allow": "GET, HEAD"})
         if request.path == "/healthz":
@@ -214,6 +213,17 @@ class WebServer:
 
 def _text(status: int, message: str, headers: dict[str, str] | None = None) -> web.Response:
     return web.Response(status=status, text=f"{message}\n", headers=headers)
+
+
+def _ask_for_token(request: web.BaseRequest) -> web.Response:
+    message = "Give the token as a Bearer token, or as the password."
+    challenge = 'Basic realm="elastic-rendezvous", charset="UTF-8"'
+    if _offered_token(request) is not None:
+        message = f"The token was refused. {message}"
+        if "X-Requested-With" in request.headers:
+            # For Basic, a browser would hold the page's poll behind a dialog until it timed out.
+            challenge = 'Bearer realm="elastic-rendezvous", error="invalid_token"'
+    return _text(401, message, {"WWW-Authenticate": challenge})
 
 
 def _names_loopback(header: str) -> bool:

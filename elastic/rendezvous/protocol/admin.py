@@ -41,6 +41,28 @@ class GenerationView:
     mesh: str
     # What ended the generation before it.
     reason: str
+    # When it was told to stop, or finished. None while it runs, or if that is not known.
+    ended: float | None = None
+    # Why, with every node that went until the next generation.
+    end_reason: str = ""
+    # If a worker's failure ended it: the type and message in one line, and all that it left.
+    error: str = ""
+    # Only the newest few that differ are kept.
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Departure:
+    """A node that has gone, whether or not it was a member."""
+
+    # Of its `leave` event.
+    id: str
+    node: str
+    # Unix time.
+    time: float
+    # "lost", or "left" if it gave notice.
+    state: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -75,6 +97,10 @@ class JobView:
     training: TrainingView | None = None
     # If `--nnodes` is a list.
     node_counts: tuple[int, ...] = ()
+    # The worker's error that `reason` is about, in one line.
+    error: str = ""
+    # The latest, oldest first.
+    departures: tuple[Departure, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from elastic import tracebacks
+
 PROTOCOL_VERSION = 2
 # The nodes of `elastic-run --check`. Only the first needs to hear who the others are.
 CHECK_ROLE = "elastic-check"
@@ -174,6 +176,15 @@ class Failure:
     def order(self) -> tuple[bool, bool, float, int]:
         """Returns a key by which the likeliest first cause sorts first."""
         return not self.hang, self.secondary, self.time, self.rank
+
+    def headline(self) -> str:
+        """Returns the error's type and message in one line, or "" if the worker has left none."""
+        if self.hang:
+            return tracebacks.hang_headline(self.hang, self.traceback)
+        if self.lasting:
+            kind = "StateLostError" if self.state_lost else "TrainingError"
+            return tracebacks.headline(f"{kind}: {self.traceback}")
+        return tracebacks.error_headline(self.traceback)
 
 
 class Urgency(enum.Enum):

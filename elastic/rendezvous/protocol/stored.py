@@ -5,8 +5,8 @@ These are stored as JSON, so the names of their fields, at every depth, are a re
 
 from dataclasses import dataclass
 
-from elastic.rendezvous.protocol.admin import GenerationView
-from elastic.rendezvous.protocol.messages import JobSpec, JobState, Member
+from elastic.rendezvous.protocol.admin import Departure, GenerationView
+from elastic.rendezvous.protocol.messages import GoodputTotals, JobSpec, JobState, Member
 
 _HIGHEST_PORT = 65535
 
@@ -40,3 +40,8 @@ class StoredJob:
     host: LeaderAddress | None = None
     # Of the record's generation. Kept apart, since they are large and change less often.
     members: tuple[Member, ...] = ()
+    departures: tuple[Departure, ...] = ()
+    # The record's `tally`, and the training of its generation as well.
+    totals: GoodputTotals | None = None
+    # Unix time at which the job was last known to have a node, and those totals.
+    attended: float = 0.0

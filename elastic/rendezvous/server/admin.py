@@ -21,6 +21,7 @@ from elastic.rendezvous.protocol.admin import (
 )
 from elastic.rendezvous.protocol.messages import JobState, Outcome, Size
 from elastic.rendezvous.protocol.stored import StoredJob
+from elastic.rendezvous.server.history import is_attended, latest_totals
 
 _MOST_NAMES_SUGGESTED = 8
 
@@ -29,11 +30,14 @@ class AdminRequestError(Exception):
     """A request is refused, and nothing has changed. The message says why."""
 
 
-def describe_job(job: StoredJob, coordinator: Coordinator | None) -> JobView:
-    """Builds what `status` shows. With no coordinator, the job is over or its nodes have gone."""
+def describe_job(
+    job: StoredJob, coordinator: Coordinator | None, absence: str = "all its nodes have gone"
+) -> JobView:
+    """Builds what `status` shows. With no coordinator the job is over, or `absence` says why."""
     record = coordinator.record if coordinator else job.record
     size = record.resized or job.spec.size
-    state, reason = _job_state(record, coordinator)
+    cause, error = _last_interruption(job, coordinator)
+    state, reason = _job_state(record, coordinator, cause=cause, absence=absence)
     return JobView(
         name=job.name,
         run=record.run,
@@ -49,37 +53,60 @@ def describe_job(job: StoredJob, coordinator: Coordinator | None) -> JobView:
         nodes=_describe_nodes(coordinator) if coordinator else (),
         generations=job.generations,
         training=_describe_training(job, coordinator),
+        error=error,
+        departures=job.departures,
     )
 
 
-def _job_state(record: JobState, coordinator: Coordinator | None) -> tuple[str, str]:
+def _job_state(
+    record: JobState, coordinator: Coordinator | None, *, cause: str, absence: str
+) -> tuple[str, str]:
     """Returns one of `JOB_STATES`, and the reason for it."""
-    cause = record.halt.reason if record.halt else ""
     if record.outcome is Outcome.FAILED:
         return "failed", cause
     if record.outcome is not None:
         return record.outcome.name.lower(), ""
     if coordinator is None:
-        return "abandoned", "all its nodes have gone"
+        return "abandoned", _joined(cause, absence)
     if coordinator.running and record.halt is None:
         return "running", ""
     if coordinator.wait:
-        return "waiting", coordinator.wait.reason
+        return "waiting", _joined(cause, coordinator.wait.reason)
     if cause:
         return "restarting", cause
     return "waiting", "its nodes are getting ready"
 
 
+def _last_interruption(job: StoredJob, coordinator: Coordinator | None) -> tuple[str, str]:
+    """Returns why the job runs no generation, and the worker's error if there is one."""
+    record = coordinator.record if coordinator else job.record
+    if record.halt is None or record.outcome in (Outcome.FINISHED, Outcome.STOPPED):
+        return "", ""
+    if coordinator and coordinator.table.nodes and not coordinator.established:
+        # It is being launched anew.
+        return "", ""
+    if not job.generations:
+        return record.halt.reason, ""
+    latest = job.generations[-1]
+    return latest.end_reason or record.halt.reason, latest.error
+
+
+def _joined(*reasons: str) -> str:
+    return "; ".join(filter(None, reasons))
+
+
 def _describe_training(job: StoredJob, coordinator: Coordinator | None) -> TrainingView | None:
-    totals = coordinator.totals if coordinator else job.record.tally
+    totals = latest_totals(job, coordinator)
     if totals is None or not math.isfinite(totals.began + totals.kept + totals.step_time):
         return None
-    now = time.time() if coordinator else job.updated
+    # With no node left the figures stay as they were, and no snapshot is in memory.
+    now = job.attended or job.updated
+    snapshot = None
+    if coordinator and is_attended(coordinator):
+        now = time.time()
+        snapshot = coordinator.current.training.snapshot if coordinator.current else None
     # The clocks are those of two machines, so the time kept may seem the longer.
     wall_time = max(now - totals.began, totals.kept)
-    snapshot = None
-    if coordinator and coordinator.current:
-        snapshot = coordinator.current.training.snapshot
     return TrainingView(
         step=totals.step,
         step_time=totals.step_time,
@@ -136,7 +163,7 @@ def _node_state(node: Node, coordinator: Coordinator) -> tuple[str, str]:
         has_finished = running.assignments[node.info.id].group_rank in running.finished
         return ("finished" if has_finished else "member"), ""
     if entry := coordinator.quarantined().get(node.info.id):
-        return "set-aside", "; ".join(filter(None, [entry.reason, status.unhealthy]))
+        return "set-aside", _joined(entry.reason, status.unhealthy)
     if not status.warm:
         return "warming", ""
     if not running:

@@ -48,7 +48,8 @@ class JobRegistry:
     """Routes nodes to their jobs, advances the coordinators, and saves before it sends.
 
     `host_id` is the node whose launcher this is, and empty for the daemon. `address` is stored
-    with each job, so that the next host can tell this one that it has taken over.
+    with each job, so that the next host can tell this one that it has taken over. A job's figures
+    are saved with each decision, and at least every `figures_interval` seconds.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class JobRegistry:
         address: LeaderAddress | None = None,
         only_job: str | None = None,
         keep_past_for: float = math.inf,
+        figures_interval: float = math.inf,
     ) -> None:
         self.jobs: dict[str, JobSession] = {}
         self._host_id = host_id
@@ -66,6 +68,7 @@ class JobRegistry:
         self._address = address
         self._only_job = only_job
         self._keep_past_for = keep_past_for
+        self._figures_interval = figures_interval
         # Jobs that ended or were abandoned, oldest first.
         self._past: OrderedDict[str, StoredJob] = OrderedDict()
         # By job and run. A node that missed the end of its run must not start the job over.
@@ -115,12 +118,22 @@ class JobRegistry:
 
     async def close(self, timeout: float) -> None:
         """Waits for saves, and ends every stream. The jobs do not take that for a loss of nodes."""
+        is_daemon = not self._host_id
+        if is_daemon and self.is_leader:
+            self._save_figures()
         saves = [job.saving for job in self.jobs.values() if job.saving]
         if saves and self.is_leader:
             await asyncio.wait(saves, timeout=timeout)
         self._stepped_down = True
         for job in list(self.jobs.values()):
             self._drop(job)
+
+    def _save_figures(self) -> None:
+        """Saves each job's step and goodput, since its nodes may be gone when a daemon is back."""
+        for job in [job for job in self.jobs.values() if not job.saving]:
+            job.figures_due = -math.inf
+            with self._isolate_errors(job):
+                self._advance(job, self._clock.now())
 
     def overview(self) -> Overview:
         """Describes the live jobs by name, and then the past ones, the newest first."""
@@ -265,7 +278,8 @@ class JobRegistry:
         if earlier:
             coordinator.members = earlier.members
             coordinator.restore(earlier.record, last_host_is_dead, self._clock.now())
-        job = JobSession(coordinator, replace(stored, spec=spec, host=self._address))
+        stored = replace(stored, spec=spec, host=self._address)
+        job = JobSession(coordinator, stored, self._figures_interval)
         self.jobs[name] = job
         return job
 

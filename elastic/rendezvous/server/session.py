@@ -4,14 +4,13 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from elastic.rendezvous.coordinator.state_machine import Coordinator
-from elastic.rendezvous.protocol.admin import GenerationView
 from elastic.rendezvous.protocol.messages import Reconnect, ToNode
 from elastic.rendezvous.protocol.stored import StoredJob
+from elastic.rendezvous.server.history import JobHistory, is_attended
 
-REMEMBERED_GENERATIONS = 100
 # Well above the joins of the largest job, which a new node's event log is sent at once.
 MOST_QUEUED = 20_000
 # An election in etcd is over before it is worth a line.
@@ -52,7 +51,9 @@ Batch = list[tuple[NodeStream, ToNode]]
 class JobSession:
     """One job's coordinator and streams. Nothing that it decides is sent before it is saved."""
 
-    def __init__(self, coordinator: Coordinator, stored: StoredJob) -> None:
+    def __init__(
+        self, coordinator: Coordinator, stored: StoredJob, figures_interval: float = math.inf
+    ) -> None:
         self.coordinator = coordinator
         self.stored = stored
         # By node id.
@@ -68,6 +69,10 @@ class JobSession:
         # Of the last record that was saved and sent.
         self.published_version = -1
         self.published = asyncio.Event()
+        # When to save the step and the goodput, if no decision has been saved by then.
+        self.figures_due = math.inf
+        self._figures_interval = figures_interval
+        self._history = JobHistory(coordinator)
 
     def stall(self, now: float) -> str:
         """Returns why the job has decided nothing for a while, or "" if it is not stalled."""
@@ -91,16 +96,16 @@ class JobSession:
             else:
                 batch.append((stream, message))
 
-        if self.coordinator.record is self.stored.record:
-            return batch, False
-        self.stored = replace(
-            self.stored,
-            record=self.coordinator.record,
-            updated=time.time(),
-            generations=self._generation_history(),
-            members=self.coordinator.members,
-        )
-        return batch, True
+        has_news = self._history.follow()
+        must_save = has_news or self.coordinator.record is not self.stored.record
+        if is_attended(self.coordinator):
+            if must_save or now >= self.figures_due:
+                must_save = True
+                self.figures_due = now + self._figures_interval
+            self.due = min(self.due, self.figures_due)
+        if must_save:
+            self.stored = self._history.update(self.stored, time.time())
+        return batch, must_save
 
     def end_streams(self, last_message: ToNode | None = None) -> None:
         while self.streams:
@@ -108,18 +113,3 @@ class JobSession:
             if last_message is not None:
                 stream.send(last_message)
             stream.end()
-
-    def _generation_history(self) -> tuple[GenerationView, ...]:
-        history = self.stored.generations
-        latest = self.coordinator.record.generation
-        if latest is None or (history and history[-1].number == latest.number):
-            return history
-        view = GenerationView(
-            number=latest.number,
-            started=time.time(),
-            nodes=latest.nodes,
-            world_size=latest.world_size,
-            mesh=latest.mesh,
-            reason=latest.reason,
-        )
-        return (*history, view)[-REMEMBERED_GENERATIONS:]

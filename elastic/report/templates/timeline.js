@@ -2,7 +2,7 @@
 // shape to a pixel, so that thousands of generations stay quick. Text is only ever set as text.
 "use strict";
 
-const ROW = 18, AXIS = 22, CURVE = 96, LANE = 24;
+const ROW = 18, NAME_LINE = 14, LETTER = 6.7, AXIS = 22, CURVE = 96, LANE = 24, LEAST_MARGIN = 80;
 const TICKS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800,
   3600, 7200, 10800, 21600, 43200, 86400, 172800, 604800, 2592000, 31536000];
 const SHAPES = {
@@ -46,7 +46,10 @@ class Timeline {
     this.view = view;
     this.reset.disabled = view === this.all;
     this.width = this.rows.clientWidth;
-    this.left = Math.min(166, this.width / 3);
+    // Names that would crowd out the chart go above their rows.
+    const forNames = this.data.rows.reduce((most, row) => Math.max(most, row.name.length * LETTER + 12), 0);
+    this.namesAbove = forNames > this.width / 3;
+    this.left = this.namesAbove ? LEAST_MARGIN : Math.max(forNames, LEAST_MARGIN);
     this.right = this.width - 12;
     this.drawTop();
     this.drawRows();
@@ -173,24 +176,37 @@ class Timeline {
     }
   }
 
+  // Each row's name as lines, the height of its first line, and that of its bars.
+  layOutRows() {
+    const line = new RegExp(`.{1,${Math.max(Math.floor(this.width / LETTER), 1)}}`, "gu");
+    let bottom = 0;
+    const places = this.data.rows.map((row) => {
+      const lines = this.namesAbove ? row.name.match(line) ?? [] : [row.name];
+      const top = bottom;
+      bottom += ROW + (this.namesAbove ? lines.length * NAME_LINE : 0);
+      return { row, lines, baseline: top + 13, y: bottom - ROW / 2 };
+    });
+    return { places, bottom };
+  }
+
   drawRows() {
-    const { rows } = this.data, bottom = rows.length * ROW;
-    const svg = this.canvas(this.rows, bottom), letters = Math.floor((this.left - 12) / 6.7);
+    const { places, bottom } = this.layOutRows();
+    const svg = this.canvas(this.rows, bottom);
     this.backdrop(svg, 0, bottom);
-    rows.forEach((row, place) => {
-      const y = place * ROW + ROW / 2;
-      const name = row.name.length > letters ? `${row.name.slice(0, letters - 9)}…${row.name.slice(-8)}` : row.name;
-      add(svg, "text", { x: 0, y: y + 4, class: "name" }, name).tip = row.names;
+    for (const { row, y } of places) {
       for (const span of row.present) this.box(svg, span, y - 1, 2, "present");
       for (const span of row.member) {
         const box = this.box(svg, span, y - 5, 10, "member");
         if (box) box.tip = row.names;
       }
-    });
+    }
     this.pauses(svg, 0, bottom);
-    rows.forEach((row, place) => {
-      for (const [time, kind, text] of row.marks) this.mark(svg, time, place * ROW + ROW / 2, kind, text);
-    });
+    for (const { row, lines, baseline, y } of places) {
+      lines.forEach((line, at) => {
+        add(svg, "text", { x: 0, y: baseline + at * NAME_LINE, class: "name" }, line).tip = row.names;
+      });
+      for (const [time, kind, text] of row.marks) this.mark(svg, time, y, kind, text);
+    }
   }
 
   hover(event) {

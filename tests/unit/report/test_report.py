@@ -5,12 +5,14 @@ import random
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect
 
 from elastic.report import render
 from elastic.report.events import read_events
 from elastic.report.goodput import Phase, TimeBreakdown, Use
 from elastic.report.history import History
 from elastic.report.timeline import timeline
+from tests.support.browser import browser_page, text_faults
 from tests.support.daemon import operate
 
 RELEASED = Path(__file__).parents[2] / "data/events-0.1.jsonl"
@@ -115,6 +117,62 @@ def test_the_released_versions_events_give_all_but_the_steps(tmp_path):
     assert "An earlier version" in text and "ValueError: a bad batch" in text
     for interruption in read(str(RELEASED))[1].interruptions:
         assert interruption.phases[Phase.RESUMING] > 0 and interruption.steps_lost is None
+
+
+def eventful_job(a, b):
+    """A crash and one more during the restart (21 s), a join (3 s), and a hang (31 s)."""
+    header = 'Traceback (most recent call last):\n  File "train.py", line 3, in <module>\n'
+    cuda = f"{header}RuntimeError: CUDA error: launch failure\nCompile with TORCH_USE_CUDA_DSA."
+    stack = 'Its stack (most recent call last):\n  File "/work/train.py", line 7 in load'
+    crash = {"node": a, "reason": f"rank 0 on {a} exited with code 1"}
+    hang = {"node": a, "reason": f"rank 0 on {a} hung in step 30: no progress for 25 s"}
+    return [
+        generation(0, 1, [a]),
+        progress(5, 1, 0, 10),
+        event(15, "failure", generation=1, traceback=cuda, **crash),
+        generation(16, 2, [a], stopping=1, forming=0),
+        event(25, "failure", generation=2, traceback=f"{header}OSError: busy", **crash),
+        generation(26, 3, [a], stopping=1, forming=0),
+        progress(35, 3, 10, 20),
+        generation(46, 4, [a, b], stopping=1, forming=0),
+        progress(47, 4, 20, 30),
+        event(82, "failure", generation=4, traceback=stack, hung=True, **hang),
+        generation(83, 5, [a, b], stopping=1, forming=0),
+        progress(87, 5, 30, 40),
+        event(98, "end", outcome="finished"),
+    ]
+
+
+def test_a_browser_shows_each_outage_once_with_its_errors_and_in_whole_words(tmp_path):
+    name = "llama-3-70b-instruct-sft-ablation-lr3e-4-warmup2000-seed1234"
+    nodes = [f"{name}-{number}" for number in (1, 2)]
+    events = [line | {"job": name} for line in eventful_job(*nodes)]
+    render.write([write(tmp_path / "events", events)], str(tmp_path / "page.html"))
+
+    for width in (360, 1280):
+        with browser_page(viewport={"width": width, "height": 4000}) as page:
+            page.goto((tmp_path / "page.html").as_uri())
+
+            expect(page.locator("[data-figure='Median recovery'] dd").first).to_have_text("26 s")
+            expect(page.locator(".took")).to_have_text(["21 s", "3 s", "31 s"])
+            headlines = [
+                "RuntimeError: CUDA error: launch failure",
+                "OSError: busy",
+                "Hang in step 30: no progress for 25 s, at train.py:7 in load",
+            ]
+            expect(page.locator("summary")).to_have_text(headlines)
+            assert "".join(page.locator("svg .name").all_text_contents()) == "".join(nodes)
+            assert text_faults(page) == []
+            page.locator(".top .pause").nth(1).click()
+            expect(page.locator(":target")).to_contain_text("OSError: busy")
+
+
+def test_restarts_that_never_train_are_no_recovery(tmp_path):
+    events = [*eventful_job("a-1", "b-1")[:5], event(26, "end", outcome="failed")]
+
+    (outage,) = read(write(tmp_path / "events", events))[1].outages
+
+    assert len(outage.interruptions) == 2 and not outage.has_recovered
 
 
 def test_torn_lines_are_left_out_and_later_kinds_are_passed_over(tmp_path):

@@ -5,10 +5,15 @@ import { Mesh } from "./mesh.js";
 const POLL_MS = 1000;
 const FETCH_TIMEOUT_MS = 10000;
 const LIVE = ["waiting", "running", "restarting"];
+const OUTCOMES = ["finished", "failed", "stopped"];
 const OPEN_AT_FIRST = 3;
 const NODES_PER_PAGE = 64;
 const RANKS_PER_PAGE = 1024;
 const LISTED = 24;
+// In seconds. A shorter pause between two generations has no row of its own, as in `status`.
+const SHORTEST_OUTAGE = 1;
+// Nodes that went for one reason within so many seconds share a row.
+const GONE_TOGETHER = 10;
 // Steps of the golden angle never repeat a hue, and keep neighbours far apart.
 const FIRST_HUE = 255;
 const HUE_STEP = 137.508;
@@ -24,6 +29,7 @@ const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"
 const isMember = (node) => node.first_rank !== null;
 const nnodes = (job) => job.node_counts.join(",") || `${job.min_nodes}:${job.max_nodes}`;
 const stateOf = (node) => (node.slow ? "slow" : node.state);
+const now = () => Date.now() / 1000 + skew;
 const span = (first, size) => (size > 1 ? `${first}–${first + size - 1}` : `${first}`);
 
 function element(tag, className = "", content = []) {
@@ -43,6 +49,10 @@ function badge(state) {
   const made = element("span", "state", state);
   made.dataset.state = state;
   return made;
+}
+
+function heading(text, ...controls) {
+  return element("div", "bar", [element("h3", "", text), ...controls]);
 }
 
 function button(label, pressed, onClick) {
@@ -139,7 +149,7 @@ class Nodes {
     this.grid = element("div", "grid");
     this.readout = element("p", "readout");
     this.others = element("div", "others");
-    const bar = element("div", "bar", [element("h3", "", "Mesh"), this.axes, this.find]);
+    const bar = heading("Mesh", this.axes, this.find);
     this.root = element("section", "", [bar, this.pages, this.grid, this.readout, this.others]);
 
     this.find.addEventListener("input", () => this.change({ page: 0 }));
@@ -156,6 +166,7 @@ class Nodes {
 
   update(job) {
     this.job = job;
+    this.root.hidden = !job.nodes.length;
     const current = job.generations.at(-1);
     const mesh = new Mesh(current?.mesh ?? "");
     const axis = mesh.axes.includes(this.chosenAxis) ? this.chosenAxis : mesh.fastestAxis;
@@ -173,13 +184,13 @@ class Nodes {
     ]);
     this.axes.hidden = !all.length;
     this.readout.hidden = !all.length;
-    this.find.hidden = !job.nodes.length;
 
     const widest = job.nodes.reduce((most, node) => Math.max(most, node.workers), 1);
     const shown = this.paginate(members, Math.min(NODES_PER_PAGE, Math.ceil(RANKS_PER_PAGE / widest)));
     const digits = String((current?.world_size ?? 1) - 1).length;
     this.grid.style.setProperty("--columns", Math.min(widest, 4));
     this.grid.style.setProperty("--digits", Math.max(digits, 2));
+    this.grid.style.setProperty("--letters", Math.max(0, ...shown.map((node) => node.name.length)));
 
     let absence = "No node of the mesh matches.";
     if (!all.length) absence = current ? "No node is a member." : "No generation has started yet.";
@@ -269,51 +280,111 @@ function explanations(nodes) {
   return [...rows, more(all.slice(LISTED).flat().length)];
 }
 
+// The nodes that have gone, newest first.
+function departures(all) {
+  if (!all.length) return [];
+  const groups = [];
+  for (const gone of all) {
+    const first = groups.at(-1)?.[0];
+    const isAlike = first?.state === gone.state && first.reason === gone.reason;
+    if (isAlike && gone.time - first.time < GONE_TOGETHER) groups.at(-1).push(gone);
+    else groups.push([gone]);
+  }
+  const rows = groups.reverse().map((group) => {
+    const { state, reason, time } = group[0];
+    const names = group.map((gone) => element("span", "name", gone.node));
+    const about = [element("span", "dim reason", reason), element("time", "dim", moment(time * 1000))];
+    return element("div", "gone", [badge(state), element("div", "", [...names, ...about])]);
+  });
+  return [heading("Nodes that have gone"), element("div", "departures", rows)];
+}
+
+// The workers' errors, newest first. A generation whose traceback was not kept joins the last like it.
+function errors(generations, openNewest) {
+  const groups = [];
+  for (const { number, error, traceback } of generations.toReversed()) {
+    const alike = !traceback && groups.findLast((group) => group.error === error);
+    if (alike) alike.numbers.unshift(number);
+    else groups.push({ error, traceback, numbers: [number] });
+  }
+  const rows = groups.map(({ error, traceback, numbers }, at) => {
+    const where = `in generation${numbers.length > 1 ? "s" : ""} ${numbers.join(", ")}`;
+    const line = [element("code", "error", error), " ", element("span", "dim", where)];
+    if (!traceback) return element("p", "failure", line);
+    const made = element("details", "failure", [element("summary", "", line), element("pre", "", traceback)]);
+    made.open = openNewest && at === 0;
+    return made;
+  });
+  return rows.length ? [heading("Errors"), ...rows] : [];
+}
+
+// A job's past, in order: each generation, and the time after it if that has anything to tell.
+// A period has no `end` while it lasts, or if an earlier version did not record it.
+function periodsOf({ generations, state }) {
+  return generations.flatMap((generation, at) => {
+    const { started, ended, end_reason: reason } = generation;
+    const next = generations[at + 1];
+    const lasts = !next && ended === null && state === "running";
+    const period = { generation, start: started, end: ended ?? next?.started, lasts };
+    if (ended === null) return [period];
+    if (next && next.started - ended < SHORTEST_OUTAGE && next.reason === reason) return [period];
+    const isOver = !next && OUTCOMES.includes(state);
+    const after = { label: isOver ? state : "outage", reason, start: ended, end: next?.started };
+    return [period, { ...after, lasts: !next && LIVE.includes(state) }];
+  });
+}
+
 // A job's generations: as bars, with time across and workers up, and as a list, newest first.
 class Timeline {
   constructor() {
     this.chart = element("div", "chart");
     this.list = element("ol", "generations");
-    const bar = element("div", "bar", [element("h3", "", "Generations")]);
-    this.root = element("section", "", [bar, this.chart, this.list]);
+    this.root = element("section", "", [heading("Generations"), this.chart, this.list]);
   }
 
-  update({ generations, state }) {
-    this.root.hidden = !generations.length;
-    this.running = state === "running" ? generations.at(-1) : undefined;
-    // Nothing records when the last one ended.
-    const lasted = generations.map((each, at) => generations[at + 1]?.started - each.started);
-    const tallest = Math.max(...generations.map((each) => each.world_size));
-    draw(this.chart, [generations, state], () =>
-      generations.map((each, at) => {
-        const bar = element("span", each === this.running ? "current" : "");
-        bar.style.flexGrow = Math.max(lasted[at] || 0, 1);
-        bar.style.height = `${(100 * each.world_size) / tallest}%`;
-        return titled(bar, `generation ${each.number}: ${count(each.world_size, "worker")}`);
-      }),
-    );
-    draw(this.list, generations, () =>
-      generations.map((each, at) => entry(each, lasted[at])).reverse(),
-    );
+  update(job) {
+    const periods = periodsOf(job);
+    this.root.hidden = !periods.length;
+    this.current = periods.find((period) => period.lasts);
+    const tallest = Math.max(...job.generations.map((each) => each.world_size));
+    const measured = periods.filter((period) => period.generation || period.end || period.lasts);
+    draw(this.chart, periods, () => measured.map((period) => column(period, tallest)));
+    draw(this.list, periods, () => periods.map(entry).reverse());
     this.tick();
   }
 
   tick() {
-    const label = this.list.querySelector(".lasted");
-    if (!label) return;
-    const age = this.running && Date.now() / 1000 + skew - this.running.started;
-    setText(label, this.running ? `${duration(age)} so far` : "");
-    if (this.running) this.chart.lastChild.style.flexGrow = Math.max(age, 1);
+    if (!this.current) return;
+    const age = now() - this.current.start;
+    setText(this.list.querySelector(".lasted"), `${duration(age)} so far`);
+    this.chart.lastChild.style.flexGrow = Math.max(age, 1);
   }
 }
 
-function entry(generation, lasted) {
+function column({ generation, start, end, lasts }, tallest) {
+  const made = element("span");
+  made.style.flexGrow = Math.max(end - start || 0, 1);
+  if (!generation) {
+    made.className = "outage";
+    return titled(made, "outage");
+  }
+  made.classList.toggle("current", lasts);
+  made.style.height = `${(100 * generation.world_size) / tallest}%`;
+  return titled(made, `generation ${generation.number}: ${count(generation.world_size, "worker")}`);
+}
+
+function entry({ generation, label, reason, start, end }) {
+  const lasted = element("span", "lasted", end ? duration(end - start) : "");
+  if (!generation) {
+    const detail = element("span", "dim detail", [moment(start * 1000), reason && ` · ${reason}`]);
+    return element("li", "after", [element("b"), badge(label), lasted, detail]);
+  }
   const size = `${count(generation.nodes, "node")}, ${new Mesh(generation.mesh)}`;
   return element("li", "", [
     element("b", "", generation.number),
     element("span", "cause", generation.reason || "the job started"),
-    element("span", "lasted", Number.isNaN(lasted) ? "" : duration(lasted)),
-    element("span", "dim detail", `${moment(generation.started * 1000)} · ${size}`),
+    lasted,
+    element("span", "dim detail", `${moment(start * 1000)} · ${size}`),
   ]);
 }
 
@@ -322,6 +393,8 @@ class Panel {
   constructor(open) {
     this.summary = element("summary", "row");
     this.figures = element("span", "figures");
+    this.departures = element("section");
+    this.errors = element("section");
     this.facts = element("p", "dim facts");
     this.root = element("details", "job", [this.summary]);
     this.root.open = open;
@@ -338,8 +411,8 @@ class Panel {
       ["mesh", current ? String(new Mesh(current.mesh)) : job.mesh_spec, ""],
       ["restarts", job.restart_count, `(${job.restarts_spent}/${job.max_restarts} spent)`],
     ];
-    draw(this.summary, [job.state, job.reason, fields], () => [
-      titled(element("h2", "name", job.name), job.name),
+    draw(this.summary, [job.state, job.reason, job.error, fields], () => [
+      element("h2", "name", job.name),
       badge(job.state),
       ...fields.map(([label, value, note]) => {
         const field = element("span", "field", [
@@ -351,6 +424,7 @@ class Panel {
       }),
       this.figures,
       job.reason && element("span", "dim reason", job.reason),
+      job.error && element("code", "error", job.error),
     ]);
     // Apart from the rest, since they change with every poll.
     const figures = job.training ? figuresOf(job.training) : [];
@@ -363,10 +437,16 @@ class Panel {
     if (!this.nodes) {
       this.nodes = new Nodes();
       this.timeline = new Timeline();
-      this.root.append(element("div", "body", [this.nodes.root, this.timeline.root, this.facts]));
+      const news = element("div", "news", [this.nodes.root, this.departures, this.errors]);
+      this.root.append(element("div", "body", [news, this.timeline.root, this.facts]));
     }
     this.nodes.update(job);
     this.timeline.update(job);
+    draw(this.departures, job.departures, () => departures(job.departures));
+    const failed = job.generations.filter((each) => each.error || each.traceback);
+    // Not for a change of the job's state, which would close what the reader has opened.
+    const errorsKey = failed.map(({ number, error, traceback }) => [number, error, traceback]);
+    draw(this.errors, errorsKey, () => errors(failed, job.state === "failed"));
     const workers = current && count(current.world_size, "worker");
     const facts = [workers, job.mesh_spec && `--mesh ${job.mesh_spec}`, job.run && `run ${job.run}`];
     setText(this.facts, facts.filter(Boolean).join(" · "));
@@ -421,12 +501,15 @@ let heard = null;
 
 async function refresh() {
   const response = await fetch(new URL("status.json", location.href), {
-    headers: tag ? { "If-None-Match": tag } : {},
+    // With this, a refused token gets an answer in place of the browser's dialog.
+    headers: { "X-Requested-With": "fetch", ...(tag && { "If-None-Match": tag }) },
     signal: AbortSignal.timeout(FETCH_TIMEOUT_MS),
   });
   const ahead = (Date.parse(response.headers.get("Date")) - Date.now()) / 1000;
   const text = await response.text();
-  if (!response.ok && response.status !== 304) throw new Error(`HTTP ${response.status}`);
+  if (!response.ok && response.status !== 304) {
+    throw Object.assign(new Error(`HTTP ${response.status}`), { status: response.status });
+  }
   // The header has only whole seconds, so small differences are noise.
   if (Math.abs(ahead - skew) > 2) skew = ahead;
   if (response.ok) {
@@ -439,6 +522,14 @@ async function refresh() {
   for (const panel of panels.values()) panel.timeline?.tick();
 }
 
+// The link's state after a poll that failed, and what to tell the reader.
+function diagnose({ status, message }) {
+  if (status === 401) return ["refused", "The token was refused. Reload the page, and give the daemon's token as the password."];
+  if (status === 403) return ["refused", `The request was refused (${message}). Reload the page to see why.`];
+  if (status === 500) return ["failing", `The daemon failed to answer (${message}), and its log says why.`];
+  return ["unreachable", `The daemon is unreachable (${message}). Trying again.`];
+}
+
 async function poll() {
   try {
     // A tab that nobody sees costs the daemon nothing.
@@ -448,8 +539,8 @@ async function poll() {
     if (standby) showLink("standby", `This replica is a standby, and has no jobs: ${standby}`);
     else showLink("live", "");
   } catch (error) {
-    const since = heard ? ` This is what it said at ${moment(heard)}.` : "";
-    showLink("unreachable", `The daemon is unreachable (${error.message}).${since} Trying again.`);
+    const [state, problem] = diagnose(error);
+    showLink(state, heard ? `${problem} Below is what it said at ${moment(heard)}.` : problem);
   } finally {
     setTimeout(poll, POLL_MS);
   }

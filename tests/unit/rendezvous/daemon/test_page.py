@@ -7,8 +7,8 @@ import pytest
 from playwright.sync_api import expect
 
 from elastic.mesh import AXES, Mesh
-from elastic.rendezvous.protocol.admin import GenerationView, NodeView, Overview
-from tests.support.browser import chromium
+from elastic.rendezvous.protocol.admin import Departure, GenerationView, NodeView, Overview
+from tests.support.browser import chromium, text_faults
 from tests.unit.rendezvous.daemon.made_up import SLOW, SPARE, STARTED, TRAINING, made_up_job
 from tests.unit.rendezvous.daemon.test_web import serving
 
@@ -145,6 +145,47 @@ def test_hostile_names_stay_text_and_fit_a_narrow_window(page, site):
     expect(page.locator(".reason, .cause")).to_have_text([text] * 4)
     expect(page.locator("main img")).to_have_count(0)
     assert not overflows(page)
+
+
+@pytest.mark.parametrize("width", [360, 600, 1000, 1280])
+def test_words_and_long_names_are_whole_at_any_width(page, site, width):
+    name = "llama-3-70b-instruct-sft-ablation-lr3e-4-warmup2000-seed1234"
+    job = made_up_job(name, others=[SPARE, SLOW], training=TRAINING, error="OSError: no device")
+    nodes = tuple(replace(node, name=f"{name}-{node.name}") for node in job.nodes)
+    failed = replace(job.generations[0], ended=STARTED + 9, error=job.error, traceback="frames")
+    gone = Departure("id", f"{name}-worker", STARTED, "lost", "connection closed")
+    generations = (failed, job.generations[1])
+    page.set_viewport_size({"width": width, "height": 700})
+
+    show(page, site, replace(job, nodes=nodes, generations=generations, departures=(gone,)))
+
+    expect(page.locator(".gone")).to_be_visible()
+    assert text_faults(page) == []
+
+
+def test_a_generation_ends_where_an_outage_begins(page, site):
+    job = made_up_job()
+    first = replace(job.generations[0], ended=STARTED + 23, end_reason="node-9 was lost")
+    second = replace(job.generations[1], started=STARTED + 23 + 240, reason="2 nodes joined")
+
+    show(page, site, replace(job, generations=(first, second)))
+
+    expect(page.locator(".lasted")).to_contain_text(["so far", "4 min", "23 s"])
+    expect(page.locator(".after")).to_contain_text(["node-9 was lost"])
+    expect(page.locator(".chart .outage")).to_have_count(1)
+
+
+def test_an_open_traceback_stays_open_while_the_job_goes_on(page, site):
+    job = made_up_job()
+    failed = replace(job.generations[0], error="OSError", traceback="<i>frames</i>")
+    job = replace(job, generations=(failed, job.generations[1]))
+    show(page, site, job)
+    page.locator(".failure summary").click()
+
+    site.overview = Overview((replace(job, state="restarting", training=TRAINING),))
+
+    expect(page.locator(".figures")).to_be_visible()
+    expect(page.get_by_text("<i>frames</i>")).to_be_visible()
 
 
 def test_the_page_says_when_the_daemon_is_away_or_a_standby(page, site):

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from elastic.mesh import Mesh
 from elastic.rendezvous.daemon.status import as_json, as_table
 from elastic.rendezvous.protocol.admin import (
+    Departure,
     GenerationView,
     NodeView,
     Overview,
@@ -73,7 +74,7 @@ def test_a_named_job_is_shown_alone_and_in_full_even_once_it_has_ended():
     table = as_table(Overview(jobs), "llama")
 
     assert table.count(" member ") == 20
-    assert table.splitlines()[-1].split(None, 4)[::4] == [
+    assert table.splitlines()[-1].split(None, 5)[::5] == [
         "2",
         "20     40       dp=40  node-9 was lost",
     ]
@@ -88,9 +89,10 @@ def test_an_empty_table_says_why():
 
 def test_no_name_can_move_the_cursor():
     text = "a\x1b[2J\r\n\x9b\u202e\x7f"
-    generation = GenerationView(1, STARTED, 1, 1, text, text)
+    generation = GenerationView(1, STARTED, 1, 1, text, text, STARTED, text, text, text)
     node = NodeView(text, text, 1, "spare", text)
-    overview = Overview((made_up_job(text, reason=text, nodes=(node,), generations=(generation,)),))
+    job = made_up_job(text, reason=text, error=text, nodes=(node,), generations=(generation,))
+    overview = Overview((replace(job, departures=(Departure(text, text, STARTED, text, text),)),))
 
     for table in (
         as_table(overview),
@@ -108,6 +110,13 @@ def test_columns_line_up_after_wide_characters():
 
     assert "\n模型   running" in table
     assert "\nabcde  running" in table
+
+
+def test_columns_line_up_after_a_long_name():
+    table = as_table(Overview((made_up_job("n" * 60), made_up_job("short"))))
+
+    header, long, short = table.splitlines()[:3]
+    assert header.index("STATE") == long.index("running") == short.index("running") == 62
 
 
 def test_the_json_has_a_version_and_every_field():
