@@ -4,6 +4,7 @@ import base64
 import functools
 import hashlib
 import os
+import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -172,6 +173,7 @@ def _page_template() -> jinja2.Template:
     environment.filters.update(
         count=count,
         listed=listed,
+        name_parts=re.compile(r"(?<=[_./])").split,
         duration=any_duration,
         percent=_percent,
         thousands="{:,}".format,

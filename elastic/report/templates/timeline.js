@@ -178,7 +178,9 @@ class Timeline {
 
   // Each row's name as lines, the height of its first line, and that of its bars.
   layOutRows() {
-    const line = new RegExp(`.{1,${Math.max(Math.floor(this.width / LETTER), 1)}}`, "gu");
+    const letters = Math.max(Math.floor(this.width / LETTER), 2);
+    // The rest of the name, or as much as fits up to a separator, or as much as fits.
+    const line = new RegExp(`.{1,${letters}}$|.{1,${letters - 1}}[-_.]|.{1,${letters}}`, "gu");
     let bottom = 0;
     const places = this.data.rows.map((row) => {
       const lines = this.namesAbove ? row.name.match(line) ?? [] : [row.name];

@@ -144,8 +144,8 @@ def eventful_job(a, b):
 
 
 def test_a_browser_shows_each_outage_once_with_its_errors_and_in_whole_words(tmp_path):
-    name = "llama-3-70b-instruct-sft-ablation-lr3e-4-warmup2000-seed1234"
-    nodes = [f"{name}-{number}" for number in (1, 2)]
+    name = "llama_3_70b_instruct_sft_ablation_lr3e-4_warmup2000_seed1234"
+    nodes = [f"{name.replace('_', '-')}-{number}" for number in (1, 2)]
     events = [line | {"job": name} for line in eventful_job(*nodes)]
     render.write([write(tmp_path / "events", events)], str(tmp_path / "page.html"))
 

@@ -40,6 +40,12 @@ function element(tag, className = "", content = []) {
   return made;
 }
 
+// A browser wraps a long name at its hyphens. This lets it do so at the other separators too.
+function named(tag, name) {
+  const parts = name.split(/(?<=[_./])/);
+  return element(tag, "name", parts.flatMap((part, at) => [at > 0 && element("wbr"), part]));
+}
+
 function titled(made, title) {
   made.title = title;
   return made;
@@ -243,7 +249,7 @@ function card(node, mesh, axis) {
   if (node.state === "vacant") ranks.append(element("span", "", span(node.first_rank, node.workers)));
   else for (let at = 0; at < node.workers; at++) ranks.append(cell(node.first_rank + at, mesh, axis));
   const about = [node.name, node.address, node.reason].filter(Boolean).join("\n");
-  const name = titled(element("span", "name", node.name), about);
+  const name = titled(named("span", node.name), about);
   const state = !["member", "vacant"].includes(stateOf(node)) && badge(stateOf(node));
   const made = element("div", "node", [element("div", "label", [name, state]), ranks]);
   made.dataset.state = stateOf(node);
@@ -271,7 +277,7 @@ function explanations(nodes) {
   const all = [...groups.values()];
   const rows = all.slice(0, LISTED).map((group) => {
     const names = group.slice(0, LISTED).map((node) =>
-      titled(element("span", "name", node.name), `${node.address}, ${count(node.workers, "worker")}`),
+      titled(named("span", node.name), `${node.address}, ${count(node.workers, "worker")}`),
     );
     const reason = group[0].reason && element("span", "dim reason", group[0].reason);
     const text = element("div", "", [...names, more(group.length - LISTED), reason]);
@@ -292,7 +298,7 @@ function departures(all) {
   }
   const rows = groups.reverse().map((group) => {
     const { state, reason, time } = group[0];
-    const names = group.map((gone) => element("span", "name", gone.node));
+    const names = group.map((gone) => named("span", gone.node));
     const about = [element("span", "dim reason", reason), element("time", "dim", moment(time * 1000))];
     return element("div", "gone", [badge(state), element("div", "", [...names, ...about])]);
   });
@@ -412,7 +418,7 @@ class Panel {
       ["restarts", job.restart_count, `(${job.restarts_spent}/${job.max_restarts} spent)`],
     ];
     draw(this.summary, [job.state, job.reason, job.error, fields], () => [
-      element("h2", "name", job.name),
+      named("h2", job.name),
       badge(job.state),
       ...fields.map(([label, value, note]) => {
         const field = element("span", "field", [

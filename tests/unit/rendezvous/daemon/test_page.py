@@ -149,7 +149,7 @@ def test_hostile_names_stay_text_and_fit_a_narrow_window(page, site):
 
 @pytest.mark.parametrize("width", [360, 600, 1000, 1280])
 def test_words_and_long_names_are_whole_at_any_width(page, site, width):
-    name = "llama-3-70b-instruct-sft-ablation-lr3e-4-warmup2000-seed1234"
+    name = "llama_3_70b_instruct_sft_ablation_lr3e-4_warmup2000_seed1234"
     job = made_up_job(name, others=[SPARE, SLOW], training=TRAINING, error="OSError: no device")
     nodes = tuple(replace(node, name=f"{name}-{node.name}") for node in job.nodes)
     failed = replace(job.generations[0], ended=STARTED + 9, error=job.error, traceback="frames")
