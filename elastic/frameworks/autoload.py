@@ -1,16 +1,26 @@
 """Runs in every `import torch` of an environment that has us, so it must be tiny and never fail."""
 
 import os
+import sys
 
 
 def register() -> None:
-    """Registers the `torch.distributed` back end `grpc`, in a worker of our launcher."""
+    """Registers the `torch.distributed` back end `grpc`, and confines the store, in a worker."""
     if "ELASTIC_LAUNCHER" not in os.environ:
         return
     try:
         import elastic.frameworks.torch  # noqa: F401
+
+        vars(sys.modules["torch.distributed.rendezvous"])["TCPStore"] = _open_store
     except Exception:
         # Whatever is wrong, a script that does not ask for that back end must still run.
         import logging
 
-        logging.getLogger(__name__).debug("cannot register the back end grpc", exc_info=True)
+        logging.getLogger(__name__).debug("cannot prepare torch.distributed", exc_info=True)
+
+
+def _open_store(*arguments: object, **options: object) -> object:
+    # Late, to keep this module tiny.
+    from elastic.frameworks.torch.distributed import store
+
+    return store.open_store(*arguments, **options)  # type: ignore[arg-type]

@@ -3,22 +3,23 @@
 It serves unchanged scripts too, so it reads Paddle's variables at the moment when Paddle does.
 """
 
-import contextlib
 import logging
 import os
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from elastic.concurrency.backoff import Backoff, wait_until
 from elastic.frameworks.paddle import _compat
-from elastic.frameworks.paddle.distributed import store_relay
+from elastic.frameworks.paddle.distributed import store_relay, store_server
 
 log = logging.getLogger(__name__)
 
 # After that, Paddle's own slow retries take over.
 _STORE_WAIT_SECONDS = 60.0
+# As long as Paddle waits.
+_RANKS_WAIT_SECONDS = 900.0
 
 
 def prepare() -> None:
@@ -51,11 +52,30 @@ def _connect_promptly(connect: Callable[[], Any]) -> Any:
     host, _, port = os.environ.get("PADDLE_MASTER", "").rpartition(":")
     if not port.isdecimal():
         return connect()
+    size = int(os.environ.get("PADDLE_TRAINERS_NUM", "0"))
     if not _is_rank_0():
         _wait_for_listener(host, int(port))
-    store = connect()
+        store = connect()
+    elif size == 0:
+        # The caller is `store_server`, for `elastic.init`.
+        store = connect()
+    else:
+        store = store_server.serve(host, int(port), connect)
+        _wait_for_ranks(store, size)
     _set_no_delay(int(port))
     return store
+
+
+def _wait_for_ranks(store: Any, size: int) -> None:
+    """Counts those who have come, as Paddle's own rank 0 does."""
+    store.add("init/", 1)
+    if not wait_until(
+        lambda: store.add("init/", 0) >= size, _RANKS_WAIT_SECONDS, Backoff(0.001, 0.01)
+    ):
+        raise TimeoutError(
+            f"only {store.add('init/', 0)} of {size} ranks have reached Paddle's store. "
+            "Every rank must call init_parallel_env()."
+        )
 
 
 def _wait_for_listener(host: str, port: int) -> None:
@@ -74,20 +94,5 @@ def _wait_for_listener(host: str, port: int) -> None:
 
 def _set_no_delay(port: int) -> None:
     """Paddle writes a request in parts, and TCP would hold the later ones back for 40 ms."""
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        # Most descriptors are not connected sockets.
-        with contextlib.suppress(OSError), _borrowed_socket(fd) as connection:
-            if connection.family not in (socket.AF_INET, socket.AF_INET6):
-                continue
-            if connection.getsockname()[1] == port or connection.getpeername()[1] == port:
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-
-
-@contextlib.contextmanager
-def _borrowed_socket(fd: int) -> Iterator[socket.socket]:
-    # The flag only keeps Python from applying the script's default timeout to the socket.
-    wrapped = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=fd)
-    try:
-        yield wrapped
-    finally:
-        wrapped.detach()
+    for _, connection in store_server.sockets_on(port):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

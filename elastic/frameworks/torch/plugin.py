@@ -5,8 +5,6 @@ The fork server imports this module, so each part is imported only when it is as
 
 from __future__ import annotations
 
-import functools
-import logging
 import signal
 import socket
 import sys
@@ -24,26 +22,11 @@ if TYPE_CHECKING:
     from elastic.runtime.backend import Backend
     from elastic.runtime.recovery.state import contents, rng
 
-log = logging.getLogger(__name__)
-
 
 def _serve_store(listener: socket.socket, address: str) -> None:
-    port = listener.getsockname()[1]
-    open_store = functools.partial(
-        torch.distributed.TCPStore,  # type: ignore[attr-defined]
-        address,
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
-    try:
-        _store = open_store()
-    except RuntimeError as error:
-        # The libuv server takes no open socket before torch 2.8, and some builds lack it.
-        # The older server speaks the same protocol.
-        log.debug("serving the store without libuv: %s", error)
-        _store = open_store(use_libuv=False)
+    from elastic.frameworks.torch.distributed import store
+
+    _server = store.serve_on(listener, address)
     while True:
         signal.pause()
 

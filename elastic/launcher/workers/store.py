@@ -1,5 +1,6 @@
 """Opens a generation's store on the node of rank 0, and reserves ports for Paddle's workers."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -10,7 +11,7 @@ from collections import deque
 from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.errors import BrokenNodeError, UsageError
 from elastic.launcher.process.spawner import ProcessSpawner, StoreServer
-from elastic.net.address import is_loopback
+from elastic.net.listening import address_to_bind, bound_socket
 from elastic.rendezvous.protocol.messages import StoreAddress
 
 _log = logging.getLogger(__name__)
@@ -34,9 +35,8 @@ class StoreHost:
     async def open(self, address: str) -> StoreAddress:
         """Replaces the last store with a new one, which other nodes reach at `address`."""
         self.close()
-        # The coordinator gives a loopback address only if every member is on this machine.
-        private = is_loopback(address)
-        listener = self._bind(address if private else None)
+        own_address = await asyncio.to_thread(address_to_bind, address)
+        listener = self._bind(own_address)
         port = listener.getsockname()[1]
         self._recent_ports.append(port)
         if not self._spawner.can_serve_store:
@@ -48,8 +48,7 @@ class StoreHost:
         with listener:
             # Already listening, since a client that is refused once backs off for a second.
             listener.listen(socket.SOMAXCONN)
-            own_address = address if private else "127.0.0.1"
-            self.server = await self._spawner.start_store(listener, own_address)
+            self.server = await self._spawner.start_store(listener, own_address or "127.0.0.1")
         return StoreAddress(address, port, served=True)
 
     def close(self) -> None:
@@ -67,7 +66,7 @@ class StoreHost:
         with contextlib.ExitStack() as rejected:
             while True:
                 try:
-                    listener = _bound_socket(address, self._port)
+                    listener = bound_socket(address, self._port)
                 except OSError as error:
                     raise self._cannot_bind(error) from None
                 if self._port or listener.getsockname()[1] not in self._recent_ports:
@@ -79,21 +78,6 @@ class StoreHost:
         return UsageError(
             f"cannot open the workers' store on port {self._port}: {error.strerror}. {advice}"
         )
-
-
-def _bound_socket(address: str | None, port: int) -> socket.socket:
-    """Binds a socket to the address or, with none, to all of them."""
-    is_ipv6 = socket.has_dualstack_ipv6() if address is None else ":" in address
-    listener = socket.socket(socket.AF_INET6 if is_ipv6 else socket.AF_INET)
-    try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if is_ipv6:
-            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        listener.bind((address or "", port))
-    except OSError:
-        listener.close()
-        raise
-    return listener
 
 
 class WorkerPorts:

@@ -1,10 +1,8 @@
 """The job's store. It is Paddle's own, so a script may call `init_parallel_env` before or after."""
 
-import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterator
 
 import paddle.distributed
 
@@ -16,6 +14,7 @@ from elastic.concurrency.backoff import Backoff, wait_until
 from elastic.errors import TrainingError
 from elastic.formatting import name_ranks, seconds
 from elastic.frameworks.paddle import _compat
+from elastic.frameworks.paddle.distributed import store_server
 from elastic.frameworks.paddle.distributed.store_client import StoreClient, StoreError
 
 # By process, since a forked child cannot share a connection.
@@ -72,7 +71,7 @@ def _open(timeout: float) -> Store:
 def _connect_to_rank_zero(rank: int, timeout: float) -> StoreClient:
     host, port = _address()
     if rank == 0:
-        _serve(port)
+        _serve(host, port)
     try:
         return StoreClient((host, port), timeout)
     except StoreError as error:
@@ -97,20 +96,17 @@ def _address() -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def _serve(port: int) -> None:
+def _serve(host: str, port: int) -> None:
     """Starts Paddle's global store, on rank 0."""
     descriptors.make_room_for(rank_and_size()[1])
-    # Told of the other ranks, Paddle would wait for them, holding the interpreter's lock.
-    endpoint = f"127.0.0.1:{port}"
-    with _environment(PADDLE_MASTER=endpoint, PADDLE_TRAINER_ID="0", PADDLE_TRAINERS_NUM="0"):
-        try:
-            _compat.open_global_store()
-        except Exception as error:
-            # Paddle's C++ errors arrive as several types.
-            reason = " ".join(str(error).split())
-            raise ConnectionError(
-                f"rank 0 cannot open Paddle's store on port {port}: {reason}"
-            ) from None
+    try:
+        store_server.serve(host, port, _compat.open_global_store)
+    except Exception as error:
+        # Paddle's C++ errors arrive as several types.
+        reason = " ".join(str(error).split())
+        raise ConnectionError(
+            f"rank 0 cannot open Paddle's store on port {port}: {reason}"
+        ) from None
 
 
 def _wait_for_all(store: Store, timeout: float) -> None:
@@ -135,19 +131,6 @@ def _wait_for_all(store: Store, timeout: float) -> None:
     store.add("elastic/met", 1)
     if rank == 0:
         wait_until(lambda: store.add("elastic/met", 0) >= size, deadline - time.monotonic())
-
-
-@contextlib.contextmanager
-def _environment(**values: str) -> Iterator[None]:
-    """Sets environment variables for the length of a block."""
-    earlier = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values.keys() - earlier.keys():
-            del os.environ[name]
-        os.environ.update(earlier)
 
 
 class _LocalStore:
