@@ -232,7 +232,8 @@ def refuse(key: Key, one: int, other: int, has: str = "", other_has: str = "") -
     raise CheckpointError(
         f"{values.shown(key)} differs between ranks {one} and {other}{what}. A plain tensor or "
         "value counts as replicated. If it is meant to differ, wrap it in elastic.PerRank; if it "
-        "is a module's buffer, save the module and not its state_dict()."
+        "is a module's buffer, save the module and not its state_dict(); if it is a weight that "
+        "trains, give the model to elastic.parallelize."
     )
 
 

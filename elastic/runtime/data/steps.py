@@ -15,7 +15,7 @@ from elastic.runtime.data.loaders.distributed import DistributedLoader
 from elastic.runtime.data.loaders.iterator_watch import WATCH
 from elastic.runtime.data.loaders.order import count_pass
 from elastic.runtime.data.sampler import GlobalBatchSampler, WholeEpochs, ceil_div, seed_in_epoch
-from elastic.runtime.data.source import DataSource, check_is_numbered
+from elastic.runtime.data.source import DataSource, check_is_numbered, fingerprint_subset
 from elastic.runtime.data.streams.reading import StreamAssignment
 from elastic.runtime.data.streams.shard import StreamConfig
 from elastic.runtime.data.streams.sources import check_is_stream, is_stateful, source_of
@@ -122,6 +122,7 @@ class _IndexedData(DataSource):
         super().__init__(mesh)
         self._sampler = sampler
         self._options = options
+        self.subset = fingerprint_subset(options.dataset)
 
     @property
     def length(self) -> int:

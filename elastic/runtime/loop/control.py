@@ -167,7 +167,9 @@ class StepLoop(_Loop):
 
     def steps(self, data: DataSource, total: int) -> Generator[Step | None, None, None]:
         """Yields the steps that are left, and None to end one `for` early."""
-        settings = StepSettings(data.kept_with(self.state), total, data.fields)
+        settings = StepSettings(
+            data.kept_with(self.state), total, order=data.fields, subset=data.subset
+        )
         tracker = self._start(settings)
         if tracker.finish is Finish.FOR_GOOD or tracker.step >= total:
             return
@@ -256,7 +258,9 @@ class EpochLoop(_Loop):
         if self._tracker.keeps_state and not self._has_checked_variables:
             self._has_checked_variables = True
             self._check_variables(is_in_epoch=True)
-        self._tracker.begin(StepSettings(data.kept_with(self.state), total, data.fields))
+        self._tracker.begin(
+            StepSettings(data.kept_with(self.state), total, order=data.fields, subset=data.subset)
+        )
         with contextlib.closing(self._run_steps(data, total, epoch)) as steps:
             for step in steps:
                 yield step

@@ -163,6 +163,31 @@ def refusal_of_a_schedule(counts_loader):
     return ""
 
 
+def refusal_on_two_ranks(habit):
+    """Of a loop with a step for each of the loader's batches."""
+
+    def run(script):
+        job, _, _, state = begin(script)
+        dataset = Points()
+        if habit.startswith("splits"):
+            io = framework.data if hasattr(framework, "data") else framework.io
+            framework.seed(job.rank if habit == "splits by rank" else 0)
+            dataset, _ = io.random_split(dataset, [LENGTH - 5, 5])
+        loader = framework.distributed(dataset)
+        if habit == "counts":
+            script.note("total", EPOCHS * len(loader))
+        print(len(loader), file=sys.stderr)
+        for _ in job.steps(loader, state):
+            script.note("mean", 1 / len(loader))
+        job.steps(loader, state)
+
+    try:
+        launch(run, (2, None))
+    except Refused as refused:
+        return refused.args[0]
+    return ""
+
+
 def epochs_resized_between_two(total, global_batch=None, resume_from=None):
     """Returns the steps that were run, or the refusal. Both numbers are given as expressions."""
 

@@ -101,6 +101,13 @@ def test_a_schedule_that_follows_the_size_is_refused_on_another(ask, framework):
     assert ask("refusal_of_a_schedule(False)", framework) == ""
 
 
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_a_length_or_a_split_of_one_ranks_is_refused(ask, framework):
+    assert "takes len() of the loader" in ask("refusal_on_two_ranks('counts')", framework)
+    assert "Subset of other samples" in ask("refusal_on_two_ranks('splits by rank')", framework)
+    assert ask("refusal_on_two_ranks('splits alike')", framework) == ""
+
+
 def test_a_total_that_follows_the_size_is_refused_between_two_epochs(ask):
     assert "had 4 steps on 2 ranks" in ask("epochs_resized_between_two('8 // size')")
 

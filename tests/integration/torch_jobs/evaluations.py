@@ -101,6 +101,20 @@ def with_statistics_of_its_own(mesh):
     return job.evaluate(model, POINTS, squared, micro_batch=5, loaders=1), own
 
 
+class Noise:
+    generator = np.random.default_rng()
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, _):
+        return self.generator.normal(size=4)
+
+
+def of_noise(mesh):
+    return job_on(mesh).evaluate(nn.Identity(), Noise(), squared, micro_batch=2)
+
+
 def of_a_copy(mesh):
     job = job_on(mesh)
     model = Recipe().model()

@@ -47,6 +47,12 @@ def test_batch_statistics_are_the_first_ranks(ask):
     assert abs(of_first - of_second) > 0.01
 
 
+def test_a_dataset_may_draw_from_a_generator_of_its_own(ask):
+    first, second = ask("of_noise", "dp=2")
+
+    assert first == second
+
+
 @pytest.mark.parametrize("mesh", ["tp=2", "pp=2"])
 def test_a_copy_of_the_model_is_evaluated_too(ask, mesh):
     for cut, *copies in ask("of_a_copy", mesh):
@@ -63,6 +69,8 @@ def test_a_copy_of_the_model_is_evaluated_too(ask, mesh):
         ("dataset=torch.utils.data.DataLoader(POINTS)", "Give it the loader's dataset"),
         ("dataset=POINTS[: 3 + rank]", "3 samples on one rank and 4 on another"),
         ("dataset=iter(POINTS[: 3 + rank])", "3 samples on one rank and 4 on another"),
+        ("dataset=POINTS[rank:8:2]", "other samples on one rank"),
+        ("dataset=iter(POINTS[rank:8:2])", "other samples on one rank"),
         ("dataset=iter(POINTS), loaders=1", "loaders= needs"),
         ("micro_batch=0", "micro_batch cannot be 0"),
         ("loss_fn=None", "needs loss_fn"),

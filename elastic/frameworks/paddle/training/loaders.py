@@ -11,6 +11,7 @@ from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.training import batches
 from elastic.runtime.data.loaders.adapter import LoaderAdapter, length_of
 from elastic.runtime.data.loaders.iterators import guard_earlier_iterators, watch_iterators
+from elastic.runtime.data.loaders.lengths import watch_lengths
 from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch
 
 
@@ -76,6 +77,7 @@ def describe_loader(original: Any) -> LoaderAdapter:
 def watch_loaders() -> None:
     """Watches the iterators that the script makes of its loaders from now on."""
     guard_earlier_iterators(DataLoader)
+    watch_lengths(DataLoader)
     watch_iterators(DataLoader, PaddleLoader)
 
 

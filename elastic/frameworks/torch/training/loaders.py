@@ -13,6 +13,7 @@ from elastic.frameworks.torch.state.rng import wrap
 from elastic.frameworks.torch.training import batches
 from elastic.runtime.data.loaders.adapter import LoaderAdapter
 from elastic.runtime.data.loaders.iterators import guard_earlier_iterators, watch_iterators
+from elastic.runtime.data.loaders.lengths import watch_lengths
 from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch
 from elastic.runtime.recovery import sigterm
 from elastic.runtime.recovery.state import rng
@@ -110,6 +111,7 @@ def describe_loader(original: Any) -> LoaderAdapter:
 def watch_loaders() -> None:
     """Watches the iterators that the script makes of its loaders from now on."""
     guard_earlier_iterators(DataLoader)
+    watch_lengths(DataLoader)
     watch_iterators(DataLoader, TorchLoader)
     if accelerate := sys.modules.get("accelerate.data_loader"):
         # It reads one batch ahead of the script, so its own batches are the ones to count.

@@ -8,9 +8,10 @@ from typing import Any
 
 from elastic.errors import TrainingError, check_count
 from elastic.runtime.data.loaders.adapter import LoaderAdapter, length_of
+from elastic.runtime.data.loaders.lengths import check_length_was_not_used
 from elastic.runtime.data.loaders.order import PassSampler, count_pass
 from elastic.runtime.data.sampler import ceil_div, derive_seed, round_robin
-from elastic.runtime.data.source import DataSource
+from elastic.runtime.data.source import DataSource, fingerprint_subset
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.step import LocalBatch, LoopContext, Step
 
@@ -39,6 +40,8 @@ class DistributedLoader(DataSource):
         self._batches = _count_batches(loader)
         self._global_batch, self._micro_batch = _batch_sizes(loader, global_batch, micro_batch)
         self._batches_in_step = self._global_batch // self._micro_batch
+        check_length_was_not_used(loader, batches=self._batches, steps=self.length)
+        self.subset = fingerprint_subset(loader.dataset)
         self._epoch = count_pass(loader.name) if epoch is None else epoch
 
     @property
