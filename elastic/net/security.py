@@ -12,6 +12,8 @@ TOKEN_VARIABLE = "ELASTIC_TOKEN"
 INSECURE_VARIABLE = "ELASTIC_INSECURE"
 # Names a file of the launcher's, in memory, from which a worker reads its `Security`.
 SECURITY_VARIABLE = "ELASTIC_SECURITY"
+# Names the default token's file, for a worker in a container that hides the launcher's /proc.
+TOKEN_PATH_VARIABLE = "ELASTIC_DEFAULT_TOKEN_PATH"
 ETCD_PASSWORD_VARIABLE = "ELASTIC_ETCD_PASSWORD"
 _LONGEST_SECRET = 1024
 # So that a wrong path, such as a device's, is not read for ever.

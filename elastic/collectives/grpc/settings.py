@@ -1,6 +1,7 @@
 """The settings of the `grpc` back end, which come from the worker's launcher."""
 
 import logging
+import os
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from elastic.collectives.errors import CollectiveError
 from elastic.membership import Membership
 from elastic.net.default_token import choose_security
 from elastic.net.machine import this_machine
-from elastic.net.security import SECURITY_VARIABLE, Security, SettingsError
+from elastic.net.security import SECURITY_VARIABLE, TOKEN_PATH_VARIABLE, Security, SettingsError
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +69,9 @@ def read_security(environ: Mapping[str, str], opens_ports: bool = True) -> Secur
     try:
         return Security.load(Path(path).read_bytes())
     except OSError as error:
+        token_path = environ.get(TOKEN_PATH_VARIABLE)
+        if token_path and os.access(token_path, os.R_OK):
+            return choose_security(environ, token_file=token_path)
         raise CollectiveError(
             f"cannot read the job's token from its launcher, at {path}: {error.strerror}. Workers "
             "must run as the launcher's user, and see its /proc, unless the job has --insecure."

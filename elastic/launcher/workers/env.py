@@ -13,7 +13,7 @@ from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.platform import devices
 from elastic.launcher.workers import paddle_env
 from elastic.net.address import is_loopback
-from elastic.net.security import INSECURE_VARIABLE, SECURITY_VARIABLE, Security
+from elastic.net.security import INSECURE_VARIABLE, SECURITY_VARIABLE, TOKEN_PATH_VARIABLE, Security
 from elastic.rendezvous.protocol.messages import Generation, NodeAssignment, StoreAddress
 from elastic.runtime.monitor import progress_page
 
@@ -156,4 +156,7 @@ def _security_variables(security: Security) -> dict[str, str]:
         return {INSECURE_VARIABLE: "1"}
     fd = memfd_create("elastic-security")
     os.write(fd, security.dump())
-    return {SECURITY_VARIABLE: f"/proc/{os.getpid()}/fd/{fd}"}
+    variables = {SECURITY_VARIABLE: f"/proc/{os.getpid()}/fd/{fd}"}
+    # With TLS, the token alone would not do.
+    token_path = None if security.tls else security.token_path
+    return variables | {TOKEN_PATH_VARIABLE: token_path or ""}

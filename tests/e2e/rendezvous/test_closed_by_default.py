@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import pytest
@@ -110,7 +111,9 @@ def test_with_nowhere_to_keep_a_token_one_launcher_runs_and_more_are_refused(clu
 
     node = cluster.launch("--local-nodes=2", PUPPET, env=nowhere)
     first = cluster.wait_for_generation(1)
-    assert "it wants a token" in operate(cluster, "status", "--insecure", code=3).stderr
+    given = [Path(worker.environment["ELASTIC_SECURITY"]) for worker in first.workers]
+    (token,) = {Security.load(path.read_bytes()).token for path in given}
+    assert token not in (None, default_token())
     first.finish()
     assert node.wait() == 0
 
@@ -120,6 +123,19 @@ def test_with_nowhere_to_keep_a_token_one_launcher_runs_and_more_are_refused(clu
     serve = ["serve", "--listen", cluster.endpoint, "--data-dir=records"]
     assert "nobody could connect" in operate(cluster, *serve, env=nowhere, code=2).stderr
     (cluster.temporary / f"elastic-token-{os.geteuid()}").unlink()
+
+
+@pytest.mark.root("a PID namespace")
+def test_a_worker_that_cannot_see_its_launcher_still_has_the_token(cluster):
+    script = """
+        import os
+        from elastic.collectives.grpc.settings import read_security
+        print(read_security(os.environ).token)
+    """
+    container = ["unshare", "--pid", "--fork", "--mount-proc", "env", "-u", "XDG_CONFIG_HOME"]
+    python = [f"HOME={cluster.folder}", sys.executable, cluster.write("tell.py", script)]
+
+    assert default_token() in cluster.run("--no-python", *container, *python).stdout
 
 
 def test_under_mutual_tls_nodes_with_other_homes_reach_each_other(cluster):
