@@ -212,7 +212,7 @@ class _Asked(UserDict):
 def _variables():
     """Those whose names are put together from a flag's, and those that the source spells out."""
     asked = _Asked()
-    config.read_config(command_line.parse_flags([__file__], asked), asked)
+    config.read_config(command_line.parse_flags(["--insecure", __file__], asked), asked)
     for path in Path(elastic.__file__).parent.rglob("*.py"):
         asked.names.update(re.findall(r'"([A-Z_]+)"', path.read_text()))
     yield from (f"variable {name}" for name in asked.names if OUR_VARIABLE.fullmatch(name))
