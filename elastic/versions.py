@@ -51,6 +51,8 @@ PADDLE = Requirement("paddlepaddle", oldest="3.3", newest_tested="3.3")
 TRANSFORMERS = Requirement("transformers", oldest="4.57", newest_tested="5.27")
 ACCELERATE = Requirement("accelerate", oldest="1.10", newest_tested="1.16")
 PEFT = Requirement("peft", oldest="0.17", newest_tested="0.22")
+# A loop that has metrics. The oldest is the first with `metric_state`.
+TORCHMETRICS = Requirement("torchmetrics", oldest="1.1", newest_tested="1.9")
 
 
 # Our own dependencies that other packages often pin, and so downgrade, by the module of each.

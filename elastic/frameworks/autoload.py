@@ -1,4 +1,4 @@
-"""Runs in every `import torch` of an environment that has us, so it must be tiny and never fail."""
+"""Entry points that torch and Lightning call wherever we are installed, so they must be tiny."""
 
 import os
 import sys
@@ -24,3 +24,13 @@ def _open_store(*arguments: object, **options: object) -> object:
     from elastic.frameworks.torch.distributed import store
 
     return store.open_store(*arguments, **options)  # type: ignore[arg-type]
+
+
+def patch_lightning() -> list[object]:
+    """Patches Lightning in a worker of our launcher. Each new `Trainer` calls it for callbacks."""
+    if "ELASTIC_LAUNCHER" in os.environ:
+        from elastic.frameworks import lightning
+
+        for package in {"lightning.pytorch", "pytorch_lightning"} & sys.modules.keys():
+            lightning.patch(package)
+    return []

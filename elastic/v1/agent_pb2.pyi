@@ -254,16 +254,18 @@ class GetRunIdentity(_message.Message):
     def __init__(self, known_id: _Optional[bytes] = ...) -> None: ...
 
 class RunIdentity(_message.Message):
-    __slots__ = ("directory", "run_id", "known_id", "had_snapshot")
+    __slots__ = ("directory", "run_id", "known_id", "had_snapshot", "launch")
     DIRECTORY_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     KNOWN_ID_FIELD_NUMBER: _ClassVar[int]
     HAD_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_FIELD_NUMBER: _ClassVar[int]
     directory: bytes
     run_id: bytes
     known_id: bytes
     had_snapshot: bool
-    def __init__(self, directory: _Optional[bytes] = ..., run_id: _Optional[bytes] = ..., known_id: _Optional[bytes] = ..., had_snapshot: bool = ...) -> None: ...
+    launch: bytes
+    def __init__(self, directory: _Optional[bytes] = ..., run_id: _Optional[bytes] = ..., known_id: _Optional[bytes] = ..., had_snapshot: bool = ..., launch: _Optional[bytes] = ...) -> None: ...
 
 class Restored(_message.Message):
     __slots__ = ("peers", "config", "committed", "snapshot", "checkpoint", "step", "owed")

@@ -139,7 +139,43 @@ def stop_syncing(metric: Any) -> None:
     """Has `compute` work from this process's state as it is now."""
     metric.sync_on_compute = False
     metric._to_sync = False
+    forget_result(metric)
+
+
+def forget_result(metric: Any) -> None:
+    """Drops what `compute` has cached."""
     metric._computed = None
+
+
+def states_of_metric(metric: Any) -> dict[str, tuple[Any, Any]]:
+    """Returns each state's default and its reduction over the ranks, by name."""
+    return {name: (default, metric._reductions[name]) for name, default in metric._defaults.items()}
+
+
+def is_persistent(metric: Any) -> bool:
+    """Returns whether all of its states are in its state dict."""
+    return bool(metric._persistent) and all(metric._persistent.values())
+
+
+def counters_of_metric(metric: Any) -> dict[str, Any]:
+    """Returns what it counts outside its states, such as its updates or a wrapper's extremes."""
+    counters = {}
+    for name, value in vars(metric).items():
+        is_private = name.startswith("_")
+        is_counter = type(value) is int if is_private else getattr(value, "ndim", None) == 0
+        if is_counter and name not in metric._defaults:
+            counters[name] = value
+    return counters
+
+
+def updates_in(counters: dict[str, Any]) -> int:
+    """Returns the `update_count` among a metric's counters."""
+    return int(counters["_update_count"])
+
+
+def set_updates_in(counters: dict[str, Any], count: int) -> None:
+    """Sets the `update_count` among a metric's counters."""
+    counters["_update_count"] = count
 
 
 def stop_grouping(module: "torch.nn.Module") -> None:
@@ -274,7 +310,8 @@ MODEL_PROBES = {
 METRIC_PROBES = _if_installed(
     "torchmetrics",
     {
-        **mentions("torchmetrics:Metric", "_computed", "_to_sync"),
+        **mentions("torchmetrics:Metric", "_computed", "_to_sync", "_update_count"),
+        **mentions("torchmetrics:Metric", "_defaults", "_persistent", "_reductions"),
         **mentions("torchmetrics:MetricCollection", "_enable_compute_groups"),
     },
 )
@@ -285,6 +322,12 @@ def problem_with_sharding_models() -> str | None:
     """Returns why the installed transformers' models cannot be sharded, or None."""
     feature = "elastic.parallelize with tp, sp, pp or ep"
     return versions.TRANSFORMERS.problem(_installed("transformers"), feature, MODEL_PROBES)
+
+
+@functools.cache
+def problem_with_metrics() -> str | None:
+    """Returns why the installed torchmetrics' metrics cannot be saved, or None."""
+    return versions.TORCHMETRICS.problem(_installed("torchmetrics"), "job.steps", METRIC_PROBES)
 
 
 def problem_with_attaching(*, with_peft: bool) -> str | None:

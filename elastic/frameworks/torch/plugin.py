@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from elastic.collectives.world import GroupFactory
     from elastic.runtime.backend import Backend
     from elastic.runtime.recovery.state import contents, rng
+    from elastic.runtime.recovery.state.metrics import Metrics
 
 
 def _serve_store(listener: socket.socket, address: str) -> None:
@@ -68,6 +69,12 @@ def state_contents() -> contents.Framework:
     from elastic.frameworks.torch.state import contents
 
     return contents
+
+
+def metrics() -> Metrics:
+    from elastic.frameworks.torch.state import metrics
+
+    return metrics
 
 
 def global_generators(device: Any) -> dict[str, rng.Generator]:

@@ -113,6 +113,8 @@ class RunIdentity(NamedTuple):
     # The id that a worker of this node has already found in the folder.
     known_id: str | None
     had_snapshot: bool
+    # The same in every generation, and another in each launch, also of a job with a name.
+    launch: str
 
 
 class Restored(NamedTuple):

@@ -140,6 +140,7 @@ class RequestHandler:
             run_id=node.run_id(),
             known_id=node.known_run_id,
             had_snapshot=self._group.had_snapshot,
+            launch=node.group.run,
         )
 
     def _on_restored(self, restored: messages.Restored) -> None:

@@ -179,6 +179,53 @@ MID_EPOCH = """
     trainer.train()
     write_outcome(trainer, name)
 """
+OWN_OBJECTS = """
+    import os, random, signal, sys
+    import numpy as np, torch
+    from transformers import Trainer, TrainerCallback
+    from tuning import GENERATION, RANK, llama, trainer_of, write_outcome
+
+    class Counting(Trainer):
+        def compute_loss(self, model, inputs, *arguments, **keywords):
+            self.deep["a"]["b"]["c"]["d"]["e"]["tokens"] += inputs["attention_mask"].sum().item()
+            return super().compute_loss(model, inputs, *arguments, **keywords)
+
+        def log(self, logs, start_time=None):
+            super().log(logs | self.deep["a"]["b"]["c"]["d"]["e"], start_time)
+
+    class Shaking(TrainerCallback):
+        def __init__(self):
+            self.generators = [np.random.default_rng(1), np.random.RandomState(2)]
+            self.of_torch, self.late = torch.Generator().manual_seed(3), None
+            self.probe = torch.nn.Linear(1, 1)
+            self.optimizer = torch.optim.Adam(self.probe.parameters(), lr=0.1)
+            self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 2, 0.7)
+
+        def on_epoch_begin(self, args, state, control, **_):
+            self.of_epoch = shared.random()
+
+        def on_step_end(self, args, state, control, model, **_):
+            if (name, RANK) == ("killed", 0) and (GENERATION, state.global_step) in KILLS:
+                os.kill(os.getpid(), signal.SIGKILL)
+            self.late = self.late or np.random.default_rng(4)
+            drawn = [generator.random() for generator in (*self.generators, self.late, shared)]
+            noise = torch.rand(1, generator=self.of_torch) + sum(drawn) + self.of_epoch
+            output = self.probe(noise)
+            output.square().backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            self.scheduler.step()
+            model.model.norm.weight.data += (noise + output.detach()) / 100
+
+    KILLS = ((1, 4), (2, 6))
+    name, shared, model = sys.argv[1], random.Random(0), llama()
+    torch.manual_seed(0)
+    given = {"callbacks": [Shaking()]}
+    trainer = trainer_of(model, name, name != "oracle", kind=Counting, given=given)
+    trainer.deep = {"a": {"b": {"c": {"d": {"e": {"tokens": 0}}}}}}
+    trainer.train()
+    write_outcome(trainer, name)
+"""
 STOPPING = """
     import sys
     from tuning import TrainerCallback, collate, llama, trainer_of, write_outcome
@@ -242,6 +289,18 @@ UNRESTORABLE = """
 def test_changes_within_an_epoch_reach_loader_workers_at_the_next_through_kills(cluster):
     pytest.importorskip("torchmetrics")
     script = cluster.write("train.py", MID_EPOCH)
+    flags = ("--nproc-per-node", 2, "--snapshot-every", 1, "--max-restarts", 2)
+
+    run_plain(cluster, script, "oracle")
+    node = cluster.run(*flags, script, "killed", env=HERE)
+
+    assert node.stderr.count("from memory") == 2
+    assert_same(outcome(cluster, "killed"), outcome(cluster, "oracle"))
+
+
+@pytest.mark.long
+def test_generators_optimizers_and_deep_counts_of_the_scripts_own_outlast_kills(cluster):
+    script = cluster.write("train.py", OWN_OBJECTS)
     flags = ("--nproc-per-node", 2, "--snapshot-every", 1, "--max-restarts", 2)
 
     run_plain(cluster, script, "oracle")

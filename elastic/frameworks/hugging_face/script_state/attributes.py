@@ -2,7 +2,7 @@
 
 A restarted script builds these objects afresh. So what has not changed since the first step is left
 as the script sets it, and the rest is saved as rank 0 has it: plain values as JSON text, and
-copies of the model's weights, such as an average, as tensors.
+weights, such as an average of the model's, as tensors.
 """
 
 import ast
@@ -10,6 +10,7 @@ import ctypes
 import functools
 import itertools
 import json
+import random
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 
 from elastic.checkpoint.state import values
+from elastic.checkpoint.state.tensors import Frameworks
 from elastic.frameworks.hugging_face import _compat
 from elastic.frameworks.hugging_face.script_state import tracing
 from elastic.frameworks.hugging_face.script_state.positions import Positions, shared_memory_of
@@ -25,12 +27,17 @@ from elastic.frameworks.hugging_face.script_state.tracing import VARIABLES, Path
 from elastic.frameworks.hugging_face.script_state.variables import (
     ScriptVariables,
     entries_of,
+    is_data,
     is_followed,
+    is_stateful,
 )
 from elastic.frameworks.hugging_face.validation import refuse
+from elastic.runtime.loop.analysis.unsaved_objects import samples_of
+from elastic.runtime.loop.analysis.variable_flow import is_random_generator
 from elastic.runtime.recovery.context import can_keep_state
 
-_MAX_DEPTH = 5
+# From this depth on only a value that is not data is followed.
+_DATA_DEPTH = 5
 # A larger dict is taken for data.
 _MAX_KEYS = 1 << 14
 # Of a longer list only the end is looked at, so that a step's cost does not grow with it.
@@ -40,6 +47,8 @@ _TRAINER = "trainer"
 _TENSOR_KEY = '"__tensor__"'
 # In the text of a value in shared memory, whose changes loader workers see at once.
 _SHARED_KEY = '"__shared__"'
+# In the text of an object that saves itself.
+_STATE_KEY = '"__state_dict__"'
 # The text of a key that has been removed.
 _REMOVED = "-"
 # Begins a saved line that has a value as it was when the epoch began.
@@ -75,6 +84,8 @@ class SavedAttributes:
         self._fingerprints: dict[Path, object] = {}
         self._first_fingerprints: dict[Path, object] = {}
         self._is_restored = False
+        # Of each model that is not a copy of the trainer's: a few of its first weights.
+        self._first_samples: dict[Path, list[object]] = {}
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what is saved. It is empty until something changes, as in older checkpoints."""
@@ -141,8 +152,9 @@ class SavedAttributes:
         for path, fingerprint in fingerprints.items():
             value = found[path]
             before = self._fingerprints.get(path)
-            if isinstance(value, torch.nn.Module) and isinstance(fingerprint, str):
-                self._check_is_rebuilt(path)
+            has_own_state = isinstance(value, torch.nn.Module) or is_stateful(value)
+            if has_own_state and isinstance(fingerprint, str):
+                self._check_is_rebuilt(path, value)
             is_resource_flag = isinstance(value, bool) and _owner_of(path) in with_resources
             if is_resource_flag or isinstance(fingerprint, _Opaque):
                 continue
@@ -189,7 +201,7 @@ class SavedAttributes:
             is_dict = isinstance(value, dict) and len(value) <= _MAX_KEYS
             if not (is_dict or is_followed(value)):
                 yield path, value
-            elif id(value) not in seen and len(path) < _MAX_DEPTH:
+            elif id(value) not in seen and not (len(path) == _DATA_DEPTH and is_data(value, seen)):
                 seen.add(id(value))
                 for key, inner in value.items() if is_dict else vars(value).items():
                     if values.is_plain(key):
@@ -242,10 +254,14 @@ class SavedAttributes:
                     "choose from that by state.global_step",
                 )
 
-    def _check_is_rebuilt(self, path: Path) -> None:
-        if _TENSOR_KEY not in str(self._first_fingerprints.get(path)):
+    def _check_is_rebuilt(self, path: Path, value: object) -> None:
+        first = self._first_fingerprints.get(path)
+        has_saved_state = any(key in str(first) for key in (_TENSOR_KEY, _STATE_KEY))
+        if not has_saved_state and first != _Opaque(value):
+            kind = type(value).__name__
+            what = "copy of the model" if isinstance(value, torch.nn.Module) else kind
             raise refuse(
-                f"{'.'.join(map(str, path))}, a copy of the model that is made during the "
+                f"{'.'.join(map(str, path))}, a {what} that is made during the "
                 "training, since a restart could not bring it back",
                 "Make it in __init__ or in on_train_begin, and fill it later",
             )
@@ -255,17 +271,30 @@ class SavedAttributes:
     def _text_of(self, path: Path, value: Any, weights: "_Weights | None") -> str | None:
         """Returns JSON, or None for what cannot be saved. It sets copies of weights aside."""
         held: dict[str, torch.Tensor] = {}
+        models: list[torch.nn.Module] = []
 
         def hold(tensor: torch.Tensor) -> dict[str, Any]:
             name = f"{values.name_of(path)}/{len(held)}"
             held[name] = tensor.detach()
             return {"__tensor__": name, "is_on_host": tensor.device.type == "cpu"}
 
+        def as_held(leaf: Any) -> Any:
+            return hold(leaf) if isinstance(leaf, torch.Tensor) else as_plain(leaf)
+
         def as_plain(leaf: Any) -> Any:
-            if weights and weights.is_copy(leaf):
-                if isinstance(leaf, torch.Tensor):
-                    return hold(leaf)
-                return {name: hold(tensor) for name, tensor in leaf.state_dict().items()}
+            if weights and isinstance(leaf, torch.Tensor) and weights.is_copy(leaf):
+                return hold(leaf)
+            if weights and isinstance(leaf, torch.nn.Module):
+                models.append(leaf)
+                if weights.is_copy(leaf) or self._has_changed((*path, len(models)), leaf, weights):
+                    return tracing.map_leaves(dict(leaf.state_dict()), as_held)
+            if weights and is_stateful(leaf) and not _is_trainers_own(leaf, self._trainer):
+                # A scheduler's functions are as the script makes them.
+                state = {key: item for key, item in leaf.state_dict().items() if not callable(item)}
+                return {"__state_dict__": tracing.map_leaves(state, as_held)}
+            if is_random_generator(leaf):
+                state = tracing.map_leaves(Frameworks().handle_of(leaf).state, _array_or_plain)
+                return {"__generator__": state, "kind": _kind_of_generator(leaf)}
             if isinstance(leaf, itertools.count):
                 # Only its text, such as `count(3, 2)`, shows where it is without advancing it.
                 return {"__count__": repr(leaf).removeprefix("count(").removesuffix(")")}
@@ -284,6 +313,11 @@ class SavedAttributes:
             return None
         self._tensors |= held
         return text
+
+    def _has_changed(self, place: Path, model: torch.nn.Module, weights: "_Weights") -> bool:
+        """Tells a model that the training changes from a teacher, which would only cost memory."""
+        samples = samples_of(weights.others_in(model))
+        return samples != self._first_samples.setdefault(place, samples)
 
     # Restoring
 
@@ -332,6 +366,15 @@ class SavedAttributes:
         """Returns the saved value, if possible in the current object, which others may share."""
         if isinstance(saved, dict) and ("__tensor__" in saved or "__array__" in saved):
             return self._filled_array(current, saved)
+        if isinstance(saved, dict) and "__generator__" in saved:
+            generator = current if is_random_generator(current) else _new_generator(*saved["kind"])
+            Frameworks().handle_of(generator).restore(self._filled(None, saved["__generator__"]))
+            return generator
+        if isinstance(saved, dict) and "__state_dict__" in saved:
+            if is_stateful(current):
+                state = self._filled(None, saved["__state_dict__"])
+                current.load_state_dict(current.state_dict() | state)
+            return current
         if isinstance(saved, dict) and "__count__" in saved:
             return itertools.count(*ast.literal_eval(f"[{saved['__count__']}]"))
         if isinstance(saved, dict) and "__shared__" in saved:
@@ -340,7 +383,8 @@ class SavedAttributes:
                 ctypes.memmove(ctypes.addressof(memory), saved["__shared__"], ctypes.sizeof(memory))
             return current
         if isinstance(saved, dict):
-            filled = {key: self._filled(None, item) for key, item in saved.items()}
+            old = current if isinstance(current, dict) else {}
+            filled = {key: self._filled(old.get(key), item) for key, item in saved.items()}
             if isinstance(current, torch.nn.Module):
                 current.load_state_dict(filled)
                 return current
@@ -413,6 +457,11 @@ class _Weights:
             return False
         return value.shape in self._shapes and value.data_ptr() not in self._addresses
 
+    def others_in(self, module: torch.nn.Module) -> list[torch.Tensor]:
+        """Returns those of its parameters that are not the model's."""
+        own = set(map(id, self._tensors))
+        return [parameter for parameter in module.parameters() if id(parameter) not in own]
+
     @functools.cached_property
     def _shapes(self) -> set[torch.Size]:
         return {tensor.shape for tensor in self._tensors}
@@ -471,6 +520,34 @@ def _as_text(fingerprint: object) -> str | None:
 
 def _key_of(path: Path) -> str:
     return json.dumps(values.encode(path))
+
+
+def _is_trainers_own(value: object, trainer: Any) -> bool:
+    """Returns whether the job's state has it, or what it wraps."""
+    own = [trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler]
+    own += [getattr(trainer.optimizer, "optimizer", None)]
+    return any(value is part for part in own)
+
+
+def _kind_of_generator(generator: Any) -> list[str]:
+    if isinstance(generator, torch.Generator):
+        return ["torch", generator.device.type]
+    if isinstance(generator, np.random.Generator):
+        return ["numpy", type(generator.bit_generator).__name__]
+    return [type(generator).__name__, ""]
+
+
+def _new_generator(library: str, detail: str) -> object:
+    """Makes one like a generator that the script has made during the training."""
+    if library == "torch":
+        return torch.Generator(detail)
+    if library == "numpy":
+        return np.random.Generator(getattr(np.random, detail)())
+    return np.random.RandomState() if library == "RandomState" else random.Random()
+
+
+def _array_or_plain(value: Any) -> Any:
+    return _array_as_plain(value) if isinstance(value, np.ndarray | torch.Tensor) else value
 
 
 def _array_as_plain(array: Any) -> dict[str, Any]:

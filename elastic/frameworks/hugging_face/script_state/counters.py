@@ -34,12 +34,15 @@ from elastic.frameworks.hugging_face.script_state.tracing import (
 from elastic.frameworks.hugging_face.script_state.variables import (
     ScriptVariables,
     entries_of,
+    is_data,
     is_followed,
 )
 from elastic.frameworks.hugging_face.validation import refuse
+from elastic.runtime.loop.analysis.variable_flow import is_random_generator
 
-# What is deeper or larger is taken for data or a cache, which stays each rank's own.
-_MAX_DEPTH = 4
+# From this depth on only a value that is not data is followed. A larger dict is data at any depth,
+# and stays each rank's own.
+_DATA_DEPTH = 4
 _MAX_KEYS = 1024
 # In a path, the last item of a list.
 _LAST = ...
@@ -167,8 +170,10 @@ class Counters:
 
     @contextlib.contextmanager
     def _refusing_own_generators(self) -> Iterator[None]:
-        named = {f"self.{name}": value for name, value in vars(self._trainer).items()}
-        named |= self._variables
+        found = _values_in(self._walk()[1])
+        named = {
+            _name_of(path): value for path, value in found.items() if is_random_generator(value)
+        }
         before = generator_states(named)
         yield
         for name, state in generator_states(named).items():
@@ -283,7 +288,9 @@ class Counters:
                         leaves.append(((*path, key), entries))
                 elif tracing.is_number(value) or tracing.is_array(value):
                     leaves.append(((*path, key), entries))
-                elif len(path) + 1 < _MAX_DEPTH and (isinstance(value, dict) or is_followed(value)):
+                elif isinstance(value, dict) or is_followed(value):
+                    if len(path) + 1 == _DATA_DEPTH and is_data(value, seen):
+                        continue
                     visit(value, (*path, key))
 
         visit(self._trainer, ())

@@ -7,25 +7,27 @@ They are found by following the names in the bytecode of the trainer and of what
 import contextlib
 import dis
 import functools
-import os
+import itertools
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, MutableMapping
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 
 from elastic.frameworks.hugging_face.script_state import meters, tracing
 from elastic.frameworks.hugging_face.script_state.positions import movable_parts
 from elastic.runtime.loop.analysis.variable_flow import is_random_generator
+from elastic.runtime.script_code import is_script_module
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 # The attribute of a cell that holds its variable.
 _CELL = "cell_contents"
 # A longer list holds samples.
 _MAX_ITEMS = 16
 _MAX_KEYS = 1024
+# A value that leads to more dicts and objects is data, such as an index or a cache.
+_MAX_CONTAINERS = 256
 
 
 class ScriptVariables(MutableMapping[str, Any]):
@@ -175,7 +177,7 @@ class ScriptVariables(MutableMapping[str, Any]):
         # Behind a decorator, such as `torch.no_grad`.
         self._visit(function.__name__, vars(function).get("__wrapped__"))
         module = sys.modules.get(function.__globals__.get("__name__", ""))
-        if not _is_scripts_module(module):
+        if module is None or not is_script_module(module.__name__):
             return
         instructions = list(_instructions_of(function.__code__))
         attributes = _names_in(instructions, "LOAD_ATTR", "LOAD_METHOD")
@@ -191,7 +193,7 @@ class ScriptVariables(MutableMapping[str, Any]):
             self._visit_global(module, name, is_assigned=name in assigned)
             # As in `settings.weight`, where `settings` is another file of the script.
             imported = vars(module).get(name)
-            if _is_scripts_module(imported):
+            if isinstance(imported, ModuleType) and is_script_module(imported.__name__):
                 for inner in [*attributes, *self._assigned]:
                     if inner in vars(imported):
                         self._visit_global(imported, inner, is_assigned=inner in self._assigned)
@@ -215,6 +217,7 @@ class ScriptVariables(MutableMapping[str, Any]):
         # A callback may keep an average of the weights in it. A teacher would only cost memory.
         is_kept_model = self._is_in_callback and isinstance(value, torch.nn.Module)
         may_change = is_assigned or is_mutable or is_kept_model or is_followed(value)
+        may_change = may_change or is_stateful(value)
         if may_change or self._with_constants:
             self._add(name, owner, attribute)
         self._visit(name, value)
@@ -244,6 +247,8 @@ class ScriptVariables(MutableMapping[str, Any]):
         if movable_parts(value):
             return True
         is_data = id(owner) in self._data_sources
+        if is_random_generator(value) and not is_data:
+            return True
         if is_data and isinstance(value, dict) and attribute in self._loaded_by_callbacks:
             return True
         is_setting = is_data and isinstance(value, int | float | str)
@@ -311,14 +316,7 @@ def _global_name(module: Any, name: str) -> str:
 
 
 def _scripts_classes(kind: type) -> list[type]:
-    return [base for base in kind.__mro__ if _is_scripts_module(sys.modules.get(base.__module__))]
-
-
-def _is_scripts_module(module: object) -> TypeGuard[ModuleType]:
-    if not isinstance(module, ModuleType) or module.__name__.partition(".")[0] == "elastic":
-        return False
-    file = vars(module).get("__file__")
-    return not (file is None or "-packages/" in file or file.startswith(_STANDARD_LIBRARY))
+    return [base for base in kind.__mro__ if is_script_module(base.__module__)]
 
 
 def is_scripts_object(value: object) -> bool:
@@ -327,13 +325,36 @@ def is_scripts_object(value: object) -> bool:
         return False
     if type(value) is SimpleNamespace:
         return True
-    is_scripts = _is_scripts_module(sys.modules.get(type(value).__module__))
-    return is_scripts and hasattr(value, "__dict__")
+    return is_script_module(type(value).__module__) and hasattr(value, "__dict__")
 
 
 def is_followed(value: object) -> bool:
     """Returns whether its attributes are replayed and saved, as the trainer's are."""
     return is_scripts_object(value) or meters.is_meter(value)
+
+
+def is_stateful(value: object) -> bool:
+    """Returns whether it is a library's object that saves itself, as an optimizer does."""
+    kind = type(value)
+    has_methods = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+    # A loader or a stream is a matter of its position.
+    is_other = isinstance(value, torch.nn.Module) or hasattr(kind, "__iter__")
+    return has_methods and not is_other and not kind.__module__.startswith("elastic.")
+
+
+def is_data(value: object, seen: set[int]) -> bool:
+    """Returns whether it holds too many dicts and objects to follow, apart from those seen."""
+    found = [value]
+    known = {id(value)}
+    for container in found:
+        for inner in itertools.islice(entries_of(container).values(), _MAX_KEYS):
+            is_new = id(inner) not in known and id(inner) not in seen
+            if is_new and (isinstance(inner, dict) or is_followed(inner)):
+                known.add(id(inner))
+                found.append(inner)
+        if len(found) > _MAX_CONTAINERS:
+            return True
+    return False
 
 
 def entries_of(container: object) -> MutableMapping[Any, Any]:

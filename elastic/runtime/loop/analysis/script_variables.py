@@ -25,6 +25,7 @@ from elastic.runtime.loop.analysis.variable_flow import (
     members_of,
 )
 from elastic.runtime.recovery.state.contents import is_model
+from elastic.runtime.recovery.state.metrics import find_metrics
 
 # A number that is this many seconds behind a clock is taken for a timer's start.
 _TIMER_AGE_S = 600.0
@@ -33,18 +34,18 @@ _FILLS = {"load_state_dict", "set_state_dict", "copy_", "set_value"}
 
 
 def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
-    """Checks the script's `for` statement that is asking for its first item.
+    """Checks the script's loop that is asking for its first item.
 
     Refuses a lost variable that decides a file, the training or the loop's end, and returns advice
     on the others.
     """
-    found = find_running_loop()
+    found = find_running_loop(follows_next=True)
     if found is None:
         return []
-    frame, loop, afterwards = found
-    parts = list(_parts_of(state))
+    frame, loop, afterwards, _ = found
+    parts = [*_parts_of(state), *find_metrics(state).values()]
     flow = _RestartFlow(frame, parts)
-    flow.run_pass(loop, counter=_counter_of(loop))
+    flow.run_pass(loop, counter=_counter_of(loop, calls_next=found.calls_next))
     written = dict(flow.origins)
     # What only the loop sets is missing after a restart that skips it.
     own = [variable for variable in written if not variable.is_in_library]
@@ -71,7 +72,7 @@ def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
         advice.append(
             f"{place} carries {_listed(carried)} from one pass to the next, outside the state, so "
             "a restart would reset that. Keep it in the state's dict, or work it out anew in each "
-            f"pass{_hint_on_metrics(carried)}"
+            "pass"
         )
     # A restart repeats an epoch's last step together with the code after it.
     needed = (unset & flow.read) - carried
@@ -91,35 +92,6 @@ class _RestartFlow(VariableFlow):
         models = filter(is_model, parts)
         self._kept_weights = {id(weight) for model in models for weight in model.parameters()}
         self.refilled: set[Variable] = set()
-
-    def _call(self, node: ast.Call) -> Origins:
-        """Also knows torchmetrics' methods, whose source hides what they change."""
-        match node.func:
-            case ast.Attribute(target, "update" | "compute" | "reset" as method):
-                pass
-            case _:
-                target = node.func
-                method = "update"
-        value = self._value_of(target)
-        if value is MISSING and method == "reset":
-            # It may be any of them, as in a loop over several.
-            self.origins |= {
-                known: frozenset() for known in self.origins if _is_metric(known.value)
-            }
-        if not _is_metric(value) or (id(value) in self._kept_ids and value.state_dict()):
-            return super()._call(node)
-
-        # It is one variable under any name.
-        metric = Variable(id(value), "metric", ast.unparse(target), value)
-        if method == "compute":
-            return self._read(metric)
-        origins = self._evaluate_all([*node.args, *node.keywords])
-        if method == "reset":
-            self.origins[metric] = frozenset()
-        else:
-            earlier = self.origins.get(metric, frozenset([metric]))
-            self.origins[metric] = earlier | origins | {Source.CHANGE}
-        return origins
 
     def _call_unread(self, node: ast.Call) -> Origins:
         match node.func:
@@ -163,20 +135,11 @@ class _RestartFlow(VariableFlow):
         return self._kept_weights.isdisjoint(map(id, origin.value.parameters()))
 
 
-def _is_metric(value: object) -> bool:
-    """Returns whether it is a metric of torchmetrics, or a collection of them."""
-    return hasattr(type(value), "persistent") and hasattr(type(value), "compute")
-
-
-def _hint_on_metrics(variables: Iterable[Variable]) -> str:
-    if not any(_is_metric(variable.value) for variable in variables):
-        return ""
-    return ". A metric of torchmetrics is saved only after its persistent(True)"
-
-
-def _counter_of(loop: ast.For) -> ast.Name | None:
+def _counter_of(loop: ast.For, *, calls_next: bool) -> ast.Name | None:
     """Returns the `i` of `for i, step in enumerate(steps)`, which a restart takes back to 0."""
     match loop.target, loop.iter:
+        case ast.Name() as counter, ast.Call(ast.Name("range"), [_]) if calls_next:
+            return counter
         case ast.Tuple([ast.Name() as counter, _]), ast.Call(ast.Name("enumerate")) as call:
             start = [*call.args[1:], *(keyword.value for keyword in call.keywords)]
             if all(isinstance(value, ast.Constant) for value in start):
@@ -192,11 +155,7 @@ def _refuse_effects(place: str, carried: set[Variable], flow: _RestartFlow) -> N
         is_flag = isinstance(variable.value, bool) and variable not in flow.scheduled
         # What has a state of its own may be assigned anew only to wrap or move it.
         may_be_wrapped = hasattr(type(variable.value), "state_dict")
-        if (
-            variable in flow.refilled
-            or _is_metric(variable.value)
-            or not (is_flag or may_be_wrapped)
-        ):
+        if variable in flow.refilled or not (is_flag or may_be_wrapped):
             lost.add(variable)
     for origin, effect in flow.effects.items():
         if isinstance(origin, Variable) and origin in lost:
@@ -205,7 +164,7 @@ def _refuse_effects(place: str, carried: set[Variable], flow: _RestartFlow) -> N
                 f"A restart would reset {origin.label}, which decides {effect}. Keep it in the "
                 f"state's dict and use it there, as in state[{origin.name!r}], or put the object "
                 "that holds it in the state, with state_dict() and load_state_dict(). To count "
-                f"steps, use step.index{_hint_on_metrics(lost)}."
+                "steps, use step.index."
             )
 
 
@@ -256,7 +215,7 @@ def _is_progress(variable: Variable, origins: Origins, *, is_compared: bool) -> 
         return True
     if Source.CLOCK in origins:
         return False
-    is_meter = isinstance(value, int | float | list) or _is_metric(value)
+    is_meter = isinstance(value, int | float | list)
     if is_meter and Source.CHANGE not in origins:
         # Each pass leaves it as it was before the loop, as a meter that is reset after its use.
         return False

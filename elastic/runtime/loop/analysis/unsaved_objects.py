@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import itertools
 import linecache
 import logging
 import math
@@ -17,24 +16,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from elastic.checkpoint.state.tensors import Frameworks
-from elastic.checkpoint.state.values import PerRank
 from elastic.errors import TrainingError
-from elastic.runtime.loop.analysis.variable_flow import (
-    find_running_loop,
-    find_script_frame,
-    is_run_by_integration,
-    parse,
-)
+from elastic.runtime.loop.analysis.variable_flow import find_running_loop
 from elastic.runtime.recovery.state.contents import StateContents, is_model
 from elastic.runtime.recovery.state_watch import objects_and_submodules
+from elastic.runtime.script_code import find_script_frame, is_run_by_integration, parse
+from elastic.runtime.script_objects import walk
 
 log = logging.getLogger(__name__)
 
-# Of one container, so that a dataset in a list costs nothing.
-_MAX_ITEMS = 64
-# Through how many containers and attributes it follows a script's variable, or a state's entry.
+# How deep it looks into a library's objects, from a script's variable and from one of the state.
 _DEPTH = 2
-_DEPTH_IN_STATE = 4
+_DEPTH_IN_STATE = 3
 # The pause after a check is this many times as long as the check.
 _PAUSE_FACTOR = 200
 # In the name of a class that averages weights.
@@ -70,7 +63,7 @@ class UnsavedObjects:
         if not found:
             return
 
-        loop = find_running_loop()
+        loop = find_running_loop(follows_next=True)
         self._filename = frame.f_code.co_filename
         self._loop = loop.node if loop else None
         self._optimized = _optimized_ids(everything)
@@ -144,14 +137,16 @@ class UnsavedObjects:
         """Samples the object without `state_dict`, which may need all ranks."""
         if is_model(value):
             own = [tensor for tensor in value.parameters() if id(tensor) not in self._kept]
-            return _Fingerprint([], _samples(own))
-        parts = [part for _, part in walk("", value, _DEPTH + 1)]
+            return _Fingerprint([], samples_of(own))
+        parts = [part for _, part in walk("", value, depth=_DEPTH + 1, stops_at=is_model)]
         numbers: list[object] = [repr(part) for part in parts if isinstance(part, int | float)]
         tensors = [part for part in parts if hasattr(type(part), "shape")]
         own = [tensor for tensor in tensors if id(tensor) not in self._kept]
         # An optimizer that carries nothing may still hold its rate in a tensor.
-        numbers += _samples([tensor for tensor in own if _is_scalar(tensor)])
-        return _Fingerprint(numbers, _samples([tensor for tensor in own if not _is_scalar(tensor)]))
+        numbers += samples_of([tensor for tensor in own if _is_scalar(tensor)])
+        return _Fingerprint(
+            numbers, samples_of([tensor for tensor in own if not _is_scalar(tensor)])
+        )
 
 
 def _is_scaler(value: object) -> bool:
@@ -221,7 +216,7 @@ def _script_objects(frame: FrameType) -> dict[int, tuple[str, object]]:
     variables = frame.f_globals | dict(frame.f_locals)
     found: dict[int, tuple[str, object]] = {}
     for variable, root in variables.items():
-        for name, value in walk(variable, root, _DEPTH, stops_at_trained=True):
+        for name, value in walk(variable, root, depth=_DEPTH, stops_at=_is_trained):
             known_name, _ = found.get(id(value), (name, None))
             if _is_trained(value) and len(name) <= len(known_name):
                 found[id(value)] = name, value
@@ -241,10 +236,12 @@ def kept_ids(state: object) -> set[int]:
     kept = set()
     parts = list(objects_and_submodules(state))
     parts += [used for part in parts for used in _used_by_state_dict(part)]
-    for _, value in walk("", parts, _DEPTH_IN_STATE, is_in_state=True):
-        kept.add(id(value))
-        if is_model(value):
-            kept.update(map(id, value.parameters()))
+    for part in parts:
+        held = walk("", part, depth=_DEPTH_IN_STATE, stops_at=is_model, skips=_is_saved_elsewhere)
+        for _, value in held:
+            kept.add(id(value))
+            if is_model(value):
+                kept.update(map(id, value.parameters()))
     return kept
 
 
@@ -261,47 +258,13 @@ def _used_by_state_dict(part: object) -> list[object]:
     return [*used.globals.values(), *used.nonlocals.values()]
 
 
-def walk(
-    name: str, value: Any, depth: int, *, stops_at_trained: bool = False, is_in_state: bool = False
-) -> Iterator[tuple[str, Any]]:
-    """Yields the value and what it holds, down to that depth, each after its name."""
-    yield name, value
-    if not depth or is_model(value) or (stops_at_trained and _is_trained(value)):
-        return
-    limit = None if is_in_state and depth == _DEPTH_IN_STATE else _MAX_ITEMS
-    for suffix, child in itertools.islice(_children(value), limit):
-        # A scheduler does not save its optimizer, nor an optimizer its parameters.
-        is_scheduled = suffix == ".optimizer" and hasattr(type(value), "get_last_lr")
-        if not (is_in_state and (is_scheduled or suffix == ".param_groups")):
-            yield from walk(
-                name + suffix,
-                child,
-                depth - 1,
-                stops_at_trained=stops_at_trained,
-                is_in_state=is_in_state,
-            )
+def _is_saved_elsewhere(owner: object, suffix: str) -> bool:
+    """A scheduler does not save its optimizer, nor an optimizer its parameters."""
+    is_scheduled = suffix == ".optimizer" and hasattr(type(owner), "get_last_lr")
+    return is_scheduled or suffix == ".param_groups"
 
 
-def _children(value: Any) -> Iterator[tuple[str, object]]:
-    """Yields what a container or an object holds, each after the suffix that names it.
-
-    It goes by `type`, since `isinstance` would wake lazy modules and fail on dead proxies.
-    """
-    kind = type(value)
-    if issubclass(kind, dict):
-        # A copy, since another thread may be changing it.
-        items = list(itertools.islice(dict.items(value), _MAX_ITEMS))
-        yield from ((f"[{key!r}]" if type(key) is str else "[...]", item) for key, item in items)
-    elif issubclass(kind, list | tuple):
-        yield from ((f"[{number}]", item) for number, item in enumerate(value))
-    elif kind is PerRank:
-        yield ".value", value.value
-    elif kind.__dictoffset__ and not issubclass(kind, type | type(inspect)):
-        attributes = list(getattr(value, "__dict__", {}).items())
-        yield from ((f".{key}", item) for key, item in attributes)
-
-
-def _samples(tensors: list[Any]) -> list[object]:
+def samples_of(tensors: list[Any]) -> list[object]:
     """Returns a few bytes of each tensor that can be read."""
     frameworks = Frameworks()
     samples: list[object] = []

@@ -22,6 +22,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from elastic.runtime.loop.analysis.conditions import implies, reads
+from elastic.runtime.script_code import find_script_frame, is_script_file, parse, script_frames
+
 # The value of a variable that has none before the loop, or one that is not known.
 MISSING = object()
 # How many calls are followed in all, since each may make several more.
@@ -42,7 +45,6 @@ _TRAINS = re.compile(
 _TERMINAL = re.compile(r"stdout|stderr|tqdm|bar\b")
 # A library's other files are its logs, and its other steps are those of what it wraps.
 _LIBRARY_EFFECT = re.compile(r"(torch|paddle)\.save|.*\.(load_state_dict|set_state_dict|set_lr)")
-_LIBRARY = re.compile(r"/(site|dist)-packages/")
 # Python's own modules, the frameworks, and ours.
 _NEVER_FOLLOWED = re.compile(
     r"/lib/python3[^/]*/(?!(site|dist)-packages/)|/(site|dist)-packages/(torch|paddle|numpy)/"
@@ -83,6 +85,15 @@ _NO_ARGUMENTS = ast.Call(ast.Name("function"), [], [])
 
 
 @dataclass(eq=False)
+class _Condition:
+    """An `if` statement, with the origins at the end of its body and after the whole of it."""
+
+    test: ast.expr
+    if_true: dict[Variable, Origins] = field(default_factory=dict)
+    afterwards: dict[Variable, Origins] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
 class _Scope:
     """The variables of the loop's own function, or of one call that is followed."""
 
@@ -99,59 +110,79 @@ class _Scope:
     jumps: Origins = _NONE
     may_have_jumped: bool = False
     returned: Origins = _NONE
+    # The earlier ones whose tests would still give what they gave.
+    conditions: list[_Condition] = field(default_factory=list)
 
     @property
     def library_depth(self) -> int:
-        return sum(map(_is_in_library, self.calls))
+        return sum(not is_script_file(code.co_filename) for code in self.calls)
 
 
 class RunningLoop(NamedTuple):
-    """A `for` statement of the script's that is waiting for an item."""
+    """A loop of the script's that is waiting for an item."""
 
     frame: FrameType
+    # A `while` is given as the `for` that does the same.
     node: ast.For
     # The statements that follow it in its function.
     afterwards: list[ast.stmt]
+    # Whether it gets its items by `next`, and not in its header.
+    calls_next: bool = False
 
 
-def find_script_frame() -> FrameType | None:
-    """Returns the nearest caller that is neither ours nor a generator, as a progress bar is."""
-    frame = inspect.currentframe()
-    while frame:
-        is_ours = frame.f_globals.get("__name__", "").startswith("elastic.")
-        if not is_ours and not frame.f_code.co_flags & inspect.CO_GENERATOR:
-            break
-        frame = frame.f_back
-    return frame
-
-
-def is_run_by_integration() -> bool:
-    """Returns whether something like an attached Trainer runs the loop, and not the script."""
-    script = find_script_frame()
-    frame = inspect.currentframe()
-    while frame and frame is not script:
-        if frame.f_globals.get("__name__", "").startswith("elastic.frameworks."):
-            return True
-        frame = frame.f_back
-    return False
-
-
-def find_running_loop() -> RunningLoop | None:
-    """Returns the script's loop that has called us, or None if it has called `next` itself."""
+def find_running_loop(*, follows_next: bool = False) -> RunningLoop | None:
+    """Returns the script's `for` that has called us, or else the loop that calls `next` on us."""
     frame = find_script_frame()
     if frame is None:
         return None
+    statements = _statements_around(frame)
+    for node, afterwards in statements:
+        if isinstance(node, ast.For) and frame.f_lineno < node.body[0].lineno:
+            return RunningLoop(frame, node, afterwards)
+    if not (follows_next and statements and _calls_next(statements[-1][0])):
+        return None
+
+    # The first item may be fetched ahead of the loop, or in a function that the loop calls.
+    _, later = statements[-1]
+    following = [(node, later[index + 1 :]) for index, node in enumerate(later)]
+    statements = [pair for pair in reversed(following) if _calls_next(pair[0])] + statements
+    callers = [caller for caller in script_frames() if caller is not frame]
+    while True:
+        for node, afterwards in reversed(statements):
+            if isinstance(node, ast.For | ast.While):
+                return RunningLoop(frame, _as_for(node), afterwards, calls_next=True)
+        if not callers:
+            return None
+        frame = callers.pop()
+        statements = _statements_around(frame)
+
+
+def _statements_around(frame: FrameType) -> list[tuple[ast.AST, list[ast.stmt]]]:
+    """Returns its function's running statements, outermost first, each with those after it."""
+    statements: list[tuple[ast.AST, list[ast.stmt]]] = []
     node: ast.AST = parse(frame.f_code.co_filename)
     afterwards: list[ast.stmt] = []
-    while not (isinstance(node, ast.For) and frame.f_lineno < node.body[0].lineno):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            afterwards = []
-        found = _statement_at(node, frame.f_lineno)
-        if found is None:
-            return None
+    while found := _statement_at(node, frame.f_lineno):
         node, later = found
         afterwards = later + afterwards
-    return RunningLoop(frame, node, afterwards)
+        statements.append((node, afterwards))
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            statements = []
+            afterwards = []
+    return statements
+
+
+def _calls_next(statement: ast.AST) -> bool:
+    callees = (node.func for node in ast.walk(statement) if isinstance(node, ast.Call))
+    return any(ast.unparse(callee).rpartition(".")[2] in ("next", "__next__") for callee in callees)
+
+
+def _as_for(loop: ast.For | ast.While) -> ast.For:
+    if isinstance(loop, ast.For):
+        return loop
+    leave = ast.copy_location(ast.Break(), loop)
+    body = [ast.If(loop.test, [], [leave]), *loop.body]
+    return ast.copy_location(ast.For(ast.Tuple([]), ast.Constant(None), body, []), loop)
 
 
 def _statement_at(parent: ast.AST, line: int) -> tuple[ast.AST, list[ast.stmt]] | None:
@@ -209,7 +240,7 @@ class VariableFlow:
             case ast.If(test, body, orelse) if (flag := self._flag(test)) is not None:
                 self.run(body if flag else orelse)
             case ast.If(test, body, orelse):
-                self._run_branches(self._evaluate(test), [body, orelse])
+                self._run_if(test, body, orelse)
             case ast.Try(body, handlers, orelse, finalbody):
                 self.run(body)
                 self._run_branches(_NONE, [orelse, *(handler.body for handler in handlers)])
@@ -280,22 +311,52 @@ class VariableFlow:
         if is_reset:
             self.origins[variable] -= {Source.CHANGE}
 
-    def _run_branches(self, test: Origins, branches: list[list[ast.stmt]]) -> None:
-        """Interprets each branch, after which a variable has the origins of all of them."""
+    def _run_if(self, test: ast.expr, body: list[ast.stmt], orelse: list[ast.stmt]) -> None:
+        """Also knows that the body of an earlier `if` has run, if this test implies that one."""
+        scope = self._scope
+        origins = self._evaluate(test)
+        known = {}
+        for earlier in scope.conditions:
+            if implies(test, earlier.test, self._value_of):
+                known |= {
+                    variable: if_true
+                    for variable, if_true in earlier.if_true.items()
+                    if self.origins.get(variable) == earlier.afterwards[variable]
+                }
+        condition = _Condition(test)
+        scope.conditions.append(condition)
+        condition.if_true = self._run_branches(origins, [body, orelse], known_in_first=known)
+        condition.afterwards = dict(self.origins)
+
+    def _run_branches(
+        self,
+        test: Origins,
+        branches: list[list[ast.stmt]],
+        known_in_first: Mapping[Variable, Origins] | None = None,
+    ) -> dict[Variable, Origins]:
+        """Interprets each branch, after which a variable has the origins of all of them.
+
+        Returns the origins at the end of the first.
+        """
         scope = self._scope
         outer_tests = scope.tests
         before = self.origins
         results = []
+        outer_conditions = set(scope.conditions)
         scope.tests |= test
         for branch in branches:
-            self.origins = dict(before)
+            self.origins = {**before, **known_in_first} if known_in_first else dict(before)
+            known_in_first = None
             self.run(branch)
             results.append(self.origins)
+            # An `if` inside the branch may not have been reached.
+            scope.conditions = [known for known in scope.conditions if known in outer_conditions]
         scope.tests = outer_tests
         self.origins = {
             variable: _NONE.union(*(result.get(variable, {variable}) for result in results))
             for variable in set().union(*results)
         }
+        return results[0]
 
     def _run_inner_loop(self, test: Origins, body: list[ast.stmt]) -> None:
         scope = self._scope
@@ -333,6 +394,9 @@ class VariableFlow:
     def _assign(self, target: ast.expr | None, origins: Origins) -> None:
         if target is None:
             return
+        self._scope.conditions = [
+            earlier for earlier in self._scope.conditions if not reads(earlier.test, target)
+        ]
         variable = self._find(target)
         is_in_state = variable and variable.is_in_state and not isinstance(target, ast.Name)
         if isinstance(target, ast.Tuple | ast.List):
@@ -385,7 +449,7 @@ class VariableFlow:
             # Whatever gets it draws from it, and so changes it.
             self.origins.setdefault(variable, frozenset([variable]))
         origins = self.origins.get(variable, frozenset([variable]))
-        if isinstance(variable.value, dict):
+        if isinstance(variable.value, dict | list):
             items = (item for item in self.origins if item.owner == id(variable.value))
             origins = origins.union(*(self.origins[item] for item in items))
         if variable in origins:
@@ -405,6 +469,9 @@ class VariableFlow:
         method = callee.rpartition(".")[2]
         receiver = node.func.value if isinstance(node.func, ast.Attribute) else None
         owner = self._find(receiver)
+        if method == "initial_seed":
+            # It is no draw, and does not depend on any.
+            return _NONE
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
         if _MAKES_LOADER.fullmatch(callee):
             arguments = [given for given in arguments if not self._is_random_generator(given)]
@@ -464,13 +531,13 @@ class VariableFlow:
         # A lambda's source is known only by its line, which may have several.
         if not isinstance(function, FunctionType) or function.__name__ == "<lambda>":
             return None, False
-        is_in_library = _is_in_library(function.__code__)
+        is_in_library = not is_script_file(function.__code__.co_filename)
         return self._run_function(function, instance, node), is_in_library
 
     def _may_follow(self, function: FunctionType, instance: object) -> bool:
         if function.__code__ in self._scope.calls or self._calls_followed >= _MAX_CALLS:
             return False
-        if not _is_in_library(function.__code__):
+        if is_script_file(function.__code__.co_filename):
             return True
         # A library keeps its state in objects, and those of the script's state lose nothing.
         may_lose = instance is not MISSING and id(instance) not in self._kept_ids
@@ -547,6 +614,10 @@ class VariableFlow:
                 owner = self._value_of(parent)
                 if isinstance(owner, dict):
                     return self._member(node, owner, owner, key)
+                # As in `best = [inf]`. In a list that the pass has changed, items may have moved.
+                is_item = type(owner) is list and type(key) is int and key < len(owner)
+                if is_item and self._find(parent) not in self.origins:
+                    return self._member(node, owner, {key: owner[key]}, key)
         return None
 
     def _variable(self, owner: Hashable, name: str, value: object) -> Variable:
@@ -577,10 +648,6 @@ class VariableFlow:
         return variable.owner is self._scope or variable in self.origins.get(variable, {variable})
 
 
-def _is_in_library(code: CodeType) -> bool:
-    return bool(_LIBRARY.search(code.co_filename))
-
-
 def is_random_generator(value: object) -> bool:
     """Returns whether it is one of Python's, NumPy's or torch's, other than the global ones."""
     kind = type(value)
@@ -597,16 +664,6 @@ def members_of(value: object) -> Mapping[str, Any]:
     except AttributeError:
         return {}
     return members
-
-
-@functools.cache
-def parse(filename: str) -> ast.Module:
-    """Returns a source file's syntax tree, which is empty if it cannot be read."""
-    try:
-        return ast.parse("".join(linecache.getlines(filename)))
-    except SyntaxError:
-        # The file has been edited since the script started.
-        return ast.Module([], [])
 
 
 @functools.cache

@@ -8,8 +8,6 @@ import dis
 import functools
 import inspect
 import random
-import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -21,6 +19,7 @@ import numpy as np
 
 from elastic.collectives.group import Tensor
 from elastic.runtime.parallel.framework import Framework, tensors_in
+from elastic.runtime.script_code import is_script_module
 
 # How many references away from a module a counter may be.
 _MAX_DEPTH = 8
@@ -158,7 +157,7 @@ class ObjectState:
         elif isinstance(value, types.FunctionType):
             yield from self._visit_function(path, value)
         elif isinstance(value, type):
-            if is_user_module(value.__module__):
+            if is_script_module(value.__module__):
                 read = partial(_class_attributes, value)
                 yield from self._record(value.__name__, read, partial(_set_attributes, value))
                 yield from ((path, base) for base in value.__bases__)
@@ -177,7 +176,7 @@ class ObjectState:
     def _visit_function(
         self, path: str, function: types.FunctionType
     ) -> Iterator[tuple[str, object]]:
-        if not is_user_module(function.__module__):
+        if not is_script_module(function.__module__):
             # Such as a decorator's.
             yield path, getattr(function, "__wrapped__", None)
             return
@@ -208,7 +207,7 @@ class ObjectState:
             return False
         module = type(value).__module__
         is_wanted = isinstance(value, self._framework.module_type) or module in _ENTERED_LIBRARIES
-        return (is_wanted or is_user_module(module)) and hasattr(value, "__dict__")
+        return (is_wanted or is_script_module(module)) and hasattr(value, "__dict__")
 
 
 @functools.cache
@@ -217,7 +216,7 @@ def may_store(kind: type) -> bool:
     methods = [
         inspect.unwrap(method)
         for base in kind.__mro__
-        if is_user_module(base.__module__)
+        if is_script_module(base.__module__)
         for name, method in vars(base).items()
         if isinstance(method, types.FunctionType) and name not in _BUILDERS
     ]
@@ -226,18 +225,6 @@ def may_store(kind: type) -> bool:
         for method in methods
         for instruction in dis.get_instructions(method)
     )
-
-
-@functools.cache
-def is_user_module(module: str | None) -> bool:
-    """Whether a Python module is the script's own, and no library's."""
-    if module in (None, "__main__") or module not in sys.modules:
-        return True
-    file = getattr(sys.modules[module], "__file__", None)
-    if file is None or module.partition(".")[0] == "elastic":
-        return False
-    is_installed = "site-packages" in file or "dist-packages" in file
-    return not (is_installed or file.startswith(sysconfig.get_path("stdlib")))
 
 
 def _restorer(value: Any) -> Callable[[], None] | None:

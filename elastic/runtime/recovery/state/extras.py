@@ -1,8 +1,8 @@
 """What a script's objects have beyond their state dicts, which is kept beside the state.
 
 That is: which parameters are frozen, which have been added to an optimizer, their gradients, which
-modules are in eval mode, which entries have another shape, and what the script had set when it
-began, by which a later launch tells an edit of the script.
+modules are in eval mode, which entries have another shape, each rank's metrics, and what the script
+had set when it began, by which a later launch tells an edit of the script.
 """
 
 import contextlib
@@ -22,6 +22,7 @@ from elastic.errors import TrainingError
 from elastic.formatting import count
 from elastic.runtime.recovery.state.contents import StateContents
 from elastic.runtime.recovery.state.gradients import GradientState
+from elastic.runtime.recovery.state.metrics import MetricState
 from elastic.runtime.recovery.state.outline import Outline
 from elastic.runtime.recovery.state.settings import Origin, SettingsRecord
 
@@ -55,6 +56,7 @@ class ExtraState:
         # Of the last `add_to`.
         self._gradients: GradientState | None = None
         self._outline = Outline(None)
+        self._metrics = MetricState()
         # The same for the objects inside `PerRank`, of which each rank keeps its own.
         self._per_rank = None if is_per_rank else ExtraState(is_per_rank=True)
 
@@ -104,10 +106,16 @@ class ExtraState:
         self._outline.begin_steps(contents)
         if self._per_rank:
             self._per_rank.begin_steps(_per_rank_state(contents))
+            self._metrics.begin_steps(state)
+
+    def end_step(self) -> None:
+        """Notes what a step has done to the metrics."""
+        self._metrics.end_step()
 
     def end_loop(self) -> None:
         """Lets go of the script's tensors."""
         self._gradients = None
+        self._metrics.end_loop()
         if self._per_rank:
             self._per_rank.end_loop()
 
@@ -136,6 +144,8 @@ class ExtraState:
             if own:
                 own |= self._per_rank._gradients.collect_pending(_ALONE)
                 extra["per_rank"] = PerRank(own)
+        if metrics := self._metrics.dump(flat.state):
+            extra["metrics"] = PerRank(metrics)
         if extra:
             flat.add_extra(extra)
         flat.seconds += time.monotonic() - began
@@ -236,6 +246,8 @@ class ExtraState:
             )
         contents = StateContents(state)
         self._outline.reshaped |= dict.fromkeys(extra.get("reshaped", ()))
+        if "metrics" in extra:
+            self._metrics.load(state, extra["metrics"], origin, rank)
         if "frozen" in extra:
             self._restore_parameters(contents, extra, rank)
         if self._per_rank and contents.per_rank:

@@ -264,25 +264,87 @@ def test_a_model_that_is_filled_from_another_must_be_saved_if_it_is_used_later(t
 
 
 @pytest.mark.parametrize(
-    ("setup", "kept", "body", "is_lost"),
+    ("filled_if", "between", "used_if", "is_stale"),
     [
-        ("", "", " mean.update(n)\ntorch.save(mean.compute())", True),
-        ("", "mean", " mean(n)\ntorch.save(mean.compute())", True),
-        ("mean.persistent(True)", "mean", " mean(n)\ntorch.save(mean.compute())", False),
-        ("", "", " torch.save(mean(n))", False),
-        ("", "", " mean.reset()\n mean.update(n)\n torch.save(mean.compute())", False),
-        ("def end(m): m.reset()", "", " mean(n)\n torch.save(mean.compute())\n end(mean)", False),
-        ("", "", " mean(n)\n torch.save(mean.compute())\n for m in [mean]: m.reset()", False),
+        ("n % 5 == 0", "pass", "n % 5 == 0", False),
+        ("n % 5 == 0", "pass", "n % every == 0 and n > 3", False),
+        ("n % 5 == 0 or n == 7", "pass", "n == 7", False),
+        ("n % 5 == 0", "pass", "n % 3 == 0", True),
+        ("n % 5 == 0", "n += 1", "n % 5 == 0", True),
+        ("random.random() < 0.5", "pass", "random.random() < 0.5", True),
     ],
 )
-def test_a_torchmetric_that_sums_over_steps_must_be_saved(tmp_path, setup, kept, body, is_lost):
-    pytest.importorskip("torchmetrics")
-    script = (
-        f"import torchmetrics\nmean = torchmetrics.MeanMetric()\n{setup}\n"
-        f"for n in steps([{kept}]):\n{body}"
-    )
-    if is_lost:
-        with pytest.raises(TrainingError, match=r"would reset mean.*persistent\(True\)"):
+def test_a_copy_may_be_used_wherever_it_has_just_been_filled(
+    tmp_path, filled_if, between, used_if, is_stale
+):
+    script = f"""
+        from torch import nn, ones
+        model, copy, every = nn.Linear(1, 1), nn.Linear(1, 1), 10
+        for n in steps([model]):
+            if {filled_if}:
+                copy.load_state_dict(model.state_dict())
+            {between}
+            if {used_if}:
+                file.write(copy(ones(1)))
+    """
+    if is_stale:
+        with pytest.raises(TrainingError, match="would reset copy"):
             advice_on(script, tmp_path)
     else:
         assert advice_on(script, tmp_path) == ""
+
+
+def test_a_copy_that_is_filled_under_a_further_test_may_be_stale(tmp_path):
+    script = """
+        from torch import nn, ones
+        model, copy = nn.Linear(1, 1), nn.Linear(1, 1)
+        for n in steps([model]):
+            if n < 50:
+                if n % 5 == 0:
+                    copy.load_state_dict(model.state_dict())
+            if n % 5 == 0:
+                file.write(copy(ones(1)))
+    """
+    with pytest.raises(TrainingError, match="would reset copy"):
+        advice_on(script, tmp_path)
+
+
+def test_a_generators_seed_may_be_written_down(tmp_path):
+    script = """
+        from torch import Generator
+        g = Generator()
+        for n in steps(state):
+            file.write(g.initial_seed())
+    """
+    assert advice_on(script, tmp_path) == ""
+
+
+def test_a_number_in_a_list_is_a_variable_too(tmp_path):
+    script = "best = [9.0]\nfor n in steps(state):\n if n < best[0]: best[0] = n; torch.save(n)"
+    with pytest.raises(TrainingError, match=r"would reset best\[0\]"):
+        advice_on(script, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "while (n := next(it, None)) is not None:\n {}",
+        "while True:\n try: n = next(it)\n except StopIteration: break\n {}",
+        "n = next(it)\nwhile n is not None:\n {}\n n = next(it, None)",
+        "for _ in range(2):\n n = next(it)\n {}",
+        "def fetch(): return next(it, None)\nwhile (n := fetch()) is not None:\n {}",
+    ],
+)
+def test_a_loop_that_calls_next_is_read_too(tmp_path, loop):
+    script = f"best, it = 9.0, steps(state)\n{loop}"
+    (tmp_path / "lost").mkdir()
+
+    with pytest.raises(TrainingError, match="would reset best"):
+        advice_on(script.format("if n < best: best = n; torch.save(n)"), tmp_path / "lost")
+    assert advice_on(script.format("torch.save(n)"), tmp_path) == ""
+
+
+def test_a_range_beside_next_starts_again(tmp_path):
+    script = "it = steps(state)\nfor i in range(2):\n next(it)\n torch.save(i)"
+    with pytest.raises(TrainingError, match="would reset i,"):
+        advice_on(script, tmp_path)

@@ -72,3 +72,25 @@ def test_a_scaler_is_refused_once_it_has_had_to_back_off(tmp_path):
     assert "changes scaler" in advice
     with pytest.raises(TrainingError, match="changes scaler"):
         advice_on("", tmp_path, is_scaled=True, factors=(1, 1, 1e38))
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_depth_hides_no_model(tmp_path, is_saved):
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import torch\n"
+        "class Box:\n"
+        "    def __init__(self, inner): self.inner = inner\n"
+        "box = Box({'a': [Box(Box(Box(torch.nn.Linear(1, 1))))]})\n"
+        "unsaved = Unsaved([box] if is_saved else [])\n"
+        "box.inner['a'][0].inner.inner.inner.weight.data += 1\n"
+    )
+    given = {"Unsaved": UnsavedObjects, "is_saved": is_saved}
+    variables = runpy.run_path(str(script), given)
+    unsaved = variables["unsaved"]
+
+    if is_saved:
+        assert unsaved.advice(is_last=True) == []
+    else:
+        with pytest.raises(TrainingError, match=r"changes box\.inner\['a'\]\[0\]"):
+            unsaved.advice(is_last=True)
