@@ -29,6 +29,8 @@ _LONGEST_PATH = 4096
 
 # For each `ModelCheckpoint` whose folder Lightning is about to choose, where to note it.
 _pending_notes: "weakref.WeakKeyDictionary[Any, StoragePath]" = weakref.WeakKeyDictionary()
+# Those whose folder it has already chosen, as for a `validate` before the `fit`.
+_with_chosen_folders: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _used_notes: set[str] = set()
 
 
@@ -49,9 +51,11 @@ def patch(package: str) -> None:
 
     @functools.wraps(setup)
     def setup_and_note_folder(callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        setup(callback, trainer, *args, **kwargs)
         note = _pending_notes.pop(callback, None)
-        # All ranks have looked for the note by now, since `setup` broadcasts the folder.
+        if callback.dirpath is None and not note:
+            _with_chosen_folders.add(callback)
+        setup(callback, trainer, *args, **kwargs)
+        # All ranks have looked for the note by now, since a barrier comes before `setup`.
         if note and trainer.is_global_zero:
             with explain_os_errors("note the checkpoints' folder in", note):
                 note.parent.make_folder()
@@ -82,8 +86,11 @@ def _restore_folders(trainer: Any, kinds: Any) -> None:
         return
     root = storage_path(os.fspath(trainer.loggers[0].save_dir or trainer.default_root_dir))
     for number, callback in enumerate(trainer.checkpoint_callbacks):
-        if not isinstance(callback, kinds.ModelCheckpoint) or callback.dirpath is not None:
+        if not isinstance(callback, kinds.ModelCheckpoint):
             continue
+        if callback.dirpath is not None and callback not in _with_chosen_folders:
+            continue
+        _with_chosen_folders.discard(callback)
         identity = repr([_run_name(), list(map(_describe_call, script_frames())), number])
         note = root / _NOTES / hashlib.sha256(identity.encode()).hexdigest()[:16]
         if str(note) in _used_notes:
@@ -103,8 +110,14 @@ def _restore_folders(trainer: Any, kinds: Any) -> None:
 @functools.cache
 def _run_name() -> str:
     """Names this launch, or the first one with its --checkpoint-dir. A job's id may be reused."""
-    with contextlib.closing(AgentClient.connect(os.environ[AGENT_VARIABLE])) as agent:
-        identity = agent.run_identity()
+    try:
+        with contextlib.closing(AgentClient.connect(os.environ[AGENT_VARIABLE])) as agent:
+            identity = agent.run_identity()
+    except (KeyError, OSError) as error:
+        raise TrainingError(
+            'fit(ckpt_path="last") would start at step 0 after a restart, since this worker cannot '
+            "ask its launcher which run it belongs to. Give the ModelCheckpoint a dirpath."
+        ) from error
     if not identity.directory:
         return identity.launch
     return run_files.keep_run_id(storage_path(identity.directory) / "lightning", identity.launch)

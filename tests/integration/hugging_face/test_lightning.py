@@ -26,6 +26,9 @@ SCRIPT = """
             print(f"trains {fold}/{self.current_epoch}", flush=True)
             return self.layer(batch).square().mean()
 
+        def validation_step(self, batch, index):
+            pass
+
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
 
@@ -35,7 +38,10 @@ SCRIPT = """
         trainer = lightning.Trainer(
             max_epochs=3, callbacks=[saver], logger=logger, enable_progress_bar=False
         )
-        trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(1, 4)), ckpt_path="last")
+        loader = torch.utils.data.DataLoader(torch.ones(1, 4))
+        if fold == 0:
+            trainer.validate(Model(), loader)
+        trainer.fit(Model(), loader, ckpt_path="last")
 
     for fold in range(2):
         if "skips" in options and fold == 0 and Path("killed").exists():

@@ -286,7 +286,8 @@ class SavedAttributes:
                 return hold(leaf)
             if weights and isinstance(leaf, torch.nn.Module):
                 models.append(leaf)
-                if weights.is_copy(leaf) or self._has_changed((*path, len(models)), leaf, weights):
+                place = (*path, len(models))
+                if weights.is_copy(leaf) or self._has_changed(place, weights.others_in(leaf)):
                     return tracing.map_leaves(dict(leaf.state_dict()), as_held)
             if weights and is_stateful(leaf) and not _is_trainers_own(leaf, self._trainer):
                 # A scheduler's functions are as the script makes them.
@@ -314,9 +315,9 @@ class SavedAttributes:
         self._tensors |= held
         return text
 
-    def _has_changed(self, place: Path, model: torch.nn.Module, weights: "_Weights") -> bool:
+    def _has_changed(self, place: Path, parameters: list[torch.Tensor]) -> bool:
         """Tells a model that the training changes from a teacher, which would only cost memory."""
-        samples = samples_of(weights.others_in(model))
+        samples = samples_of(parameters)
         return samples != self._first_samples.setdefault(place, samples)
 
     # Restoring
