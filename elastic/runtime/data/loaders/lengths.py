@@ -12,7 +12,7 @@ from typing import Any
 
 from elastic.errors import TrainingError
 from elastic.runtime.data.loaders.adapter import LoaderAdapter, length_of
-from elastic.runtime.parallel.check.object_state import is_user_module
+from elastic.runtime.script_code import is_script_module
 
 _ONLY_SHOWS = re.compile(r"""\s*(print\(|[\w.]*log\w*\.\w+\(|f["'])""")
 # By loader, where the script has first asked for its length, or None once that has been checked.
@@ -27,7 +27,7 @@ def watch_lengths(kind: Any) -> None:
     @functools.wraps(own_len)
     def watched(original: Any) -> Any:
         caller = sys._getframe(1)
-        if type(original).__hash__ and is_user_module(caller.f_globals.get("__name__")):
+        if type(original).__hash__ and is_script_module(caller.f_globals.get("__name__")):
             file = caller.f_code.co_filename
             line = linecache.getline(file, caller.f_lineno)
             # `list(loader)` asks too.
