@@ -27,6 +27,8 @@ class Split:
     sizes: Shape = ()
     # Of a fleet weight that may be fused. Without `parts`, the whole fits only this many shards.
     is_fused: bool = False
+    # Once such a weight of unknown parts has been resharded: how many shards fleet had made of it.
+    fleet_shards: int = 0
 
     def ranges_at(self, length: int, count: int, index: int) -> _Ranges:
         """Returns the ranges of a dimension that shard `index` of `count` holds."""

@@ -236,8 +236,10 @@ def _open_and_apply_rules(
     state = fused.with_parts(source.state, dict(flags.fused_parts))
     if flags.select is not None:
         state = _select(state, flags.select)
-    fused.check_parts_are_known(state, fused.AS_FLAG)
-    state = fused.as_resharded(state)
+    # Our own format says in which order fleet's weights are, so a copy need not know their parts.
+    if given_rules or getattr(flags, "to", "elastic") != "elastic":
+        fused.check_parts_are_known(state, fused.AS_FLAG)
+        state = fused.as_resharded(state)
     if given_rules:
         state = rules.apply_rules(state, given_rules, source.config())
     return source, state, given_rules

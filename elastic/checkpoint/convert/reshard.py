@@ -21,7 +21,7 @@ from elastic.checkpoint.convert.parameters import (
 from elastic.checkpoint.convert.rules_parser import Config, Rules, setting
 from elastic.checkpoint.convert.tp_families import TpSplit, UnknownModelError, family_splits
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.state import discovery
+from elastic.checkpoint.state import discovery, fused
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.formatting import count, divisors, listed
 from elastic.mesh import Mesh
@@ -94,7 +94,7 @@ def lay_out(
                 layouts.setdefault(moment, by_rows if moment.shape else replicated)
 
     laid_out = {
-        tensor: replace(tensor, layout=layouts.get(tensor, replicated))
+        tensor: replace(tensor, layout=fused.with_order_of(tensor, layouts.get(tensor, replicated)))
         for tensor in discovery.distinct_tensors(state)
     }
     by_key = {key: laid_out[tensor] for key, tensor in discovery.tensors(state)}

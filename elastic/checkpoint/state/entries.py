@@ -211,6 +211,7 @@ def _layout_to_json(layout: Layout, grid_number: int) -> dict[str, Any]:
     splits = [
         {"axis": split.axis, "dim": split.dim}
         | _non_empty(parts=split.parts, sizes=split.sizes, fused=split.is_fused)
+        | _non_empty(fleet_shards=split.fleet_shards)
         for split in layout.splits
     ]
     flat = vars(layout.flat) if layout.flat else None
@@ -224,10 +225,13 @@ def _non_empty(**fields: object) -> dict[str, Any]:
 def _layout_from_json(row: dict[str, Any], grid: Grid) -> Layout:
     splits = []
     for split in row.get("splits", ()):
-        axis, dim = _numbers([split["axis"], split["dim"]])
+        axis, dim, shards = _numbers([split["axis"], split["dim"], split.get("fleet_shards", 0)])
         parts = _numbers(split.get("parts", ()))
         sizes = _numbers(split.get("sizes", ()))
-        splits.append(Split(axis, dim, parts=parts, sizes=sizes, is_fused="fused" in split))
+        is_fused = "fused" in split
+        splits.append(
+            Split(axis, dim, parts=parts, sizes=sizes, is_fused=is_fused, fleet_shards=shards)
+        )
     flat = None
     if row.get("flat"):
         flat = Flat(*_numbers([row["flat"][name] for name in ("axis", "start", "step")]))

@@ -4,15 +4,18 @@ Each rank divides such a layer's output by itself, as in `qkv(x).chunk(3)`. So t
 are `q0 k0 v0 q1 k1 v1`, where one process has `q0 q1 k0 k1 v0 v1`. With the split's `parts` a
 checkpoint has one process's order, and a column that is not fused has one part. Without them it is
 in *rank order*, and fits only one degree.
+
+The first release marked no weight. Its columns count as plain, unless `widths` shows otherwise.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from elastic.checkpoint.errors import CheckpointError
-from elastic.checkpoint.state import discovery, values
+from elastic.checkpoint.state import discovery, values, widths
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.tensors import LocalTensor
 from elastic.checkpoint.state.values import Key
@@ -28,8 +31,8 @@ HOW_TO_DECLARE = (
     "column's output or joins a row's input: (1, 1, 1) for chunk(3), or (1,) if it is not fused or "
     "goes head by head."
 )
-AS_ARGUMENT = 'fused_parts={"qkv": (1, 1, 1), "*": (1,)} to load'
-AS_FLAG = "--fused-parts qkv=1,1,1 --fused-parts '*=1'"
+AS_ARGUMENT = 'fused_parts={"qkv": (1, 1, 1)} to load'
+AS_FLAG = "--fused-parts qkv=1,1,1"
 # Of a fleet parameter's grid in a checkpoint.
 FLEET_AXES = (("tp",), ("tp", "replicas"))
 
@@ -52,29 +55,39 @@ def must_confirm(ratio: Shape) -> str:
 def fleet_split_of(saved: LazyTensor) -> Split | None:
     """Returns how fleet had sharded a saved tensor, if it had."""
     layout = saved.layout
-    if layout is None or saved.framework != "paddle" or layout.grid.names not in FLEET_AXES:
+    if layout is None or saved.framework != "paddle":
         return None
-    return _tp_split(layout)[0]
+    if layout.grid.names in FLEET_AXES:
+        return _tp_split(layout)[0]
+    return next((split for split in layout.splits if split.is_fused or split.fleet_shards), None)
 
 
 def lacks_parts(saved: LazyTensor) -> bool:
-    """Returns whether a saved tensor may not be in one process's order."""
+    """Returns whether a saved tensor may be fused, and is in rank order."""
     split = fleet_split_of(saved)
-    if split is None or split.parts:
-        return False
-    # Earlier releases did not mark every column, whose weight and bias are split along the end.
-    return split.is_fused or split.dim == len(saved.shape) - 1
+    return split is not None and split.is_fused and not split.parts
+
+
+def saved_without_parts(key: Key, saved: LazyTensor, how_to_give: str) -> CheckpointError:
+    """Returns the refusal to use a tensor in rank order as one process's."""
+    return CheckpointError(
+        f"{values.shown(key)} was saved by fleet on mp={_fleet_degree(saved)}, and may be a fused "
+        "weight, whose output each rank divides as in qkv(x).chunk(3, -1). It would then be "
+        f"scrambled. Give the ratio of its layer's parts, as with {how_to_give}. The ratio is a "
+        "single 1 if the layer is not fused, or goes head by head."
+    )
 
 
 def check_parts_are_known(saved: object, how_to_give: str, key: Key = ()) -> None:
     """Refuses to use a saved state as one process's if it may not be."""
     for inner, tensor in discovery.tensors(saved):
         if lacks_parts(tensor):
-            raise _saved_without_parts((*key, *inner), tensor, how_to_give)
+            raise saved_without_parts((*key, *inner), tensor, how_to_give)
 
 
 def with_parts(saved: Any, ratios: Ratios | None) -> Any:
     """Returns a saved state in which the matching tensors of fleet's have those parts."""
+    saved = with_marks_by_width(saved)
     if not ratios:
         return saved
     unused = dict.fromkeys(ratios)
@@ -95,19 +108,58 @@ def with_parts(saved: Any, ratios: Ratios | None) -> Any:
     return _with_tensors(saved, reordered)
 
 
+def with_marks_by_width(saved: Any) -> Any:
+    """Marks the unmarked columns that their shapes show to be fused, with biases and moments."""
+    unmarked = {}
+    by_module: dict[tuple[Key, str], list[widths.Matrix]] = defaultdict(list)
+    for key, tensor in discovery.tensors(saved):
+        split = fleet_split_of(tensor)
+        is_column = split is not None and split.dim == len(tensor.shape) - 1
+        if split and is_column and not (split.is_fused or split.parts):
+            unmarked[key] = tensor
+        if key and len(tensor.shape) == 2 and str(key[-1]).endswith(".weight"):
+            layer = str(key[-1]).removesuffix(".weight")
+            is_row = split is not None and not is_column
+            matrix = widths.Matrix(layer, *tensor.shape, is_column=is_column, is_row=is_row)
+            by_module[key[:-1], layer.rpartition(".")[0]].append(matrix)
+
+    marked = {}
+    for (model, _), siblings in by_module.items():
+        for layer in widths.find_fused(siblings):
+            names = {f"{layer}.weight", f"{layer}.bias"}
+            for key, tensor in unmarked.items():
+                # An optimizer has its state under the parameter's name.
+                if names.intersection(key[-1:] if key[:-1] == model else key[:-1]):
+                    marked[tensor] = _marked(tensor)
+    return _with_tensors(saved, marked)
+
+
 def as_resharded(saved: Any) -> Any:
     """Returns a state in one process's order, with layouts that no load takes for fleet's."""
     renamed = {}
     for tensor in discovery.distinct_tensors(saved):
         layout = tensor.layout
         if layout and fleet_split_of(tensor):
-            grid = replace(layout.grid, names=("mp", *layout.grid.names[1:]))
+            grid = layout.grid
+            if grid.names in FLEET_AXES:
+                grid = replace(grid, names=("mp", *grid.names[1:]))
             splits = tuple(
-                replace(split, parts=split.parts if len(split.parts) > 1 else (), is_fused=False)
+                Split(split.axis, split.dim, split.parts if len(split.parts) > 1 else ())
                 for split in layout.splits
             )
             renamed[tensor] = replace(tensor, layout=replace(layout, grid=grid, splits=splits))
-    return _with_tensors(saved, renamed) if renamed else saved
+    return _with_tensors(saved, renamed)
+
+
+def with_order_of(saved: LazyTensor, layout: Layout) -> Layout:
+    """Returns a layout on a mesh that still says in which order fleet has written the tensor."""
+    split = fleet_split_of(saved)
+    if split is None:
+        return layout
+    axis = layout.grid.names.index("tp")
+    kept = replace(split, axis=axis, fleet_shards=0 if split.parts else _fleet_degree(saved))
+    others = [other for other in layout.splits if other.axis != axis]
+    return replace(layout, splits=(kept, *others))
 
 
 def in_order_of(live: LocalTensor, saved: LazyTensor, key: Key) -> LazyTensor:
@@ -120,15 +172,13 @@ def in_order_of(live: LocalTensor, saved: LazyTensor, key: Key) -> LazyTensor:
     if saved_split and not saved_split.parts:
         if ratio:
             return _in_one_process_order(key, saved, ratio)
-        _, saved_degree = _tp_split(saved.layout)
+        saved_degree = _fleet_degree(saved)
         is_fleets = live.layout is not None and live.layout.grid.names in FLEET_AXES
-        if is_fleets and own_degree == saved_degree:
+        if (is_fleets and own_degree == saved_degree) or not saved_split.is_fused:
             return saved
         if is_unknown:
             raise _unknown_parts(key, f"on mp={saved_degree}", own_degree)
-        if lacks_parts(saved):
-            raise _saved_without_parts(key, saved, AS_ARGUMENT)
-        return saved
+        raise saved_without_parts(key, saved, AS_ARGUMENT)
 
     if is_unknown:
         if saved_split is None:
@@ -167,14 +217,18 @@ def _unknown_parts(key: Key, how_saved: str, degree: int) -> CheckpointError:
     )
 
 
-def _saved_without_parts(key: Key, saved: LazyTensor, how_to_give: str) -> CheckpointError:
-    _, degree = _tp_split(saved.layout)
-    return CheckpointError(
-        f"{values.shown(key)} was saved by fleet on mp={degree}, and the checkpoint does not say "
-        "whether each rank divided that layer's output, as in qkv(x).chunk(3, -1). If so, it would "
-        f"be scrambled. Give each layer's ratio, as with {how_to_give}. The last pattern says that "
-        "no other layer is fused."
-    )
+def _fleet_degree(saved: LazyTensor) -> int:
+    """Returns how many of fleet's shards lie end to end in a tensor that has no parts."""
+    split = fleet_split_of(saved)
+    assert split is not None
+    return split.fleet_shards or _tp_split(saved.layout)[1]
+
+
+def _marked(saved: LazyTensor) -> LazyTensor:
+    assert saved.layout is not None
+    fleets = fleet_split_of(saved)
+    splits = tuple(replace(split, is_fused=split is fleets) for split in saved.layout.splits)
+    return replace(saved, layout=replace(saved.layout, splits=splits))
 
 
 def _is_of_layer(key: Key, pattern: str) -> bool:
@@ -184,17 +238,20 @@ def _is_of_layer(key: Key, pattern: str) -> bool:
 
 
 def _with_tensors(saved: Any, replacements: dict[LazyTensor, LazyTensor]) -> Any:
+    if not replacements:
+        return saved
     by_key = {key: replacements.get(tensor) for key, tensor in discovery.tensors(saved)}
     return discovery.with_replacements(saved, by_key.get)
 
 
 def _in_one_process_order(key: Key, saved: LazyTensor, ratio: Shape) -> LazyTensor:
     """Reorders a tensor that is fleet's shards end to end, each with its chunk of every part."""
-    split, degree = _tp_split(saved.layout)
+    split = fleet_split_of(saved)
     assert split is not None and saved.layout is not None
+    degree = _fleet_degree(saved)
     runs = _runs(key, saved, split.dim, ratio=ratio, degree=degree)
     parts = tuple(length * degree for _, _, length in runs[: len(ratio)])
-    layout = Layout(saved.layout.grid, (replace(split, parts=parts, is_fused=True),))
+    layout = Layout(saved.layout.grid, (Split(split.axis, split.dim, parts, is_fused=True),))
     return replace(_reordered(saved, split.dim, runs), layout=layout)
 
 

@@ -10,9 +10,11 @@ import logging
 import os
 import re
 import secrets
+from functools import cached_property
 from typing import Any
 
 from elastic.checkpoint.errors import CheckpointError, DamagedError
+from elastic.checkpoint.state import fused
 from elastic.checkpoint.storage import directory, index
 from elastic.checkpoint.storage.directory import STAGED
 from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors, storage_path
@@ -322,9 +324,9 @@ class StoredCheckpoint:
         except (KeyError, TypeError) as error:
             raise DamagedError.of(folder / index.NAME, f"its job lacks {error}") from None
 
-    @property
+    @cached_property
     def state(self) -> Any:
-        return self.reader.state
+        return fused.with_marks_by_width(self.reader.state)
 
     @property
     def extra(self) -> dict[str, Any]:

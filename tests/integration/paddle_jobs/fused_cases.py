@@ -5,6 +5,7 @@ a group's ranks add up to the block's output.
 """
 
 import functools
+import itertools
 import random
 from unittest import mock
 
@@ -17,6 +18,7 @@ from paddle.nn import functional
 
 import elastic
 from elastic.checkpoint.errors import CheckpointError
+from elastic.frameworks.paddle.state import layouts
 
 WIDTH = 6
 HEADS = 8
@@ -151,8 +153,41 @@ class NoRow(nn.Layer):
         return gated(self.both(states)).sum(-1)
 
 
+class NeedsMask(Block):
+    """No made-up argument will do."""
+
+    def __init__(self, ways):
+        super().__init__("q, k and v", ways)
+
+    def forward(self, states):
+        assert states.shape[1] == 3
+        return super().forward(states)
+
+
+class HandMade(nn.Layer):
+    """The script shards its weights itself, over fleet's group of two."""
+
+    def __init__(self, parts, ways):
+        super().__init__()
+        self.mix = gated if parts == 2 else functional.relu
+        self.up = nn.Linear(WIDTH, parts * INNER // max(ways, 1))
+        self.down = nn.Linear(INNER // max(ways, 1), WIDTH, bias_attr=False)
+        for parameter, dim in zip(self.parameters(), (1, 0, 0), strict=True):
+            parameter.is_distributed = ways != PLAIN
+            parameter.split_axis = dim
+
+    def forward(self, states):
+        return self.down(self.mix(self.up(states)))
+
+
 def build(kind, ways, declared=None):
-    special = {"rotary": Rotary, "no row": NoRow}
+    special = {
+        "rotary": Rotary,
+        "no row": NoRow,
+        "needs a mask": NeedsMask,
+        "hand-made mlp": functools.partial(HandMade, 1),
+        "hand-made gate_up": functools.partial(HandMade, 2),
+    }
     model = special[kind](ways) if kind in special else Block(kind, ways)
     for name, parameter in model.named_parameters():
         if ratio := (declared or {}).get(name.rpartition(".")[0]):
@@ -212,12 +247,19 @@ class Busy(Block):
         self.calls = 0
         self.seen = []
         self.register_buffer("total", paddle.zeros([1]))
+        self.register_buffer("cache", paddle.zeros([100_000]))
+        self.gain = self.create_parameter([3])
         self.out.register_forward_post_hook(lambda *_: self.seen.append("hook"))
 
     def forward(self, states):
         self.calls += 1
         self.seen.append(random.random() + np.random.rand())
         self.total.add_(paddle.ones([1]))
+        self.cache.add_(paddle.ones([100_000]))
+        self.gain.set_value(self.gain + 1)
+        # The test plug-in has no random kernels.
+        with paddle.device.device("cpu"):
+            paddle.rand([1])
         if self.communicates:
             dist.all_reduce(states, group=group_of(2))
         return super().forward(states)
@@ -229,8 +271,26 @@ def traces_of_a_trial(communicates):
 
     def everything():
         found = {name: repr(vars(layer)) for name, layer in model.named_sublayers("", True)}
+        found |= {name: value.tolist() for name, value in model.state_dict().items()}
+        found["paddle"] = [state.__getstate__() for state in paddle.get_rng_state("cpu")]
         return found | {"random": random.getstate(), "numpy": repr(np.random.get_state())}
 
     before = everything()
     elastic.checkpoint.state.flatten.FlatState(model, dist.get_rank(), 4).describe()
     return [name for name, value in everything().items() if value != before[name]]
+
+
+def calls_in_a_trial(layers):
+    calls = itertools.count()
+
+    class Counted(Block):
+        def forward(self, states):
+            next(calls)
+            return super().forward(states)
+
+    model = nn.Sequential(*(Counted("qkv", 2) for _ in range(layers)))
+    for number, layer in enumerate(model):
+        layer.layer_idx = number
+    elastic.checkpoint.state.flatten.FlatState(model, dist.get_rank(), 4).describe()
+    assert all(layouts.parts_of(layer.columns[0].weight) == (1, 1, 1) for layer in model)
+    return next(calls)

@@ -1,18 +1,23 @@
 """A fleet model goes on the same after a load on another `mp` degree, or the load is refused."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from xxhash import xxh3_64_hexdigest
+from safetensors.numpy import load_file
 
 from elastic.checkpoint import CheckpointError, load, save
 from tests.integration.paddle_jobs import forked_ranks
 from tests.integration.paddle_jobs.fused_cases import KINDS, PLAIN
 from tests.integration.paddle_jobs.test_layouts import PRELUDE
+
+# By kind of block, what the first release's code has written of `fused_cases.save` on mp=2.
+RELEASED = {
+    kind: str(Path(__file__).parents[2] / "data" / "fleet-mp-2" / name)
+    for kind, name in {"q, k and v": "plain", "q and kv": "q-and-kv", "rotary": "qkv"}.items()
+}
 
 
 @pytest.fixture
@@ -39,16 +44,6 @@ def saved(job, *arguments):
 
 def loaded(job, *arguments, **options):
     return ask(job, "load", *arguments, **options)
-
-
-def save_as_released(job, path, kind):
-    """Writes the shards end to end, and nothing about their parts."""
-    as_plain = dict.fromkeys(["columns.0", "columns.1", "columns.2", "out"], (1,))
-    expected = saved(job, path, kind, 2, as_plain)
-    index = Path(path, "index.json")
-    _, rest = re.sub(rb',"parts":\[\d+\],"fused":true', b"", index.read_bytes()).split(b",", 1)
-    index.write_bytes(b'{"checksum":"%s",%s' % (xxh3_64_hexdigest(rest).encode(), rest))
-    return expected
 
 
 def elastic_ckpt(*arguments):
@@ -87,44 +82,94 @@ def test_a_row_that_joins_its_input_is_refused_although_its_column_is_declared(j
     assert "model/out.weight" in loaded(job, path, "joined", 4, {"columns.0": (1, 1)})
 
 
-@pytest.mark.parametrize(("kind", "fits_plain"), [("q, k and v", True), ("q and kv", False)])
-def test_a_released_checkpoint_loads_into_a_model_that_shows_its_parts(job, path, kind, fits_plain):
-    expected = save_as_released(job, path, kind)
+@pytest.mark.parametrize("kind", RELEASED)
+def test_a_released_checkpoint_loads_into_a_model_that_shows_its_parts(job, path, kind):
+    expected = saved(job, path, kind, 2)
 
     for ways in (1, 2, 4):
-        assert loaded(job, path, kind, ways) == expected
-    if fits_plain:
-        assert loaded(job, path, kind, PLAIN) == expected
+        assert loaded(job, RELEASED[kind], kind, ways) == expected
+    if kind == "q, k and v":
+        assert loaded(job, RELEASED[kind], kind, PLAIN) == expected
     else:
-        assert "fused_parts={" in loaded(job, path, kind, PLAIN)
+        assert "fused_parts={" in loaded(job, RELEASED[kind], kind, PLAIN)
 
 
-def test_a_released_checkpoint_is_read_whole_only_with_its_parts(job, path):
-    expected = save_as_released(job, path, "q and kv")
+def test_a_released_checkpoint_opens_and_converts_with_no_argument(job, path):
+    expected = saved(job, path, kind := "q, k and v", 2)
+    placeholders = {"model": None, "optimizer": None}
+
+    save(load(RELEASED[kind]), whole := f"{path}-whole")
+    load(RELEASED[kind], into=placeholders)
+    done = elastic_ckpt("convert", RELEASED[kind], f"{path}.safetensors", "--to", "safetensors")
+
+    assert loaded(job, whole, kind, PLAIN) == expected
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_equal(load_file(f"{path}.safetensors"), dict(load(path)["model"]))
+    assert placeholders["model"].keys() == load(path)["model"].keys()
+
+
+def test_a_released_column_that_is_wider_than_its_row_needs_its_parts(job, path):
+    expected = saved(job, path, "rotary", 2)
+    released = RELEASED["rotary"]
+    command = ["convert", released, f"{path}.safetensors", "--to", "safetensors"]
 
     with pytest.raises(CheckpointError, match="fused_parts="):
-        load(path)
+        load(released)
     with pytest.raises(CheckpointError, match="fused_parts="):
-        load(path, into={"model": None, "optimizer": None})
-    with pytest.raises(CheckpointError, match="1', which names no layer"):
-        load(path, fused_parts={"colums.1": (1, 1), "*": (1,)})
+        load(released, into={"optimizer": None}, strict=False)
+    with pytest.raises(CheckpointError, match="'qvk', which names no layer"):
+        load(released, fused_parts={"qvk": (1, 1, 1)})
     with pytest.raises(CheckpointError, match="do not divide"):
-        load(path, fused_parts={"*": (1, 1, 1)})
-    save(load(path, fused_parts={"columns.1": (1, 1), "*": (1,)}), whole := f"{path}-whole")
-    assert loaded(job, whole, "q and kv", PLAIN) == expected
-
-
-def test_a_released_checkpoint_is_converted_only_with_its_parts(job, path):
-    expected = save_as_released(job, path, "q and kv")
-    command = ["convert", path, converted := f"{path}-converted", "--to", "elastic"]
-
+        load(released, fused_parts={"*": (1, 1, 1, 1, 1)})
     refused = elastic_ckpt(*command)
-    done = elastic_ckpt(*command, "--fused-parts", "columns.1=1,1", "--fused-parts", "*=1")
+    done = elastic_ckpt(*command, "--fused-parts", "qkv=1,1,1")
+    save(load(released, fused_parts={"qkv": (1, 1, 1)}), whole := f"{path}-whole")
 
     assert refused.returncode == 2 and "--fused-parts" in refused.stderr
     assert done.returncode == 0, done.stderr
-    for ways in (4, PLAIN):
-        assert loaded(job, converted, "q and kv", ways) == expected
+    np.testing.assert_equal(load_file(f"{path}.safetensors"), dict(load(whole)["model"]))
+    assert loaded(job, whole, "rotary", PLAIN) == expected
+
+
+@pytest.mark.parametrize("kind", ["q and kv", "rotary"])
+def test_a_resharded_checkpoint_keeps_the_order_in_which_fleet_wrote_it(job, path, kind):
+    expected = saved(job, path, kind, 2)
+
+    steps = [
+        elastic_ckpt("reshard", RELEASED[kind], f"{path}-4", "--mesh", "tp=4,sharding=2"),
+        elastic_ckpt("reshard", f"{path}-4", f"{path}-1", "--mesh", "dp=1"),
+        elastic_ckpt("convert", f"{path}-1", f"{path}-copy", "--to", "elastic"),
+    ]
+
+    assert [step.stderr for step in steps if step.returncode] == []
+    for ways in (2, 4):
+        assert loaded(job, f"{path}-4", kind, ways) == expected
+        assert loaded(job, f"{path}-copy", kind, ways) == expected
+    assert "on mp=2" in loaded(job, f"{path}-copy", kind, PLAIN)
+
+
+def test_a_plain_block_that_no_trial_can_run_needs_no_declaration(job, path):
+    expected = saved(job, path, "needs a mask", 2)
+    save(load(path), whole := f"{path}-whole")
+
+    for source, ways in ((path, 2), (path, 4), (path, PLAIN), (whole, 2)):
+        assert loaded(job, source, "needs a mask", ways) == expected
+
+
+def test_hand_made_weights_fit_another_degree_if_they_are_plain_or_declared(job, path):
+    plain = saved(job, f"{path}-plain", "hand-made mlp", 2)
+    gated = saved(job, path, "hand-made gate_up", 2)
+
+    assert loaded(job, f"{path}-plain", "hand-made mlp", PLAIN) == plain
+    assert loaded(job, path, "hand-made gate_up", 2) == gated
+    assert "fused_parts={" in loaded(job, path, "hand-made gate_up", PLAIN)
+    assert loaded(job, path, "hand-made gate_up", PLAIN, {"up": (1, 1)}) == gated
+
+
+def test_layers_of_one_kind_share_a_trial(job):
+    (few, many), *_ = job.ask("[fused_cases.calls_in_a_trial(layers) for layers in (1, 12)]")
+
+    assert 0 < few == many
 
 
 def test_a_whole_tensor_is_sharded_by_parts_only_if_the_script_says_so(job, path):

@@ -140,10 +140,14 @@ def test_a_fused_column_is_converted_and_gathered_only_with_its_parts(job, tmp_p
     before = job.ask(f"save_gated({path!r}, 2)")
     program = Path(sys.executable).with_name("elastic-ckpt")
 
-    for command in (["convert", "--to", "safetensors"], ["reshard", "--mesh", "tp=4"]):
-        done = subprocess.run([program, *command, path, tmp_path / "out"], capture_output=True)
+    subprocess.run([program, "reshard", "--mesh", "tp=4", path, f"{path}-4"], check=True)
+    for source in (path, f"{path}-4"):
+        command = [program, "convert", "--to", "safetensors", source, tmp_path / "out"]
+        done = subprocess.run(command, capture_output=True)
         assert done.returncode == 2
         assert b"--fused-parts" in done.stderr
+    assert job.ask(f"load_gated('{path}-4', 2)") == before
+    assert all("Set fused_parts" in error for error in job.ask(f"load_gated('{path}-4', 4)"))
     assert all("Set fused_parts" in error for error in job.ask(f"gather_gated({path!r}, None)"))
     assert job.ask(f"gather_gated({path!r}, (1, 1))")[0] == output_of(before, 2)
 

@@ -7,7 +7,8 @@ import contextlib
 import inspect
 import logging
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from math import prod
 from typing import Any, NoReturn
@@ -38,6 +39,15 @@ _COUNTS_HEADS = re.compile(r"heads|n_?head$|n_kv_head$|num_head$|head_num|head_c
 
 class _Stop(BaseException):
     """Ends a forward pass that has shown enough. The script's `except Exception` lets it by."""
+
+
+@dataclass(eq=False)
+class _ShapeOnly:
+    """Stands in for a stub's parameter, so that no block can change that, and none is copied."""
+
+    shape: list[int]
+    dtype: object
+    fused_parts: Sequence[int]
 
 
 class BlockTrial:
@@ -80,12 +90,15 @@ class BlockTrial:
             # A GPU's attention kernels take only 16 bits.
             dtype = "bfloat16" if self._weight.dtype == paddle.bfloat16 else "float16"
             undo.enter_context(paddle.amp.auto_cast(device.startswith("gpu"), dtype=dtype))
+            kept: set[int] = set()
             for name, layer in self._layers.items():
                 layer.training = False
                 for hooks in _compat.hook_tables(layer):
                     hooks.clear()
                 if name in self._seeds or name in self._rows or _is_fleets(layer):
                     vars(layer)["forward"] = partial(self._stub, name)
+                    _hide_parameters(layer)
+                layer.register_forward_pre_hook(partial(_keep_values, undo, kept))
             yield
 
     def choose(self, block: str) -> dict[str, Array] | None:
@@ -215,6 +228,29 @@ def enclosing(name: str) -> Iterator[str]:
 def _series(seed: int, *, count: int, tokens: int) -> Array:
     """Returns random features, of which the first ones are the same for any `count`."""
     return np.random.default_rng(seed).standard_normal((count, tokens), np.float32)
+
+
+def _hide_parameters(layer: nn.Layer) -> None:
+    table: Any = _compat.own_parameters(layer)
+    for key, own in table.items():
+        if isinstance(own, Tensor):
+            table[key] = _ShapeOnly(own.shape, own.dtype, getattr(own, "fused_parts", ()))
+
+
+def _keep_values(undo: contextlib.ExitStack, kept: set[int], layer: nn.Layer, _: object) -> None:
+    """Has the parameters and buffers of a layer and its children restored, before it runs."""
+    for owner in (layer, *layer.children()):
+        tensors = [*_compat.own_parameters(owner).values(), *_compat.own_buffers(owner).values()]
+        for tensor in tensors:
+            if isinstance(tensor, Tensor) and _compat.has_memory(tensor) and id(tensor) not in kept:
+                kept.add(id(tensor))
+                undo.callback(_restore_if_changed, tensor, tensor.numpy())
+
+
+def _restore_if_changed(tensor: Tensor, values: Array) -> None:
+    # A write would fail the backward pass of a graph that has saved the tensor.
+    if tensor.numpy().tobytes() != values.tobytes():
+        tensor.set_value(values)
 
 
 def _is_fleets(layer: nn.Layer) -> bool:

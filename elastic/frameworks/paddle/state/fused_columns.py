@@ -6,14 +6,18 @@ the input is computed from those features alone, and each slice in the same way.
 counts only once both have been seen to hold for it.
 """
 
+import inspect
 import logging
+import re
 from collections.abc import Collection, Iterator
 from math import gcd
 
 import numpy as np
 from paddle import nn
 
+from elastic.checkpoint.state.widths import Matrix, before_each_row, look_plain
 from elastic.dtypes import Array
+from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.state.block_trial import BlockTrial, enclosing, is_inside
 from elastic.sharding.box import Shape
 
@@ -22,6 +26,8 @@ log = logging.getLogger(__name__)
 PLAIN = (1,)
 UNKNOWN = ()
 _MAX_EQUAL_PARTS = 6
+# In the name of an attribute that says which of a model's layers this is.
+_NUMBERS_LAYER = re.compile(r"idx|index|_id$|layer_?n[ou]|name")
 
 
 def find_parts(
@@ -36,8 +42,11 @@ def find_parts(
     except Exception:
         # A save must go on. What it writes then fits only this degree.
         log.warning("the model's parallel layers cannot be tried for fused weights", exc_info=True)
+    plain = _plain_by_width(layers, columns, rows)
     for name in columns:
-        found.setdefault(name, PLAIN if _is_head(name, layers, [*columns, *rows]) else UNKNOWN)
+        if name not in found:
+            is_plain = name in plain or _is_head(name, layers, [*columns, *rows])
+            found[name] = PLAIN if is_plain else UNKNOWN
     log.debug("the parts of the parallel layers: %s", found)
     return found
 
@@ -52,15 +61,57 @@ def _try_blocks(
     found: dict[str, Shape] = {}
     with_rows = {block for row in rows for block in enclosing(row)}
     blocks = {block for name in columns for block in enclosing(name) if block in with_rows}
+    in_order = [name for name in layers if name in blocks]
+    # By what a block is made of, its verdicts by names within it. A model repeats few kinds.
+    by_kind: dict[str, dict[str, Shape]] = {}
     # From the innermost, which is the quickest and the likeliest to take made-up arguments.
-    for block in sorted(blocks & layers.keys(), key=lambda name: (-len(name), name)):
+    for block in sorted(in_order, key=lambda name: -len(list(enclosing(name)))):
         pending = [name for name in columns if name not in found and is_inside(name, block)]
         own_rows = [row for row in rows if is_inside(row, block)]
         if all(_declared(layers[name]) for name in (*pending, *own_rows)):
             found |= {name: _declared(layers[name]) for name in pending}
         elif pending:
-            found |= _try_block(trial, block, layers=layers, columns=pending)
+            kind = _describe(layers[block])
+            if kind not in by_kind:
+                ratios = _try_block(trial, block, layers=layers, columns=pending)
+                by_kind[kind] = {name.removeprefix(block): ratios[name] for name in ratios}
+            found |= {block + name: ratio for name, ratio in by_kind[kind].items()}
     return found
+
+
+def _describe(block: nn.Layer) -> str:
+    """Returns a text that is the same for blocks of the same classes, shapes and settings."""
+    parts = []
+    for name, layer in block.named_sublayers(include_self=True):
+        settings = {}
+        for key, value in vars(layer).items():
+            if isinstance(value, int | str | tuple) and not _NUMBERS_LAYER.search(key):
+                settings[key] = value
+            elif inspect.isfunction(value):
+                settings[key] = (id(value.__code__),)
+        parameters = _compat.own_parameters(layer).values()
+        shapes = [
+            (own.shape, getattr(own, "fused_parts", ())) for own in parameters if own is not None
+        ]
+        parts.append((name, id(type(layer)), settings, shapes))
+    return repr(parts)
+
+
+def _plain_by_width(
+    layers: dict[str, nn.Layer], columns: Collection[str], rows: Collection[str]
+) -> set[str]:
+    """Returns the columns that have the usual widths for their row, for where no trial runs."""
+    matrices = [
+        Matrix(name, *layer.weight.shape, is_column=name in columns, is_row=name in rows)
+        for name, layer in layers.items()
+        if name in columns or name in rows
+    ]
+    return {
+        column.name
+        for before, row in before_each_row(matrices)
+        if look_plain(before, row)
+        for column in before
+    }
 
 
 def _try_block(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import paddle.distributed
 from paddle import Tensor, nn
 
-from elastic.checkpoint.state import fused
+from elastic.checkpoint.state import fused, widths
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.values import UnsupportedError
 from elastic.frameworks.paddle import _compat
@@ -63,11 +63,46 @@ def note_parallel_layers(layers: dict[str, nn.Layer]) -> None:
             setattr(parameter, _GROUP, tuple(layer.model_parallel_group.ranks))
     linear = {name: layer for name, layer in parallel.items() if hasattr(layer, "weight")}
     columns = [name for name, layer in linear.items() if not vars(layer).get("gather_output", True)]
-    if all(hasattr(layers[name].weight, _INFERRED_PARTS) for name in columns):
+    if not all(hasattr(layers[name].weight, _INFERRED_PARTS) for name in columns):
+        rows = [name for name, layer in linear.items() if vars(layer).get("input_is_parallel")]
+        for name, ratio in _find_parts(layers, columns, rows).items():
+            _note_parts(layers[name], ratio)
+    if len(_compat.model_parallel_ranks() or ()) > 1:
+        _note_hand_made(layers)
+
+
+def _note_hand_made(layers: dict[str, nn.Layer]) -> None:
+    """Notes which parameters that the script has sharded itself may be fused.
+
+    Their own layers multiply by them and communicate, so no trial can run, and only widths tell.
+    """
+    sharded = {
+        f"{name}.{key}": (layer, parameter)
+        for name, layer in layers.items()
+        for key, parameter in _compat.own_parameters(layer).items()
+        if getattr(parameter, "is_distributed", False) and hasattr(parameter, "split_axis")
+    }
+    # Those of fleet's layers have a group by now, and so have any that were noted earlier.
+    hand_made = {name for name, (_, parameter) in sharded.items() if not hasattr(parameter, _GROUP)}
+    if not hand_made:
         return
-    rows = [name for name, layer in linear.items() if vars(layer).get("input_is_parallel")]
-    for name, ratio in _find_parts(layers, columns, rows).items():
-        _note_parts(layers[name], ratio)
+    matrices = []
+    for name, (_, parameter) in sharded.items():
+        if parameter.ndim > 1:
+            from_end = parameter.ndim - parameter.split_axis % parameter.ndim
+            inputs, outputs = parameter.shape[-2:]
+            matrices.append(
+                widths.Matrix(name, inputs, outputs, is_column=from_end == 1, is_row=from_end == 2)
+            )
+    for name in hand_made.intersection(widths.find_doubtful(matrices)):
+        layer, weight = sharded[name]
+        for other in hand_made:
+            owner, parameter = sharded[other]
+            is_bias = owner is layer and parameter.shape == weight.shape[-1:]
+            if parameter is weight or is_bias:
+                setattr(parameter, _INFERRED_PARTS, ())
+    for name in hand_made:
+        setattr(sharded[name][1], _GROUP, None)
 
 
 def note_former_columns(model: nn.Layer, pairs: list[tuple[Any, object]]) -> None:
@@ -77,18 +112,24 @@ def note_former_columns(model: nn.Layer, pairs: list[tuple[Any, object]]) -> Non
     output cannot, since the checkpoint does not say whether the column had gathered it first.
     """
     saved = {id(own): tensor for own, tensor in pairs if isinstance(tensor, LazyTensor)}
-    if not any(map(fused.lacks_parts, saved.values())):
+    splits = {key: fused.fleet_split_of(tensor) for key, tensor in saved.items()}
+    if not any(split and split.dim == 1 and not split.parts for split in splits.values()):
         return
     layers = dict(model.named_sublayers(include_self=True))
     by_dim: dict[int, list[str]] = {0: [], 1: []}
     for name, layer in layers.items():
-        if isinstance(layer, nn.Linear) and id(layer.weight) in saved:
-            split = fused.fleet_split_of(saved[id(layer.weight)])
-            if split and split.dim in by_dim and not layout_of(layer.weight):
+        if isinstance(layer, nn.Linear) and not layout_of(layer.weight):
+            split = splits.get(id(layer.weight))
+            if split and split.dim in by_dim:
                 by_dim[split.dim].append(name)
-    if by_dim[1]:
-        for name, ratio in _find_parts(layers, by_dim[1], by_dim[0]).items():
-            _note_parts(layers[name], ratio if len(ratio) == 1 else ())
+    if not by_dim[1]:
+        return
+    for name, ratio in _find_parts(layers, by_dim[1], by_dim[0]).items():
+        weight = layers[name].weight
+        split = splits[id(weight)]
+        if len(ratio) > 1 and split and not (split.parts or parts_of(weight)):
+            raise fused.saved_without_parts((name,), saved[id(weight)], fused.AS_ARGUMENT)
+        _note_parts(layers[name], ratio if len(ratio) == 1 else ())
 
 
 def _find_parts(
@@ -142,22 +183,22 @@ def _of_fleet(parameter: Any) -> tuple[Shape, Layout] | None:
     ratio = parts_of(parameter)
     was_tried = hasattr(parameter, _INFERRED_PARTS)
     if not (ratio or was_tried) and dim == len(local) - 1:
-        # Such as a column that gathers its output. With no parts it would count as unknown.
+        # Such as a column that gathers its output. With no parts it would be judged by its width.
         ratio = (1,)
     return _split_evenly(ranks, local, dim, ratio=ratio, may_be_fused=was_tried or bool(ratio))
 
 
 def _note_model_of(parameter: Tensor) -> None:
     """Searches the process for the model of a parameter that came alone, as in a state dict."""
-    setattr(parameter, _GROUP, None)
     for model in _outermost_layers():
         parameters = model.parameters()
         if not any(own is parameter for own in parameters):
             continue
+        note_parallel_layers(dict(model.named_sublayers(include_self=True)))
         # So that one search serves the whole model.
         for own in parameters:
             setattr(own, _GROUP, getattr(own, _GROUP, None))
-        note_parallel_layers(dict(model.named_sublayers(include_self=True)))
+    setattr(parameter, _GROUP, getattr(parameter, _GROUP, None))
 
 
 def _outermost_layers() -> list[nn.Layer]:
