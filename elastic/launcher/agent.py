@@ -30,27 +30,32 @@ from elastic.launcher.output.worker_logs import WorkerLogs
 from elastic.launcher.platform.preemption import PreemptionWatcher
 from elastic.launcher.process.spawner import ProcessSpawner
 from elastic.launcher.signals import handle_signals, is_forwarded
+from elastic.launcher.witness import WitnessClient
 from elastic.launcher.workers.env import GenerationEnv, gloo_interface
 from elastic.launcher.workers.failure import RestartRequests
 from elastic.launcher.workers.group import WorkerGroup
 from elastic.launcher.workers.store import StoreHost, WorkerPorts
-from elastic.net.address import DaemonEndpoint
+from elastic.net.address import DaemonEndpoint, NetworkEndpoint
 from elastic.net.probe import Route
 from elastic.net.rpc import AGENT_VARIABLE
 from elastic.net.security import SettingsError
 from elastic.rendezvous.client.participant import Action, Launch, Participant
 from elastic.rendezvous.client.resolver import DaemonResolver, HostingError, RefusedError, Resolver
 from elastic.rendezvous.client.stream import RendezvousClient
+from elastic.rendezvous.embedded.failover import FailoverResolver
 from elastic.rendezvous.embedded.resolver import EmbeddedResolver
 from elastic.rendezvous.options import EtcdSettings
 from elastic.rendezvous.protocol import ports
 from elastic.rendezvous.protocol.messages import (
+    CHECK_ROLE,
     PROTOCOL_VERSION,
+    Ballot,
     Directive,
     ExitProgress,
     Halt,
     Hello,
     JobEvent,
+    JobState,
     NodeInfo,
     Outcome,
     Proposal,
@@ -90,6 +95,8 @@ class Agent:
         self._stop_signal: int | None = None
         # A notice of preemption may shorten it.
         self._shutdown_timeout = config.shutdown_timeout
+        # By the generation whose state each has saved.
+        self._saves_without_quorum: dict[int, asyncio.Task[None]] = {}
         self._gloo_interfaces: dict[str, str | None] = {}
         self._reporter = StatusReporter(config, self._name, console)
         self._logs = WorkerLogs(config, console)
@@ -112,8 +119,10 @@ class Agent:
         # One more than the workers', for Paddle's store.
         self._paddle_ports = WorkerPorts(config.workers + 1)
         self._restart_requests = RestartRequests(config)
+        self._witness = WitnessClient(config, self._id)
+        self._resolver = self._make_resolver()
         self._client: RendezvousClient = RendezvousClient(
-            self._make_resolver(),
+            self._resolver,
             config.rendezvous.security,
             make_hello=self._make_hello,
             on_message=self._on_message,
@@ -188,8 +197,8 @@ class Agent:
             wake_at = self._deadlines.enforce(self._running_group())
             if self._action.done():
                 action = participant.next_action()
-                if action:
-                    self._action = self._start_task(self._perform(action))
+                if action and record:
+                    self._action = self._start_task(self._perform(action, record))
             wake_at = min(wake_at, self._deadlines.renew_reaper_deadline())
             self._client.publish(participant.status)
             with contextlib.suppress(TimeoutError):
@@ -219,7 +228,7 @@ class Agent:
 
     async def _close_workers_and_stream(self) -> None:
         self._quarantine.set_entry(None)
-        tasks = [self._action, *self._services]
+        tasks = [self._action, *self._services, *self._saves_without_quorum.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -240,12 +249,16 @@ class Agent:
         _log.debug("ready for a generation")
         self._participant.mark_warm()
 
-    async def _perform(self, action: Action) -> None:
+    async def _perform(self, action: Action, record: JobState) -> None:
+        """Carries out an action. `record` is the one that came with it."""
         match action:
             case Proposal():
+                self._witness.announce(action, record)
                 await self._prepare(action)
+            case Ballot():
+                await self._vote(action, record)
             case Launch():
-                await self._launch(action)
+                await self._launch(action, record)
             case Halt():
                 await self._halt(action)
 
@@ -261,14 +274,21 @@ class Agent:
         if self._config.paddle:
             # The port below the workers' is for Paddle's store.
             first_port = self._paddle_ports.renew() + 1
+        await self._resolver.prepare_for_generation()
         self._participant.acknowledge(proposal, store, first_port)
 
-    async def _launch(self, launch: Launch) -> None:
+    async def _vote(self, ballot: Ballot, record: JobState) -> None:
+        """Agrees to a proposed generation, unless the witness is asked and does not."""
+        refusal = ""
+        if ballot.asks_witness:
+            refusal, claims = await self._witness.ask(ballot, record)
+            self._participant.learn(claims)
+        self._participant.vote(ballot, refusal)
+
+    async def _launch(self, launch: Launch, record: JobState) -> None:
         """Starts this node's workers of a generation."""
         generation = launch.generation
         assignment = launch.assignment
-        record = self._participant.record
-        assert record is not None
         _log.debug(
             "launching generation %d, from rank %d", generation.number, assignment.first_rank
         )
@@ -384,6 +404,23 @@ class Agent:
         security = self._config.rendezvous.security
         if isinstance(endpoint, DaemonEndpoint):
             return DaemonResolver(endpoint)
+        spans_machines = isinstance(endpoint, NetworkEndpoint) and not endpoint.private
+        if spans_machines and self._config.flags.role != CHECK_ROLE:
+            assert isinstance(endpoint, NetworkEndpoint)
+            # Two intervals, since one may pass between two heartbeats.
+            recently = 2 * self._config.spec.heartbeat_interval
+            return FailoverResolver(
+                endpoint,
+                job=self._config.rendezvous.job,
+                node_id=self._id,
+                security=security,
+                participant=self._participant,
+                is_in_touch=lambda: self._client.has_heard_within(recently),
+                read_folder=self._witness.read_peers,
+                on_change=self._changed.set,
+                on_ended=self._on_message,
+                say=self._console.say,
+            )
         if not isinstance(endpoint, EtcdSettings):
             return EmbeddedResolver(endpoint, self._id, security, self._console.say)
         # Late, since it brings a whole coordinator along.
@@ -414,6 +451,8 @@ class Agent:
             node_rank_is_exclusive=config.flags.is_static,
             wants_events=config.flags.events is not None,
             arguments=config.rendezvous.arguments,
+            peer_port=self._resolver.peer_port,
+            has_witness=self._witness.has_folder,
         )
         return Hello(
             protocol_version=PROTOCOL_VERSION,
@@ -423,6 +462,7 @@ class Agent:
             session=session,
             status=self._participant.status,
             record=self._participant.record,
+            unreachable=self._participant.unreachable,
         )
 
     def _report_workers(self, group: WorkerGroup, *, stopped: bool) -> None:
@@ -448,8 +488,10 @@ class Agent:
             self._reporter.on_job_event(message)
             return
         self._participant.receive(message)
-        self._reporter.on_directive(message)
+        self._reporter.on_directive(message, self._resolver.location)
         self._snapshots.on_directive(message)
+        if message.wait and message.wait.lacks_quorum:
+            self._save_without_quorum()
         if message.hang:
             self._watchdog.on_verdict(message.hang)
         own_entries = (e for e in message.record.suspects.set_aside if e.node_id == self._id)
@@ -457,6 +499,13 @@ class Agent:
         if message.drain and self._stop_signal is None:
             self._leave(signal.SIGTERM, "drained")
         self._changed.set()
+
+    def _save_without_quorum(self) -> None:
+        """Saves the state at once: this side may be all that is left of the job."""
+        group = self._group
+        if group and group.generation.number not in self._saves_without_quorum:
+            saving = self._start_task(self._snapshots.save_while_waiting())
+            self._saves_without_quorum[group.generation.number] = saving
 
     def _on_health(self, ticket: str, problem: str) -> None:
         self._participant.report_health(ticket, problem)

@@ -14,7 +14,7 @@ from elastic.net.address import DaemonEndpoint
 from elastic.rendezvous.client.participant import Participant
 from elastic.rendezvous.client.stream import RendezvousClient
 from elastic.rendezvous.options import EtcdSettings
-from elastic.rendezvous.protocol.messages import Directive, ExitProgress
+from elastic.rendezvous.protocol.messages import Directive, ExitProgress, Wait
 
 _log = logging.getLogger(__name__)
 
@@ -141,17 +141,20 @@ class Deadlines:
         if error == self._client.CONNECTING:
             return math.inf
         if error is None:
-            raise self._too_few_nodes(wait.reason if wait else "")
+            assert wait is not None
+            raise self._too_few_nodes(wait)
         if group:
             self._reporter.say_own_failure(group.failures)
         raise self._no_coordinator()
 
-    def _too_few_nodes(self, waiting_for: str) -> LauncherError:
+    def _too_few_nodes(self, wait: Wait) -> LauncherError:
         rendezvous = self._config.rendezvous
         waited = seconds(self._config.flags.rdzv_conf.join_timeout)
         advice = rendezvous.advice or "Check that the others have the same --rdzv-id and endpoint."
+        if wait.lacks_quorum:
+            advice = "With a --checkpoint-dir that all nodes share, any of them can go on."
         return GaveUpError(
-            f"job {rendezvous.job} gave up after {waited} of {waiting_for}. {advice} {_WAIT_LONGER}"
+            f"job {rendezvous.job} gave up after {waited} of {wait.reason}. {advice} {_WAIT_LONGER}"
         )
 
     def _no_coordinator(self) -> LauncherError:

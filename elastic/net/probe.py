@@ -31,6 +31,7 @@ class Route:
     endpoint_address: str
     # The name or address as it was given.
     dialled: str = ""
+    port: int = 0
 
 
 async def resolve(host: str) -> list[str]:
@@ -65,7 +66,7 @@ async def reach(
             errors.append(error)
         else:
             target = f"{scheme}:{host_and_port(peer, port)}"
-            return Route(target, own_address=own, endpoint_address=peer, dialled=host)
+            return Route(target, own_address=own, endpoint_address=peer, dialled=host, port=port)
     raise errors[0]
 
 

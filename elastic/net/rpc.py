@@ -32,6 +32,8 @@ _LENGTH = struct.Struct("!I")
 _LONGEST_FRAME = 64 << 20
 _CHUNK_BYTES = 4 << 20
 _CREDENTIALS = struct.Struct("iII")
+# A peer that has vanished must not hold a thread and a buffer for ever: about a minute.
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
 
 
 class RpcRefusedError(ConnectionError):
@@ -187,6 +189,13 @@ def _shake_hands(connection: RpcConnection, agent: AgentAddress, security: Secur
 def agent_purpose(agent_id: str) -> str:
     """Ties a handshake to one agent, so that a relay to any other fails."""
     return f"agent {agent_id}"
+
+
+def keep_alive(tcp: socket.socket) -> None:
+    """Has the kernel end an idle connection whose other end has vanished."""
+    tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in _KEEPALIVE.items():
+        tcp.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 def peer_pid_and_uid(local: socket.socket) -> tuple[int, int]:

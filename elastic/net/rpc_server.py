@@ -18,6 +18,7 @@ from elastic.net.rpc import (
     LONGEST_HANDSHAKE,
     RpcConnection,
     agent_purpose,
+    keep_alive,
     peer_pid_and_uid,
 )
 from elastic.net.security import Security
@@ -26,8 +27,6 @@ log = logging.getLogger(__name__)
 
 _MOST_UNAUTHENTICATED = 512
 _LOCAL_BACKLOG = 1024
-# A peer that has vanished must not hold a thread and a buffer for ever: about a minute.
-_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 3}
 
 
 class RpcServer:
@@ -118,9 +117,7 @@ class RpcServer:
             self._handshake_slots.release()
 
     def _handshake(self, client: socket.socket) -> RpcConnection:
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option, value in _KEEPALIVE.items():
-            client.setsockopt(socket.IPPROTO_TCP, option, value)
+        keep_alive(client)
         client.settimeout(LONG_CONNECT_TIMEOUT)
         if self._tls:
             client = self._tls.wrap_socket(client, server_side=True)

@@ -107,7 +107,7 @@ class JobSpec(_message.Message):
     def __init__(self, min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., mesh: _Optional[str] = ..., max_restarts: _Optional[int] = ..., grow_interval: _Optional[float] = ..., last_call_timeout: _Optional[float] = ..., heartbeat_timeout: _Optional[float] = ..., grace_period: _Optional[float] = ..., healthy_period: _Optional[float] = ..., set_aside_after: _Optional[int] = ..., node_counts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class NodeInfo(_message.Message):
-    __slots__ = ("id", "name", "workers", "address", "endpoint_address", "role", "node_rank", "node_rank_is_exclusive", "wants_events", "arguments")
+    __slots__ = ("id", "name", "workers", "address", "endpoint_address", "role", "node_rank", "node_rank_is_exclusive", "wants_events", "arguments", "peer_port", "has_witness")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
@@ -118,6 +118,8 @@ class NodeInfo(_message.Message):
     NODE_RANK_IS_EXCLUSIVE_FIELD_NUMBER: _ClassVar[int]
     WANTS_EVENTS_FIELD_NUMBER: _ClassVar[int]
     ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    PEER_PORT_FIELD_NUMBER: _ClassVar[int]
+    HAS_WITNESS_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     workers: int
@@ -128,7 +130,9 @@ class NodeInfo(_message.Message):
     node_rank_is_exclusive: bool
     wants_events: bool
     arguments: str
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., workers: _Optional[int] = ..., address: _Optional[str] = ..., endpoint_address: _Optional[str] = ..., role: _Optional[str] = ..., node_rank: _Optional[int] = ..., node_rank_is_exclusive: bool = ..., wants_events: bool = ..., arguments: _Optional[str] = ...) -> None: ...
+    peer_port: int
+    has_witness: bool
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., workers: _Optional[int] = ..., address: _Optional[str] = ..., endpoint_address: _Optional[str] = ..., role: _Optional[str] = ..., node_rank: _Optional[int] = ..., node_rank_is_exclusive: bool = ..., wants_events: bool = ..., arguments: _Optional[str] = ..., peer_port: _Optional[int] = ..., has_witness: bool = ...) -> None: ...
 
 class StoreAddress(_message.Message):
     __slots__ = ("address", "port", "served")
@@ -294,8 +298,40 @@ class GoodputTotals(_message.Message):
     step_time: float
     def __init__(self, began: _Optional[float] = ..., step: _Optional[int] = ..., kept: _Optional[float] = ..., step_time: _Optional[float] = ...) -> None: ...
 
+class Peer(_message.Message):
+    __slots__ = ("id", "name", "address", "port", "group_rank")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    GROUP_RANK_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    address: str
+    port: int
+    group_rank: int
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., address: _Optional[str] = ..., port: _Optional[int] = ..., group_rank: _Optional[int] = ...) -> None: ...
+
+class VoterSet(_message.Message):
+    __slots__ = ("number", "ticket", "voters", "started", "gone", "alternates", "alternates_version")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    VOTERS_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    GONE_FIELD_NUMBER: _ClassVar[int]
+    ALTERNATES_FIELD_NUMBER: _ClassVar[int]
+    ALTERNATES_VERSION_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    ticket: str
+    voters: _containers.RepeatedCompositeFieldContainer[Peer]
+    started: bool
+    gone: _containers.RepeatedScalarFieldContainer[str]
+    alternates: _containers.RepeatedCompositeFieldContainer[Peer]
+    alternates_version: int
+    def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., voters: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., started: bool = ..., gone: _Optional[_Iterable[str]] = ..., alternates: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ..., alternates_version: _Optional[int] = ...) -> None: ...
+
 class JobState(_message.Message):
-    __slots__ = ("run", "version", "generation", "halt", "settled", "outcome", "restarts_spent", "healthy_seconds", "host_id", "host_name", "host_seat", "gone_seats", "finished_seats", "some_stopped", "coordinator", "suspects", "resized", "stop_ordered", "short_of_nodes", "last_unfinished_seat", "tally", "has_snapshot", "sizes", "retry_waited")
+    __slots__ = ("run", "version", "generation", "halt", "settled", "outcome", "restarts_spent", "healthy_seconds", "host_id", "host_name", "host_seat", "gone_seats", "finished_seats", "some_stopped", "coordinator", "suspects", "resized", "stop_ordered", "short_of_nodes", "last_unfinished_seat", "tally", "has_snapshot", "sizes", "retry_waited", "voter_sets", "spares")
     RUN_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
@@ -320,6 +356,8 @@ class JobState(_message.Message):
     HAS_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     RETRY_WAITED_FIELD_NUMBER: _ClassVar[int]
+    VOTER_SETS_FIELD_NUMBER: _ClassVar[int]
+    SPARES_FIELD_NUMBER: _ClassVar[int]
     run: str
     version: int
     generation: Generation
@@ -344,7 +382,9 @@ class JobState(_message.Message):
     has_snapshot: bool
     sizes: SizeHistory
     retry_waited: int
-    def __init__(self, run: _Optional[str] = ..., version: _Optional[int] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., settled: bool = ..., outcome: _Optional[_Union[Outcome, str]] = ..., restarts_spent: _Optional[int] = ..., healthy_seconds: _Optional[float] = ..., host_id: _Optional[str] = ..., host_name: _Optional[str] = ..., host_seat: _Optional[int] = ..., gone_seats: _Optional[_Iterable[int]] = ..., finished_seats: _Optional[_Iterable[int]] = ..., some_stopped: bool = ..., coordinator: _Optional[str] = ..., suspects: _Optional[_Union[Quarantine, _Mapping]] = ..., resized: _Optional[_Union[Size, _Mapping]] = ..., stop_ordered: bool = ..., short_of_nodes: bool = ..., last_unfinished_seat: _Optional[int] = ..., tally: _Optional[_Union[GoodputTotals, _Mapping]] = ..., has_snapshot: bool = ..., sizes: _Optional[_Union[SizeHistory, _Mapping]] = ..., retry_waited: _Optional[int] = ...) -> None: ...
+    voter_sets: _containers.RepeatedCompositeFieldContainer[VoterSet]
+    spares: _containers.RepeatedCompositeFieldContainer[Peer]
+    def __init__(self, run: _Optional[str] = ..., version: _Optional[int] = ..., generation: _Optional[_Union[Generation, _Mapping]] = ..., halt: _Optional[_Union[Halt, _Mapping]] = ..., settled: bool = ..., outcome: _Optional[_Union[Outcome, str]] = ..., restarts_spent: _Optional[int] = ..., healthy_seconds: _Optional[float] = ..., host_id: _Optional[str] = ..., host_name: _Optional[str] = ..., host_seat: _Optional[int] = ..., gone_seats: _Optional[_Iterable[int]] = ..., finished_seats: _Optional[_Iterable[int]] = ..., some_stopped: bool = ..., coordinator: _Optional[str] = ..., suspects: _Optional[_Union[Quarantine, _Mapping]] = ..., resized: _Optional[_Union[Size, _Mapping]] = ..., stop_ordered: bool = ..., short_of_nodes: bool = ..., last_unfinished_seat: _Optional[int] = ..., tally: _Optional[_Union[GoodputTotals, _Mapping]] = ..., has_snapshot: bool = ..., sizes: _Optional[_Union[SizeHistory, _Mapping]] = ..., retry_waited: _Optional[int] = ..., voter_sets: _Optional[_Iterable[_Union[VoterSet, _Mapping]]] = ..., spares: _Optional[_Iterable[_Union[Peer, _Mapping]]] = ...) -> None: ...
 
 class Proposal(_message.Message):
     __slots__ = ("number", "ticket", "assignment")
@@ -369,6 +409,24 @@ class ProposalAck(_message.Message):
     store: StoreAddress
     first_port: int
     def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., assignment: _Optional[_Union[NodeAssignment, _Mapping]] = ..., store: _Optional[_Union[StoreAddress, _Mapping]] = ..., first_port: _Optional[int] = ...) -> None: ...
+
+class Ballot(_message.Message):
+    __slots__ = ("ticket", "asks_witness", "outvoted_in")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ASKS_WITNESS_FIELD_NUMBER: _ClassVar[int]
+    OUTVOTED_IN_FIELD_NUMBER: _ClassVar[int]
+    ticket: str
+    asks_witness: bool
+    outvoted_in: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ticket: _Optional[str] = ..., asks_witness: bool = ..., outvoted_in: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Vote(_message.Message):
+    __slots__ = ("ticket", "refusal")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    ticket: str
+    refusal: str
+    def __init__(self, ticket: _Optional[str] = ..., refusal: _Optional[str] = ...) -> None: ...
 
 class WorkerGroupStatus(_message.Message):
     __slots__ = ("ticket", "assignment", "progress", "failures", "stopped")
@@ -395,7 +453,7 @@ class SnapshotHolder(_message.Message):
     def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("warm", "leaving", "ack", "worker_group", "cleared", "unhealthy", "has_snapshot", "holder")
+    __slots__ = ("warm", "leaving", "ack", "worker_group", "cleared", "unhealthy", "has_snapshot", "holder", "vote", "voter_sets")
     WARM_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     ACK_FIELD_NUMBER: _ClassVar[int]
@@ -404,6 +462,8 @@ class Status(_message.Message):
     UNHEALTHY_FIELD_NUMBER: _ClassVar[int]
     HAS_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     HOLDER_FIELD_NUMBER: _ClassVar[int]
+    VOTE_FIELD_NUMBER: _ClassVar[int]
+    VOTER_SETS_FIELD_NUMBER: _ClassVar[int]
     warm: bool
     leaving: str
     ack: ProposalAck
@@ -412,10 +472,12 @@ class Status(_message.Message):
     unhealthy: str
     has_snapshot: bool
     holder: SnapshotHolder
-    def __init__(self, warm: bool = ..., leaving: _Optional[str] = ..., ack: _Optional[_Union[ProposalAck, _Mapping]] = ..., worker_group: _Optional[_Union[WorkerGroupStatus, _Mapping]] = ..., cleared: _Optional[str] = ..., unhealthy: _Optional[str] = ..., has_snapshot: bool = ..., holder: _Optional[_Union[SnapshotHolder, _Mapping]] = ...) -> None: ...
+    vote: Vote
+    voter_sets: _containers.RepeatedCompositeFieldContainer[VoterSet]
+    def __init__(self, warm: bool = ..., leaving: _Optional[str] = ..., ack: _Optional[_Union[ProposalAck, _Mapping]] = ..., worker_group: _Optional[_Union[WorkerGroupStatus, _Mapping]] = ..., cleared: _Optional[str] = ..., unhealthy: _Optional[str] = ..., has_snapshot: bool = ..., holder: _Optional[_Union[SnapshotHolder, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., voter_sets: _Optional[_Iterable[_Union[VoterSet, _Mapping]]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol_version", "job", "spec", "node", "session", "status", "record")
+    __slots__ = ("protocol_version", "job", "spec", "node", "session", "status", "record", "unreachable")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
@@ -423,6 +485,7 @@ class Hello(_message.Message):
     SESSION_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     RECORD_FIELD_NUMBER: _ClassVar[int]
+    UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     job: str
     spec: JobSpec
@@ -430,15 +493,18 @@ class Hello(_message.Message):
     session: int
     status: Status
     record: JobState
-    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., node: _Optional[_Union[NodeInfo, _Mapping]] = ..., session: _Optional[int] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., record: _Optional[_Union[JobState, _Mapping]] = ...) -> None: ...
+    unreachable: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, protocol_version: _Optional[int] = ..., job: _Optional[str] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., node: _Optional[_Union[NodeInfo, _Mapping]] = ..., session: _Optional[int] = ..., status: _Optional[_Union[Status, _Mapping]] = ..., record: _Optional[_Union[JobState, _Mapping]] = ..., unreachable: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Wait(_message.Message):
-    __slots__ = ("reason", "short_of_nodes")
+    __slots__ = ("reason", "short_of_nodes", "lacks_quorum")
     REASON_FIELD_NUMBER: _ClassVar[int]
     SHORT_OF_NODES_FIELD_NUMBER: _ClassVar[int]
+    LACKS_QUORUM_FIELD_NUMBER: _ClassVar[int]
     reason: str
     short_of_nodes: bool
-    def __init__(self, reason: _Optional[str] = ..., short_of_nodes: bool = ...) -> None: ...
+    lacks_quorum: bool
+    def __init__(self, reason: _Optional[str] = ..., short_of_nodes: bool = ..., lacks_quorum: bool = ...) -> None: ...
 
 class HangVerdict(_message.Message):
     __slots__ = ("rank", "moves", "witness")
@@ -451,7 +517,7 @@ class HangVerdict(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., moves: _Optional[int] = ..., witness: _Optional[str] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("record", "assignment", "proposal", "wait", "drain", "hang", "ports", "holders")
+    __slots__ = ("record", "assignment", "proposal", "wait", "drain", "hang", "ports", "holders", "ballot")
     RECORD_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     PROPOSAL_FIELD_NUMBER: _ClassVar[int]
@@ -460,6 +526,7 @@ class Directive(_message.Message):
     HANG_FIELD_NUMBER: _ClassVar[int]
     PORTS_FIELD_NUMBER: _ClassVar[int]
     HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    BALLOT_FIELD_NUMBER: _ClassVar[int]
     record: JobState
     assignment: NodeAssignment
     proposal: Proposal
@@ -468,7 +535,34 @@ class Directive(_message.Message):
     hang: HangVerdict
     ports: str
     holders: _containers.RepeatedCompositeFieldContainer[SnapshotHolder]
-    def __init__(self, record: _Optional[_Union[JobState, _Mapping]] = ..., assignment: _Optional[_Union[NodeAssignment, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., drain: bool = ..., hang: _Optional[_Union[HangVerdict, _Mapping]] = ..., ports: _Optional[str] = ..., holders: _Optional[_Iterable[_Union[SnapshotHolder, _Mapping]]] = ...) -> None: ...
+    ballot: Ballot
+    def __init__(self, record: _Optional[_Union[JobState, _Mapping]] = ..., assignment: _Optional[_Union[NodeAssignment, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., drain: bool = ..., hang: _Optional[_Union[HangVerdict, _Mapping]] = ..., ports: _Optional[str] = ..., holders: _Optional[_Iterable[_Union[SnapshotHolder, _Mapping]]] = ..., ballot: _Optional[_Union[Ballot, _Mapping]] = ...) -> None: ...
+
+class CoordinatorInfo(_message.Message):
+    __slots__ = ("generation", "has_quorum", "identity", "address", "port")
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    HAS_QUORUM_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    generation: int
+    has_quorum: bool
+    identity: str
+    address: str
+    port: int
+    def __init__(self, generation: _Optional[int] = ..., has_quorum: bool = ..., identity: _Optional[str] = ..., address: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
+
+class PeerReport(_message.Message):
+    __slots__ = ("job", "run", "coordinator", "priority")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    COORDINATOR_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    run: str
+    coordinator: CoordinatorInfo
+    priority: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, job: _Optional[str] = ..., run: _Optional[str] = ..., coordinator: _Optional[_Union[CoordinatorInfo, _Mapping]] = ..., priority: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("name", "first_rank", "workers")
@@ -731,6 +825,12 @@ class Resize(_message.Message):
     def __init__(self, job: _Optional[str] = ..., min_nodes: _Optional[int] = ..., max_nodes: _Optional[int] = ..., node_counts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Stop(_message.Message):
+    __slots__ = ("job",)
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    def __init__(self, job: _Optional[str] = ...) -> None: ...
+
+class ForceQuorum(_message.Message):
     __slots__ = ("job",)
     JOB_FIELD_NUMBER: _ClassVar[int]
     job: str

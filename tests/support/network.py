@@ -27,6 +27,15 @@ class Machine:
             rules += [f"add rule inet test {hook} {match} drop"] * wanted
         subprocess.run(self.command("nft", "-f", "-"), input="\n".join(rules).encode(), check=True)
 
+    def reject(self):
+        """Answer every packet that comes with a reset, as some firewalls do."""
+        rules = [
+            "add table inet test",
+            "add chain inet test input { type filter hook input priority 0; }",
+            'add rule inet test input iifname "eth0" tcp flags != rst reject with tcp reset',
+        ]
+        subprocess.run(self.command("nft", "-f", "-"), input="\n".join(rules).encode(), check=True)
+
     def heal(self):
         subprocess.run(self.command("nft", "flush", "ruleset"), check=True)
 

@@ -1,6 +1,7 @@
 """Tells the user, and `--events`, what happens to the job. It is quiet until something does."""
 
 import json
+import shlex
 from pathlib import Path
 
 from elastic.formatting import count, seconds
@@ -9,7 +10,6 @@ from elastic.launcher.errors import ERROR_PREFIX
 from elastic.launcher.output.console import Console
 from elastic.launcher.output.events import EventLog, ProgressEvents
 from elastic.mesh import MeshSpec
-from elastic.net.address import NetworkEndpoint
 from elastic.rendezvous.coordinator.generation import describe_exit
 from elastic.rendezvous.protocol.messages import (
     STOP_ORDER,
@@ -42,8 +42,8 @@ class StatusReporter:
 
     # From the coordinator
 
-    def on_directive(self, directive: Directive) -> None:
-        """Says what has changed since the last directive."""
+    def on_directive(self, directive: Directive, location: str) -> None:
+        """Says what has changed since the last directive. `location` is its coordinator's."""
         previous = self._last_directive
         self._last_directive = directive
         record = directive.record
@@ -61,9 +61,16 @@ class StatusReporter:
                 self._announce(generation, record, is_first=previous.record.generation is None)
         wait = directive.wait
         if wait and wait != previous.wait:
-            if wait.short_of_nodes:
-                job = self._config.rendezvous.job
-                self._console.say(f"{wait.reason} (job {job}, for up to {self._join_timeout()})")
+            job = self._config.rendezvous.job
+            waiting = f"{wait.reason} (job {job}, for up to {self._join_timeout()})"
+            if wait.lacks_quorum:
+                command = ["elastic-rendezvous", "force-quorum", f"--endpoint={location}"]
+                command += ["--", job] if job.startswith("-") else [job]
+                self._console.say(
+                    f"{waiting}. If you know that they are down, go on with: {shlex.join(command)}"
+                )
+            elif wait.short_of_nodes:
+                self._console.say(waiting)
             elif directive.assignment is None:
                 self.say_about_node(f"is {wait.reason}")
         if record.outcome:
@@ -162,14 +169,6 @@ class StatusReporter:
         if record.restarts_spent:
             line += f"; {record.restarts_spent} of {count(spec.max_restarts, 'restart')} spent"
         self._console.say(line)
-        endpoint = self._config.rendezvous.endpoint
-        spans_machines = isinstance(endpoint, NetworkEndpoint) and not endpoint.private
-        is_embedded = bool(record.host_id)
-        if is_first and is_embedded and spans_machines:
-            self._console.say(
-                f"the coordinator is at {endpoint}; if that machine is lost, the job waits for it "
-                "to come back. With etcd or elastic-rendezvous, any node may be lost"
-            )
 
     def _write_error_file(self, cause: str, failure: Failure) -> None:
         """Leaves the cause for a scheduler that wraps the launcher, as torch's `@record` would."""

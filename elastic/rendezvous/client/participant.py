@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from elastic.rendezvous.protocol import voters
 from elastic.rendezvous.protocol.messages import (
+    Ballot,
     Directive,
     ExitProgress,
     Failure,
@@ -16,6 +18,8 @@ from elastic.rendezvous.protocol.messages import (
     Status,
     StoreAddress,
     Urgency,
+    Vote,
+    VoterSet,
     WorkerGroupStatus,
 )
 
@@ -30,8 +34,8 @@ class Launch:
     ports: str = ""
 
 
-# Start workers, stop them, or get ready for a proposed generation.
-Action = Launch | Halt | Proposal
+# Start workers, stop them, get ready for a proposed generation, or vote on it.
+Action = Launch | Halt | Proposal | Ballot
 
 
 class Participant:
@@ -43,12 +47,19 @@ class Participant:
     def __init__(self) -> None:
         self.status = Status()
         self.directive: Directive | None = None
+        # As in `Hello`.
+        self.unreachable: tuple[str, ...] = ()
         # This node's own reason to stop its workers, with no word from the coordinator.
         self._own_halt: Halt | None = None
 
     @property
     def record(self) -> JobState | None:
         return self.directive.record if self.directive else None
+
+    @property
+    def voter_sets(self) -> tuple[VoterSet, ...]:
+        """Those of its record, with what it has learnt since."""
+        return voters.merge(self.record.voter_sets if self.record else (), self.status.voter_sets)
 
     @property
     def working(self) -> bool:
@@ -81,6 +92,8 @@ class Participant:
 
     def receive(self, directive: Directive) -> None:
         self.directive = directive
+        if self.status.voter_sets:
+            self.learn(())
 
     def next_action(self) -> Action | None:
         """Returns what to do now. A `Launch` is returned once, and counts as begun."""
@@ -111,10 +124,16 @@ class Participant:
             if not too_late:
                 return Launch(generation, assignment, directive.ports)
 
-        proposal = directive.proposal
-        if proposal is None or self.leaving or (ack and ack.ticket == proposal.ticket):
+        if self.leaving:
             return None
-        return proposal
+        ballot = directive.ballot
+        vote = self.status.vote
+        if ballot and not (vote and vote.ticket == ballot.ticket):
+            return ballot
+        proposal = directive.proposal
+        if proposal and not (ack and ack.ticket == proposal.ticket):
+            return proposal
+        return None
 
     # What the agent reports
 
@@ -139,6 +158,22 @@ class Participant:
             first_port=first_port,
         )
         self.status = replace(self.status, ack=ack)
+
+    def vote(self, ballot: Ballot, refusal: str = "") -> None:
+        self.status = replace(self.status, vote=Vote(ballot.ticket, refusal))
+
+    def learn(self, voter_sets: tuple[VoterSet, ...]) -> None:
+        """Reports these, and goes on reporting what it has learnt until the record has it."""
+        recorded = self.record.voter_sets if self.record else ()
+        merged = voters.merge(recorded, self.status.voter_sets, voter_sets)
+        news = tuple(voter_set for voter_set in merged if voter_set not in recorded)
+        self.status = replace(self.status, voter_sets=news)
+
+    def on_peer_exited(self, peer_id: str, last_record: JobState) -> None:
+        """Takes in the proof that a peer has exited, with the last record that it held."""
+        record = self.record
+        if record and record.run == last_record.run:
+            self.learn(voters.after_exit(peer_id, last_record, self.voter_sets))
 
     def report(self, progress: ExitProgress, failures: tuple[Failure, ...], stopped: bool) -> None:
         """Records the state of the workers."""

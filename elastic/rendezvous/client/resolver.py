@@ -1,6 +1,6 @@
 """Defines how a node finds its coordinator, and finds it among the daemon's replicas.
 
-The other two resolvers can also host a coordinator, and are in `embedded/` and `etcd/`.
+The other resolvers can also host a coordinator, and are in `embedded/` and `etcd/`.
 """
 
 import abc
@@ -40,6 +40,10 @@ class Resolver(abc.ABC):
 
     def __init__(self, endpoint: object) -> None:
         self.description = str(endpoint)
+        # Where the coordinator is now, as an operator would give it.
+        self.location = self.description
+        # As in `NodeInfo`.
+        self.peer_port = 0
 
     @abc.abstractmethod
     async def find(self) -> Route:
@@ -50,10 +54,13 @@ class Resolver(abc.ABC):
         await asyncio.Event().wait()
 
     def on_connected(self, by_daemon: bool) -> None:  # noqa: B027
-        """Is told that what was last found has answered."""
+        """Is told that what was last found has sent a directive, which the participant has."""
 
     def on_failure(self, silent: bool) -> None:  # noqa: B027
         """Is told that what was last found did not answer as a coordinator, or no longer does."""
+
+    async def prepare_for_generation(self) -> None:  # noqa: B027
+        """Returns once this node may acknowledge a proposal."""
 
     async def close(self) -> None:  # noqa: B027
         """Stops the coordinator that this node hosts, if it hosts one."""

@@ -150,6 +150,10 @@ class RendezvousClient:
         self._quiet_streams: deque[_Stream] = deque()
         self._endpoint_taken_since: float | None = None
 
+    def has_heard_within(self, timeout: float) -> bool:
+        """Whether it is connected, and the coordinator has spoken that recently."""
+        return self.last_error is None and time.monotonic() - self.last_heard < timeout
+
     def publish(self, status: Status) -> None:
         """Sends the node's status, if it has changed. With no stream, the next hello carries it."""
         if self._stream is not None and status != self._sent_status:
@@ -217,7 +221,7 @@ class RendezvousClient:
         self.send_progress()
 
         replaced = asyncio.create_task(self._resolver.wait_until_replaced())
-        replaced_error = _StandbyError("another host has been elected")
+        replaced_error = _StandbyError("another host has taken over")
         replaced.add_done_callback(lambda _: stream.incoming.put_nowait(replaced_error))
         try:
             await self._exchange(stream, hello.spec)
@@ -258,13 +262,14 @@ class RendezvousClient:
         while True:
             message: ToNode | Exception | None = None
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(next_heartbeat - time.monotonic()):
+                wake_at = min(next_heartbeat, heard_at + timeout)
+                async with asyncio.timeout(wake_at - time.monotonic()):
                     message = await stream.incoming.get()
             now = time.monotonic()
             if isinstance(message, Rejection):
                 raise RefusedError(message.reason)
             # Even with a message in hand: if this process was frozen, that message is stale.
-            if now - heard_at > timeout and not _is_final(message):
+            if now - heard_at >= timeout and not _is_final(message):
                 raise _SilenceError(f"no heartbeat for {seconds(timeout)}")
             if now >= next_heartbeat:
                 next_heartbeat = now + spec.heartbeat_interval
@@ -297,8 +302,9 @@ class RendezvousClient:
             self.last_error = None
             self.stall = ""
             self.ever_connected = True
-            self._resolver.on_connected(by_daemon=not message.record.host_id)
         self._on_message(message)
+        if isinstance(message, Directive):
+            self._resolver.on_connected(by_daemon=not message.record.host_id)
 
     async def _close_quiet_streams(self) -> None:
         while self._quiet_streams:

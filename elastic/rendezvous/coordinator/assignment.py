@@ -32,29 +32,36 @@ class RankAssignment:
         role_sizes: Counter[str] = Counter()
         for node in self.nodes:
             role_sizes[node.role] += node.workers
-        # A node that found the endpoint on loopback is on the endpoint's machine, and the others
-        # know an address for that machine that works.
-        routes = (node.endpoint_address for node in self.nodes)
-        public_endpoint = next((route for route in routes if not is_loopback(route)), "")
+        addresses = public_addresses(self.nodes)
 
         assignments = {}
         first_rank = 0
         role_ranks: Counter[str] = Counter()
         for group_rank, node in enumerate(self.nodes):
-            address = node.address
-            if public_endpoint and is_loopback(address) and is_loopback(node.endpoint_address):
-                address = public_endpoint
             assignments[node.id] = NodeAssignment(
                 group_rank=group_rank,
                 first_rank=first_rank,
                 role_first_rank=role_ranks[node.role],
                 role_world_size=role_sizes[node.role],
-                address=address,
+                address=addresses[node.id],
                 newcomer=node.id not in self.incumbents,
             )
             first_rank += node.workers
             role_ranks[node.role] += node.workers
         return assignments
+
+
+def public_addresses(nodes: Sequence[NodeInfo]) -> dict[str, str]:
+    """Returns the address at which the others reach each node, by its id."""
+    # A node that found the endpoint on loopback is on the endpoint's machine, and the others
+    # know an address for that machine that works.
+    routes = (node.endpoint_address for node in nodes)
+    public_endpoint = next((route for route in routes if not is_loopback(route)), "")
+    addresses = {}
+    for node in nodes:
+        is_on_endpoint = is_loopback(node.address) and is_loopback(node.endpoint_address)
+        addresses[node.id] = public_endpoint if public_endpoint and is_on_endpoint else node.address
+    return addresses
 
 
 def assign_ranks(

@@ -9,10 +9,12 @@ from elastic.rendezvous.coordinator.assignment import RankAssignment
 from elastic.rendezvous.coordinator.generation import GenerationState
 from elastic.rendezvous.coordinator.membership import Node, NodeTable
 from elastic.rendezvous.protocol.messages import (
+    Ballot,
     Directive,
     JobState,
     NodeAssignment,
     Proposal,
+    VoterSet,
     Wait,
 )
 
@@ -26,7 +28,7 @@ _NODES_PER_WAIT_UPDATE = 32
 
 @dataclass(frozen=True)
 class ProposedGeneration:
-    """A generation that starts once all its members have acknowledged it."""
+    """A generation that starts once all its members have acknowledged it, and all voters agree."""
 
     number: int
     ticket: str
@@ -35,6 +37,11 @@ class ProposedGeneration:
     assignments: dict[str, NodeAssignment]
     # The ids of the nodes that have yet to acknowledge it.
     awaited: set[str]
+    # If the coordinator may move: its own voters, the ballots of those before it by node id, and
+    # the ids of the nodes that have yet to vote.
+    voter_set: VoterSet | None
+    ballots: dict[str, Ballot]
+    votes_awaited: set[str]
 
     def proposal_for(self, node_id: str) -> Proposal | None:
         assignment = self.assignments.get(node_id)
@@ -109,6 +116,7 @@ class DirectiveSender:
                 hang=running.training.hang_on(node_id) if running else None,
                 ports=ports,
                 holders=table.snapshot_holders(assignments) if is_first_node else (),
+                ballot=proposed.ballots.get(node_id) if proposed else None,
             )
 
         proposed_ticket = proposed.ticket if proposed else None

@@ -17,6 +17,7 @@ from elastic.rendezvous.coordinator.assignment import RankAssignment, assign_ran
 from elastic.rendezvous.coordinator.directives import DirectiveSender, ProposedGeneration
 from elastic.rendezvous.coordinator.generation import GenerationState
 from elastic.rendezvous.coordinator.membership import Node, NodeTable
+from elastic.rendezvous.coordinator.quorum import Quorum
 from elastic.rendezvous.coordinator.scheduling import Candidate, Deferral
 from elastic.rendezvous.protocol.messages import (
     STOP_ORDER,
@@ -40,6 +41,8 @@ from elastic.rendezvous.protocol.messages import (
     Status,
     ToNode,
     Urgency,
+    Vote,
+    VoterSet,
     Wait,
     WorkerGroupStatus,
 )
@@ -54,11 +57,13 @@ class Coordinator:
     """Decides which nodes run one job's workers, and when those start and stop.
 
     `identity` is unique to this coordinator, and names the run if it is the job's first.
-    `host_id` is the node whose launcher hosts it, if one does. `sole_host` says that a launcher
-    hosts for life, so that any earlier one is dead.
+    `host_id` is the node whose launcher hosts it, if one does. Without `has_storage`, the
+    nodes' records are all that it has of the past, and their votes keep it from any rival.
     """
 
-    def __init__(self, spec: JobSpec, identity: str, host_id: str, sole_host: bool = True) -> None:
+    def __init__(
+        self, spec: JobSpec, identity: str, host_id: str, has_storage: bool = False
+    ) -> None:
         self.launched_spec = spec
         self.record = JobState(run=identity)
         self.table = NodeTable(identity)
@@ -71,14 +76,18 @@ class Coordinator:
         self._directives = DirectiveSender(self.table)
         self._identity = identity
         self._host_id = host_id
-        self._sole_host = sole_host
+        self._has_storage = has_storage
+        self._quorum = Quorum(spec, identity, host_id, self.table.nodes)
         # If so, settling and forming are left to the next host, which would only have to redo them.
         self._host_is_leaving = False
 
-        # The generation number and version of the newest record that we have carried on from.
-        self._inherited = (0, 0)
+        # How new a record must be to replace ours: its generation's number, whether it has voters,
+        # and its version.
+        self._inherited = (0, False, 0.0)
         # The generation number that storage had, if it had the job.
         self._restored_number: int | None = None
+        # The ids of the members that our host could not reach, by the ticket of their generation.
+        self._unreachable: dict[str, tuple[str, ...]] = {}
         # Fields of the record that an operator has set here, which no inherited record knows of.
         self._admin_changes: dict[str, object] = {}
 
@@ -151,6 +160,12 @@ class Coordinator:
         self._inherit(record, last_host_is_dead, now)
         self._restored_number = self._highest_number
 
+    def is_other_run(self, record: JobState | None) -> bool:
+        """Whether a node's record is of a run that may be going on beside ours, elsewhere."""
+        if record is None or record.run == self.record.run:
+            return False
+        return bool(record.generation and record.voter_sets and self.record.generation)
+
     def hello(self, hello: Hello, now: float) -> str | None:
         """Admits a node, or returns why not."""
         nodes = self.table.nodes
@@ -175,7 +190,15 @@ class Coordinator:
             if record.generation is not None:
                 self.established = True
             if is_from_predecessor:
-                self._inherit(record, self._sole_host, now)
+                # With no voters, all nodes are on one machine, where a launcher hosts for life.
+                last_host_is_dead = not (self._has_storage or record.voter_sets)
+                own_record = self.record
+                self._inherit(record, last_host_is_dead, now)
+                self._keep_blameless_halt(own_record, now)
+                self._keep_blameless_halt(record, now)
+            self._learn(record.voter_sets)
+            if record.generation and hello.node.id == self._host_id:
+                self._unreachable = {record.generation.ticket: hello.unreachable}
         self.update(hello.node.id, hello.status, now)
         return None
 
@@ -191,6 +214,9 @@ class Coordinator:
             elif not ack.ticket.startswith(f"{self._identity}/"):
                 # An earlier coordinator may have started that generation somewhere.
                 self._highest_number = max(self._highest_number, ack.number)
+        if status.vote:
+            self._count_vote(node_id, status.vote, now)
+        self._learn(status.voter_sets)
         if status.has_snapshot and not self.record.has_snapshot:
             self._amend(has_snapshot=True)
         if node_id == self._host_id:
@@ -248,6 +274,10 @@ class Coordinator:
         self._admin_changes["stop_ordered"] = True
         self._amend(**self._admin_changes)
 
+    def force_quorum(self) -> None:
+        """Takes the operator's word that the voters which are not here have exited."""
+        self._quorum.force(self.record.version)
+
     def advance(self, now: float) -> float:
         """Makes every decision that is due. Returns when the next may be."""
         if self.record.outcome is not None:
@@ -272,7 +302,8 @@ class Coordinator:
         assignment = self.assignments.get(node.info.id)
         group_rank = assignment.group_rank if assignment else None
         self._announce_leave(node.info.name, group_rank, how=how, urgency=urgency, now=now)
-        if self._proposed and node.info.id in self._proposed.assignments:
+        proposed = self._proposed
+        if proposed and (node.info.id in proposed.assignments or node.info.id in proposed.ballots):
             self._proposed = None
 
     def _announce_leave(
@@ -298,7 +329,8 @@ class Coordinator:
     def _remove(self, node: Node, why: str, *, silently: bool, now: float) -> None:
         node_id = node.info.id
         self.table.remove(node_id)
-        if node_id == self._host_id and not silently:
+        # Where the coordinator may move, its launcher may only have gone to another one.
+        if node_id == self._host_id and not (silently or self._quorum.voter_sets):
             self._host_is_leaving = True
         if not node.status.leaving:
             self._on_leave(node, how=f"was lost ({why})", urgency=Urgency.BROKEN, now=now)
@@ -337,15 +369,23 @@ class Coordinator:
         """Adopts an earlier coordinator's record, if it is the newest that we have seen."""
         generation = record.generation
         number = generation.number if generation else 0
-        age = (number, record.version)
+        age = (number, bool(record.voter_sets), record.version)
         self._highest_number = max(self._highest_number, number)
-        if self._has_started_one or age <= self._inherited or record.outcome:
+        if age <= self._inherited or record.outcome:
+            return
+        # Only with voters can a job have gone on under another coordinator while we lived.
+        if self._has_started_one and not (record.voter_sets and record.run == self.record.run):
             return
         if self._restored_number is not None:
             # Nodes hear only what was saved, so they know better only if storage has gone back.
             if record.run != self.record.run or number <= self._restored_number:
                 return
             record = replace(record, version=max(record.version, self.record.version + 1))
+            self.members = ()
+        if not (self._has_storage or generation or record.voter_sets):
+            # That run may have started elsewhere since, and nothing here would keep us from it.
+            record = replace(record, run=self._identity)
+        if self._has_started_one:
             self.members = ()
         _log.debug("carrying on from generation %d, version %d", number, record.version)
         self._inherited = age
@@ -373,6 +413,13 @@ class Coordinator:
             if group := self._reclaim_assignment(node):
                 current.report(node.info.name, group, now)
 
+    def _keep_blameless_halt(self, record: JobState, now: float) -> None:
+        """If another coordinator has stopped some workers, their peers' crashes are no failure."""
+        running = self.running
+        halt = record.halt
+        if running and halt and halt.blameless and record.generation == running.generation:
+            running.order_halt(halt, now)
+
     def _reclaim_assignment(self, node: Node) -> WorkerGroupStatus | None:
         """Gives a member of the latest generation its ranks back, and returns its workers' state.
 
@@ -394,10 +441,50 @@ class Coordinator:
         current.note_ports(ack, node.info.workers)
         return group
 
+    # Votes
+
+    def _learn(self, voter_sets: tuple[VoterSet, ...]) -> None:
+        """Takes in a node's voter sets. A proposal that did not reckon with one is withdrawn."""
+        if voter_sets and not self._has_storage and self._quorum.learn(voter_sets):
+            self._highest_number = max(self._highest_number, self._quorum.highest_number)
+            self._proposed = None
+
+    def _count_vote(self, node_id: str, vote: Vote, now: float) -> None:
+        proposed = self._proposed
+        if proposed is None or vote.ticket != proposed.ticket:
+            return
+        if vote.refusal:
+            self._quorum.on_refusal(vote.refusal, now)
+            self._proposed = None
+        else:
+            proposed.votes_awaited.discard(node_id)
+
+    def _drop_lost_voters(self, running: GenerationState, now: float) -> None:
+        """Waits no longer for the members that their peers have seen exit, or fall silent."""
+        voter_set = self._quorum.of(running.generation.ticket)
+        if voter_set is None:
+            return
+        unreachable = self._unreachable.get(voter_set.ticket, ())
+        for voter in voter_set.voters:
+            has_exited = voter.id in voter_set.gone and voter.id not in self.table.nodes
+            if voter.group_rank in running.unheard and (has_exited or voter.id in unreachable):
+                how = "was lost (connection closed)" if has_exited else "was lost (no answer)"
+                self._announce_leave(
+                    voter.name, voter.group_rank, how=how, urgency=Urgency.BROKEN, now=now
+                )
+                running.mark_gone(voter.group_rank, silently=not has_exited, now=now)
+            if has_exited:
+                running.mark_dead(voter.group_rank, now)
+
     # The running generation
 
     def _supervise(self, running: GenerationState, now: float) -> Deferral:
         """Halts the generation if it has to stop, and settles it once it has."""
+        self._drop_lost_voters(running, now)
+        if running.halt is None and self._quorum.highest_number > running.generation.number:
+            # A member that has voted for that one must not train in this.
+            reason = "another coordinator has proposed a later generation"
+            running.order_halt(Halt(reason, Urgency.BROKEN, blameless=True), now)
         wake_at = running.halt_on_failure(now)
         wake_at = min(wake_at, self._give_up_on_unheard(running, now))
         if running.succeeded:
@@ -458,14 +545,16 @@ class Coordinator:
 
     def _give_up_on_unheard(self, running: GenerationState, now: float) -> float:
         """Drops the members that have not come to a new coordinator. Returns when to look again."""
+        if not running.unheard:
+            return math.inf
         deadline = running.started + self.launched_spec.heartbeat_timeout
         if now < deadline:
-            return deadline if running.unheard else math.inf
+            return deadline
+        names = {group_rank: member.name for group_rank, member in enumerate(self.members)}
+        if voter_set := self._quorum.of(running.generation.ticket):
+            names |= {voter.group_rank: voter.name for voter in voter_set.voters}
         for group_rank in sorted(running.unheard):
-            if group_rank < len(self.members):
-                name = self.members[group_rank].name
-            else:
-                name = f"the node of group rank {group_rank}"
+            name = names.get(group_rank, f"the node of group rank {group_rank}")
             how = "was lost (it did not reconnect)"
             self._announce_leave(name, group_rank, how=how, urgency=Urgency.BROKEN, now=now)
             running.mark_gone(group_rank, silently=True, now=now)
@@ -535,12 +624,15 @@ class Coordinator:
             return Deferral(until=self._form_after)
         proposed = self._proposed
         if proposed and proposed.number > self._highest_number:
-            if proposed.awaited:
-                return Deferral()
+            if proposed.awaited or proposed.votes_awaited:
+                return Deferral(self._quorum.wait)
             self._start(proposed, now)
             return Deferral(until=now)
 
         self._proposed = None
+        poll = self._quorum.plan_poll(now)
+        if isinstance(poll, Deferral):
+            return poll
         plan = self._plan_next(now, with_quarantined=False)
         if isinstance(plan, Deferral) and plan.wait and self.record.suspects.set_aside:
             # A doubtful node is better than no job.
@@ -549,15 +641,24 @@ class Coordinator:
             self._wants_last_call = True
             return self._retry_sizes(plan, now) if plan.wait else plan
         assignments = plan.by_node()
+        number = self._highest_number + 1
+        ticket = self.table.new_id()
+        ballots = poll.ballots(ticket)
+        voter_set = None
+        if not self._has_storage:
+            voter_set = self._quorum.choose_voters(number, ticket, assignments)
         self._proposed = ProposedGeneration(
-            number=self._highest_number + 1,
-            ticket=self.table.new_id(),
+            number=number,
+            ticket=ticket,
             ranks=plan,
             assignments=assignments,
             awaited=set(assignments),
+            voter_set=voter_set,
+            ballots=ballots,
+            votes_awaited=set(ballots),
         )
-        _log.debug("proposing generation %d on %d nodes", self._proposed.number, len(assignments))
-        return Deferral()
+        _log.debug("proposing generation %d on %d nodes", number, len(assignments))
+        return Deferral(self._quorum.wait)
 
     def _plan_next(self, now: float, with_quarantined: bool) -> RankAssignment | Deferral:
         return scheduling.plan_generation(
@@ -615,6 +716,9 @@ class Coordinator:
         self._highest_number = proposed.number
         self._proposed = None
         self._has_started_one = True
+        self._inherited = (proposed.number, True, math.inf)
+        if proposed.voter_set:
+            self._quorum.start(proposed.voter_set)
         self.established = True
         self._amend(generation=generation, halt=None, settled=False, tally=totals, retry_waited=0)
         self._release_from_quarantine()
@@ -672,11 +776,16 @@ class Coordinator:
         host = self.table.nodes.get(self._host_id)
         if current and self._host_id in current.assignments:
             current.host_group_rank = current.assignments[self._host_id].group_rank
+        voter_sets = self._quorum.voter_sets
+        if self._proposed and self._proposed.voter_set:
+            voter_sets += (self._proposed.voter_set,)
         self._amend(
             host_id=self._host_id,
             host_name=host.info.name if host and not host.status.leaving else "",
             host_seat=current.host_group_rank if current else None,
             short_of_nodes=self.wait is not None and self.wait.short_of_nodes,
+            voter_sets=voter_sets,
+            spares=self._quorum.spares(voter_sets),
         )
         if running := self.running:
             # Not for each loss after the halt: a mass exit would send each node a record per node.

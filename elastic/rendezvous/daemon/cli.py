@@ -19,7 +19,7 @@ from elastic.net.security import TOKEN_VARIABLE, Security, SettingsError
 from elastic.paths import PathError, expand_home
 from elastic.rendezvous import options
 from elastic.rendezvous.options import EtcdSettings
-from elastic.rendezvous.protocol.admin import AdminRequest, Drain, Resize, Stop
+from elastic.rendezvous.protocol.admin import AdminRequest, Drain, ForceQuorum, Resize, Stop
 from elastic.rendezvous.protocol.messages import Size, wire_text
 
 _log = logging.getLogger(__name__)
@@ -106,6 +106,9 @@ def _build_parser() -> argparse.ArgumentParser:
     resize.add_argument("size", metavar="MIN:MAX", help="or one number, or a list such as 2,4,8")
 
     _add_operator_flags(add_command("stop", "stop a job's workers, and end it"))
+
+    summary = "have a job go on without nodes that do not answer; they must be down"
+    _add_operator_flags(add_command("force-quorum", summary))
 
     report = add_command("report", "write a page that tells what happened to a job")
     report.add_argument(
@@ -272,11 +275,13 @@ def _read_request(flags: argparse.Namespace) -> AdminRequest:
         return Drain(flags.job, flags.node)
     if flags.command == "resize":
         return Resize(flags.job, **vars(_read_size(flags.size)))
+    if flags.command == "force-quorum":
+        return ForceQuorum(flags.job)
     return Stop(flags.job)
 
 
 def _operate(flags: argparse.Namespace, security: Security, etcd: EtcdSettings | None) -> int:
-    """Runs `status`, `drain`, `resize` or `stop`."""
+    """Runs `status`, or a command that changes a job."""
     if etcd and flags.endpoint:
         raise SettingsError("give --endpoint or --etcd, not both.")
     target: DaemonEndpoint | EtcdSettings | None = etcd

@@ -1,7 +1,7 @@
 """Runs the embedded coordinator: `python -m elastic.rendezvous.embedded.host ADDRESS HOST_ID`.
 
 It is not a thread of the launcher, so that a frozen launcher is one lost node and not a lost
-coordinator. It reads a line of secrets from standard input, and writes a line to standard output
+coordinator. It reads a line of secrets from standard input, and writes its port to standard output
 once it listens. A further byte of input stops it gracefully, and the end of input at once.
 """
 
@@ -35,10 +35,10 @@ async def _serve(address: str, host_id: str, security: Security) -> None:
     server = RendezvousServer(security)
     serving = asyncio.create_task(server.serve(JobRegistry(host_id)))
     try:
-        await server.start(address)
+        port = await server.start(address)
     except PortTakenError:
         return
-    os.write(_STDOUT, b"listening\n")
+    os.write(_STDOUT, f"{port}\n".encode())
 
     def read_launcher() -> None:
         if not os.read(_STDIN, 1):

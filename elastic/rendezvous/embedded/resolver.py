@@ -1,37 +1,16 @@
-"""Finds the embedded coordinator, or starts it if the endpoint is on this machine."""
+"""Finds the embedded coordinator at the endpoint, or starts it if that is on this machine."""
 
-import asyncio
 import contextlib
-import logging
-import os
-import signal
 import socket
-import subprocess
-import sys
 from collections.abc import Callable
 
-from elastic.formatting import describe_exit_code
 from elastic.net import probe
 from elastic.net.address import MachineEndpoint, NetworkEndpoint, host_and_port
 from elastic.net.probe import Route, UnreachableError
 from elastic.net.security import Security
-from elastic.rendezvous.client.resolver import (
-    UNPROTECTED_WARNING,
-    EndpointTakenError,
-    HostingError,
-    Resolver,
-)
+from elastic.rendezvous.client.resolver import UNPROTECTED_WARNING, EndpointTakenError, Resolver
+from elastic.rendezvous.embedded.process import CoordinatorProcess
 
-_log = logging.getLogger(__name__)
-
-HOST_START_TIMEOUT = 60.0
-HOST_STOP_TIMEOUT = 4.0
-# From the closing of its port until its exit code is known.
-_EXIT_TIMEOUT = 1.0
-# -P, or a file in the user's folder could stand in for a module of ours.
-_HOST_ARGUMENTS = ("-P", "-X", "faulthandler", "-m", "elastic.rendezvous.embedded.host")
-# Unlike a signal from outside, these would come again.
-_CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
 _TAKEN = "another program holds its port"
 # A daemon that hangs up in the handshake looks no different.
 _TAKEN_OR_TLS = f"{_TAKEN} (if that is elastic-rendezvous, check the --tls flags)"
@@ -49,8 +28,6 @@ class EmbeddedResolver(Resolver):
     ) -> None:
         super().__init__(endpoint)
         self._endpoint = endpoint
-        self._node_id = node_id
-        self._security = security
         self._warn = warn
         self._owes_warning = not (security.authenticates or endpoint.private)
         # With TLS and no certificate of its own, a launcher can only be a client.
@@ -58,7 +35,13 @@ class EmbeddedResolver(Resolver):
         # None if this launcher cannot be the host.
         self._listen_address: str | None = None
         self._lock: socket.socket | None = None
-        self._host: subprocess.Popen[bytes] | None = None
+        self._is_resolved = False
+        self._process = CoordinatorProcess(node_id, security, warn)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether this launcher is known to be one that may host."""
+        return self._listen_address is not None
 
     async def find(self) -> Route:
         addresses = await self._resolve()
@@ -75,6 +58,12 @@ class EmbeddedResolver(Resolver):
                 raise
             raise EndpointTakenError(_TAKEN) from None
 
+    async def host_if_vacant(self) -> None:
+        """Sees to it that the endpoint has a coordinator, if it is on this machine."""
+        if not self._is_resolved or (self.is_local and not self._process.is_running):
+            with contextlib.suppress(UnreachableError):
+                await self.find()
+
     def on_connected(self, by_daemon: bool) -> None:
         if by_daemon:
             # Its port must be free for it when it restarts.
@@ -89,12 +78,7 @@ class EmbeddedResolver(Resolver):
             raise EndpointTakenError(_TAKEN_OR_TLS)
 
     async def close(self) -> None:
-        if self._host is not None and self._host.stdin is not None:
-            # It may be dead already, and is killed if it is slow.
-            with contextlib.suppress(OSError, TimeoutError):
-                self._host.stdin.write(b"q")
-                await self._read_host(HOST_STOP_TIMEOUT)
-        self._kill_host()
+        await self._process.stop()
         self._release_lock()
 
     async def _resolve(self) -> list[str]:
@@ -109,6 +93,7 @@ class EmbeddedResolver(Resolver):
             if not endpoint.is_host:
                 raise
             addresses = []
+        self._is_resolved = True
         local = [address for address in addresses if _is_local(address)]
         self._listen_address = _listen_address(endpoint, local) if self._may_host else None
         if endpoint.is_host and not local:
@@ -141,70 +126,18 @@ class EmbeddedResolver(Resolver):
 
     async def _start_host(self, address: str) -> bool:
         """Starts the coordinator's process. Returns False if another program has its port."""
-        await self._report_death()
-        self._kill_host()
-        _log.debug("hosting the coordinator on %s", address)
-        # It shares our stderr, so that an error which it survives is seen too.
-        self._host = subprocess.Popen(  # noqa: ASYNC220
-            [sys.executable, *_HOST_ARGUMENTS, address, self._node_id],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,
-        )
-        assert self._host.stdin is not None
-        # If it dies, its exit code says why.
-        with contextlib.suppress(OSError, TimeoutError):
-            self._host.stdin.write(self._security.dump() + b"\n")
-            if await self._read_host(HOST_START_TIMEOUT):
-                if self._owes_warning:
-                    self._warn(UNPROTECTED_WARNING.format(self._endpoint))
-                self._owes_warning = False
-                return True
-        code = await self._report_death()
-        self._kill_host()
-        self._release_lock()
-        if code > 0 or -code in _CRASHES:
-            raise HostingError(
-                "this node cannot start the job's coordinator, whose error is above. "
-                "Correct that, or host it on another node."
-            )
-        if code < 0:
-            raise UnreachableError(f"the coordinator {describe_exit_code(code)} as it started")
-        return False
-
-    async def _report_death(self) -> int:
-        """Warns if the coordinator's process has failed. Returns its exit code, or else 0."""
-        host = self._host
-        if host is None:
-            return 0
         try:
-            code = await asyncio.to_thread(host.wait, _EXIT_TIMEOUT)
-        except subprocess.TimeoutExpired:
-            return 0
-        if code != 0:
-            name = f"the coordinator that this node hosts (pid {host.pid})"
-            self._warn(f"{name} {describe_exit_code(code)}")
-        return code
-
-    async def _read_host(self, timeout: float) -> bytes:
-        """Waits for the process to write or to exit. Returns b"" for an exit."""
-        assert self._host is not None and self._host.stdout is not None
-        loop = asyncio.get_running_loop()
-        output = self._host.stdout.fileno()
-        readable = asyncio.Event()
-        loop.add_reader(output, readable.set)
-        try:
-            await asyncio.wait_for(readable.wait(), timeout)
-        finally:
-            loop.remove_reader(output)
-        return os.read(output, 64)
-
-    def _kill_host(self) -> None:
-        if self._host is not None:
-            with self._host:
-                self._host.kill()
-            self._host = None
+            port = await self._process.start(address)
+        except UnreachableError:
+            self._release_lock()
+            raise
+        if port is None:
+            self._release_lock()
+            return False
+        if self._owes_warning:
+            self._warn(UNPROTECTED_WARNING.format(self._endpoint))
+        self._owes_warning = False
+        return True
 
 
 def _listen_address(endpoint: NetworkEndpoint, local: list[str]) -> str | None:

@@ -143,6 +143,13 @@ class Stop:
 
 
 @dataclass(frozen=True)
+class ForceQuorum:
+    """Has a job go on without the voters that do not answer, on the operator's word."""
+
+    job: str
+
+
+@dataclass(frozen=True)
 class Done:
     """The answer to a request that was carried out."""
 
@@ -150,4 +157,4 @@ class Done:
 
 
 # The requests that change a job.
-AdminRequest = Drain | Resize | Stop
+AdminRequest = Drain | Resize | Stop | ForceQuorum

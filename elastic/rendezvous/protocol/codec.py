@@ -30,6 +30,7 @@ OPERATOR_METHODS: dict[type[admin.Describe | admin.AdminRequest], str] = {
     admin.Drain: "DrainNode",
     admin.Resize: "ResizeJob",
     admin.Stop: "StopJob",
+    admin.ForceQuorum: "ForceJobQuorum",
 }
 
 # The messages on a node's stream, and the field of the envelope that carries each.
@@ -51,10 +52,14 @@ PROTOS: dict[type, type[Message]] = {
     admin.Drain: pb.Drain,
     admin.Resize: pb.Resize,
     admin.Stop: pb.Stop,
+    admin.ForceQuorum: pb.ForceQuorum,
     admin.Overview: pb.Overview,
     admin.Done: pb.Done,
     stored.LeaderAddress: pb.LeaderAddress,
     stored.StoredJob: pb.StoredJob,
+    messages.JobState: pb.JobState,
+    messages.PeerReport: pb.PeerReport,
+    messages.VoterSet: pb.VoterSet,
 }
 
 _T = TypeVar("_T")

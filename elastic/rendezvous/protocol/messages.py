@@ -107,6 +107,10 @@ class NodeInfo:
     wants_events: bool = False
     # A digest, if nothing else tells this node from one of another job with the same script.
     arguments: str = ""
+    # Where the other launchers watch it, or 0 if the embedded coordinator cannot move to it.
+    peer_port: int = 0
+    # It has a `--checkpoint-dir`, which may serve as the witness.
+    has_witness: bool = False
 
 
 @dataclass(frozen=True)
@@ -281,6 +285,36 @@ class GoodputTotals:
 
 
 @dataclass(frozen=True)
+class Peer:
+    """A launcher that the others watch, and ask for the coordinator."""
+
+    id: str
+    name: str
+    address: str
+    port: int
+    # Of a voter.
+    group_rank: int = 0
+
+
+@dataclass(frozen=True)
+class VoterSet:
+    """The members of a generation, or of a proposed one, whose votes any later one needs."""
+
+    number: int
+    ticket: str
+    # A tie goes to the side of the first that is not gone.
+    voters: tuple[Peer, ...]
+    # If not, it may still have started without our knowing.
+    started: bool = False
+    # The ids of nodes that are proved to have exited, and whose every vote is known.
+    gone: tuple[str, ...] = ()
+    # Once all voters are gone, the first of these that is not gone decides alone. They are other
+    # peers in the newest record that a voter held as it exited, and that record's version.
+    alternates: tuple[Peer, ...] = ()
+    alternates_version: int = 0
+
+
+@dataclass(frozen=True)
 class JobState:
     """The job so far. Every node keeps a copy, from which a new coordinator carries on."""
 
@@ -324,6 +358,10 @@ class JobState:
     # With no size left: the seconds since the halt, roughly, so that a new coordinator does not
     # begin the wait for their retry anew.
     retry_waited: int = 0
+    # Only of an embedded coordinator that may move: see `coordinator/quorum.py`.
+    voter_sets: tuple[VoterSet, ...] = ()
+    # A few of the nodes that are no voters.
+    spares: tuple[Peer, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -350,6 +388,26 @@ class ProposalAck:
     store: StoreAddress | None
     # Of its workers, which have one each. With it, the node asks for those of all members.
     first_port: int = 0
+
+
+@dataclass(frozen=True)
+class Ballot:
+    """Asks a voter to agree to a proposed generation, of which it need not be a member."""
+
+    ticket: str
+    # Some voters are silent, so this one must get the witness's vote too.
+    asks_witness: bool = False
+    # The tickets of the voter sets in which the witness has to stand in for a majority.
+    outvoted_in: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Vote:
+    """A voter's answer, which also says that its workers have stopped."""
+
+    ticket: str
+    # Why the witness has not agreed.
+    refusal: str = ""
 
 
 class ExitProgress(enum.Enum):
@@ -398,6 +456,9 @@ class Status:
     has_snapshot: bool = False
     # Once it has held a part of a snapshot.
     holder: SnapshotHolder | None = None
+    vote: Vote | None = None
+    # What it has learnt from peers that have exited and from the witness, and its record lacks.
+    voter_sets: tuple[VoterSet, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -412,6 +473,8 @@ class Hello:
     session: int
     status: Status
     record: JobState | None
+    # From a node that has just taken over the coordinator: the ids of the peers that are lost.
+    unreachable: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -421,6 +484,8 @@ class Wait:
     reason: str
     # Only a job that cannot start for lack of nodes runs down the join timeout.
     short_of_nodes: bool = False
+    # The job may be going on elsewhere, so no number of new nodes would end the wait.
+    lacks_quorum: bool = False
 
 
 @dataclass(frozen=True)
@@ -447,6 +512,30 @@ class Directive:
     ports: str = ""
     # For the node of rank 0: launchers that are no members, and may hold the state.
     holders: tuple[SnapshotHolder, ...] = ()
+    ballot: Ballot | None = None
+
+
+@dataclass(frozen=True, order=True)
+class CoordinatorInfo:
+    """A coordinator that a launcher is connected to. Of two, the greater is the one to join."""
+
+    generation: int
+    has_quorum: bool
+    identity: str
+    address: str
+    port: int
+
+
+@dataclass(frozen=True)
+class PeerReport:
+    """A launcher's answer to another that is looking for the coordinator."""
+
+    job: str
+    # Empty until the job has started.
+    run: str
+    coordinator: CoordinatorInfo | None = None
+    # If it has none and could host one. The greatest does.
+    priority: tuple[int, ...] = ()
 
 
 class JobEventKind(enum.Enum):

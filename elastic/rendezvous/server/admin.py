@@ -13,6 +13,7 @@ from elastic.rendezvous.coordinator.state_machine import Coordinator
 from elastic.rendezvous.protocol.admin import (
     AdminRequest,
     Drain,
+    ForceQuorum,
     JobView,
     NodeView,
     Resize,
@@ -182,6 +183,15 @@ def apply_request(request: AdminRequest, coordinator: Coordinator) -> str:
         case Stop():
             coordinator.stop()
             return f"job {request.job} is stopping"
+        case ForceQuorum():
+            return _force_quorum(request, coordinator)
+
+
+def _force_quorum(request: ForceQuorum, coordinator: Coordinator) -> str:
+    if not (coordinator.wait and coordinator.wait.lacks_quorum):
+        raise AdminRequestError(f"job {request.job} is not waiting for a quorum.")
+    coordinator.force_quorum()
+    return f"job {request.job} goes on with the nodes that are here"
 
 
 def _drain(request: Drain, coordinator: Coordinator) -> str:

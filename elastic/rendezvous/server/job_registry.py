@@ -183,6 +183,8 @@ class JobRegistry:
         job = self._session_for(hello)
         if isinstance(job, Reconnect):
             return job
+        if job.coordinator.is_other_run(hello.record):
+            return Reconnect("it has started another run of this job")
         earlier = job.streams.get(hello.node.id)
         if earlier and earlier.session > hello.session:
             return Reconnect()
@@ -273,7 +275,7 @@ class JobRegistry:
         last_host_is_dead: bool = False,
     ) -> JobSession:
         identity = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-        coordinator = Coordinator(spec, identity, self._host_id, sole_host=self._storage is None)
+        coordinator = Coordinator(spec, identity, self._host_id, self._storage is not None)
         stored = earlier or StoredJob(name, spec, coordinator.record, updated=time.time())
         if earlier:
             coordinator.members = earlier.members

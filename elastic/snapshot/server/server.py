@@ -285,6 +285,13 @@ class SnapshotServer:
         await self._wait_before_exit(save.done)
         return save.result() if save.done() else _NO_TIME
 
+    async def save_while_waiting(self) -> None:
+        """Saves as if the job had been stopped, and tells the user where the state is."""
+        error = await self.save_last(Outcome.STOPPED)
+        if error:
+            self._say(f"the state could not be saved from here: {error}")
+        self._report_rescue()
+
     async def _wait_unless_stalled(self, save: Future[str]) -> None:
         """Waits for a save. Under a deadline, one that stalls gets a third of the time left."""
         began = time.monotonic()

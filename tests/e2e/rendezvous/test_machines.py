@@ -30,12 +30,11 @@ def test_nodes_advertise_the_address_by_which_they_reach_the_endpoint(network, c
     # c10d, under which node rank 0 need not be the host.
     for rank, machine in enumerate([away, home]):
         flags = ["--rdzv-backend=c10d", f"--node-rank={rank}"]
-        node = cluster.add_node("2", *flags, script=script, **on(cluster, machine))
+        cluster.add_node("2", *flags, script=script, **on(cluster, machine))
 
     first = cluster.wait_for_generation(1)
     assert first.variable("MASTER_ADDR") == getattr(away, family)
     assert [worker.ask("total") for worker in first.workers] == [3, 3]
-    node.wait_for("if that machine is lost, the job waits")
 
 
 def test_a_host_that_knows_itself_as_localhost_is_reached_at_its_real_address(network, cluster):
@@ -70,29 +69,26 @@ def test_a_node_that_is_cut_off_is_lost_and_rejoins_when_the_network_heals(netwo
     machines[1].block()
     second = cluster.wait_for_generation(2)
     assert [second.ranks_of(a), second.ranks_of(c)] == [[0], [1]]
-    b.wait_for("cannot reach the coordinator")
+    b.wait_for("waiting for a quorum")
 
     machines[1].heal()
     first.on(b)[0].wait_for_exit()
     assert len(cluster.wait_for_generation(3).workers) == 3
 
 
-def test_the_others_wait_for_the_endpoints_machine_and_then_carry_on(network, cluster):
+def test_a_static_job_goes_on_when_its_first_node_is_started_again(network, cluster):
     machines = [network.machine() for _ in range(3)]
-    conf = "last_call_timeout=600"
-    host, b, c = start_on(cluster, machines, "2:3", conf)
+    host, b, c = start_on(cluster, machines, "3", "")
     cluster.wait_for_generation(1)
 
     host.kill()
     for node in (b, c):
-        node.wait_for(f"cannot reach the coordinator at {machines[0].address}:29400")
-    (successor,) = start_on(cluster, machines[:1], "2:3", conf, "--events=successor.jsonl")
+        node.wait_for("waiting for nodes: 2 of the 3 needed")
+    (successor,) = start_on(cluster, machines[:1], "3", "")
 
-    # The survivors may be quick enough to form a generation before the newcomer is warm.
-    number = successor.wait_for_event("generation", world_size=3)["generation"]
-    generation = cluster.wait_for_generation(number)
-    assert [generation.ranks_of(node) for node in (successor, b, c)] == [[0], [1], [2]]
-    assert int(generation.variable("TORCHELASTIC_RESTART_COUNT")) == number - 1 > 0
+    second = cluster.wait_for_generation(2)
+    assert [second.ranks_of(node) for node in (successor, b, c)] == [[0], [1], [2]]
+    assert second.variable("TORCHELASTIC_RESTART_COUNT") == "1"
 
 
 def test_a_newcomers_typo_does_not_lock_a_job_out_of_its_endpoint(network, cluster):

@@ -1,20 +1,24 @@
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from elastic.rendezvous.client.participant import Participant
 from elastic.rendezvous.coordinator import assignment, attribution, size_trial
 from elastic.rendezvous.coordinator.generation import GenerationState
+from elastic.rendezvous.coordinator.quorum import Quorum
 from elastic.rendezvous.coordinator.state_machine import Coordinator
 from elastic.rendezvous.etcd.election import LeaderLease
+from elastic.rendezvous.protocol import voters
 from tests.unit.rendezvous.simulation import etcd, simulate
+from tests.unit.rendezvous.simulation.failover import FailoverResolver, Folder
 from tests.unit.rendezvous.simulation.invariants import DurableInvariants
 from tests.unit.rendezvous.simulation.server import Registry
 from tests.unit.rendezvous.simulation.world import Task
 
 BATCH = 500
-SCHEDULES = {"embedded": 500, "etcd": 0, "daemon": 0}
+SCHEDULES = {"embedded": 500, "failover": 500, "etcd": 0, "daemon": 0}
 LONG_SCHEDULES = 10_000
 
 # The least number of schedules in a batch that must get that far.
@@ -23,6 +27,13 @@ REACHED = {
     "node set aside": 20,
     "generation started after a size was given up": 10,
     "node trained again after its cool-down": 3,
+}
+REACHED_WITH_FAILOVER = REACHED | {
+    "coordinator moved": 200,
+    "job handed back": 150,
+    "witness stood in for a majority": 5,
+    "witness taken by a rival": 2,
+    "quorum forced": 5,
 }
 REACHED_WITH_ETCD = REACHED | {
     "lease of the host expired": 150,
@@ -47,7 +58,7 @@ def test_no_schedule_of_faults_breaks_an_invariant(mode, first):
     for seed in range(first, first + BATCH):
         reached.update(simulate(mode, seed).world.seen.keys())
 
-    wanted = REACHED if mode == "embedded" else REACHED_WITH_ETCD
+    wanted = {"embedded": REACHED, "failover": REACHED_WITH_FAILOVER}.get(mode, REACHED_WITH_ETCD)
     assert not {what: reached[what] for what, least in wanted.items() if reached[what] < least}
 
 
@@ -107,6 +118,46 @@ def form_a_size_that_was_given_up(monkeypatch):
     monkeypatch.setattr(assignment, "find_failed_size", lambda *_: None)
 
 
+def go_on_with_any_voter(monkeypatch):
+    def count(self, voter_set, poll):
+        poll.voter_ids.update(peer.id for peer in voter_set.voters if self._can_vote(peer.id))
+
+    monkeypatch.setattr(Quorum, "_count", count)
+
+
+def forget_open_proposals(monkeypatch):
+    learn = Quorum.learn
+    monkeypatch.setattr(
+        Quorum, "learn", lambda self, known: learn(self, [each for each in known if each.started])
+    )
+
+
+def take_an_exit_without_its_votes(monkeypatch):
+    after_exit = voters.after_exit
+
+    def without_them(peer_id, last_record, known):
+        return after_exit(peer_id, replace(last_record, voter_sets=()), known)
+
+    monkeypatch.setattr(voters, "after_exit", without_them)
+
+
+def let_a_majority_skip_the_witness(monkeypatch):
+    claim = Folder.claim
+
+    def only_if_outvoted(self, ballot, record):
+        return claim(self, ballot, record) if ballot.outvoted_in else ("", ())
+
+    monkeypatch.setattr(Folder, "claim", only_if_outvoted)
+
+
+def take_any_folder_for_a_witness(monkeypatch):
+    monkeypatch.setattr(Folder, "is_shared", lambda *_: True)
+
+
+def never_look_for_a_rival(monkeypatch):
+    monkeypatch.setattr(FailoverResolver, "_look_around", lambda self, _: self._node.sleep(0))
+
+
 def remove_the_fence(monkeypatch):
     monkeypatch.setattr(LeaderLease, "fence", lambda self: {})
 
@@ -135,7 +186,13 @@ def publish_before_saving(monkeypatch):
 
 
 # Where to begin the search for a bug that few schedules show. This only saves time.
-LIKELY_SEEDS = {("etcd", start_while_silent_nodes_may_train): 769}
+LIKELY_SEEDS = {
+    ("etcd", start_while_silent_nodes_may_train): 769,
+    ("failover", forget_open_proposals): 271,
+    ("failover", take_an_exit_without_its_votes): 130,
+    ("failover", let_a_majority_skip_the_witness): 128,
+    ("failover", take_any_folder_for_a_witness): 72,
+}
 
 
 @pytest.mark.parametrize(
@@ -150,6 +207,12 @@ LIKELY_SEEDS = {("etcd", start_while_silent_nodes_may_train): 769}
         ("embedded", never_give_up_a_size, "a bad size"),
         ("embedded", give_up_a_size_at_once, "one unlucky failure"),
         ("embedded", form_a_size_that_was_given_up, "was tried again"),
+        ("failover", go_on_with_any_voter, "a number was used twice"),
+        ("failover", forget_open_proposals, "a number was used twice"),
+        ("failover", take_an_exit_without_its_votes, "a number was used twice"),
+        ("failover", let_a_majority_skip_the_witness, "a number was used twice"),
+        ("failover", take_any_folder_for_a_witness, "a number was used twice"),
+        ("failover", never_look_for_a_rival, "is not training on them"),
         ("etcd", start_while_silent_nodes_may_train, "two generations are training at once"),
         ("etcd", remove_the_fence, "a deposed host wrote to etcd"),
         ("daemon", remove_the_fence, "a deposed host wrote to etcd"),

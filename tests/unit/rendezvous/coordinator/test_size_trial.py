@@ -63,7 +63,7 @@ def take_steps(job, steps):
 def fail_over(job, identity):
     """A new coordinator carries on from the stored record, and the nodes come to it."""
     data = storage.dump(StoredJob("job", job.spec, job.record, 0.0))
-    job.coordinator = Coordinator(job.spec, identity, host_id="", sole_host=False)
+    job.coordinator = Coordinator(job.spec, identity, host_id="", has_storage=True)
     job.coordinator.restore(storage.load_job("a key", data, None).record, False, job.now)
     for name in reversed(job.nodes):
         job.coordinator.hello(hello(name, job.spec, job.nodes[name]), job.now)

@@ -364,7 +364,7 @@ def test_nodes_know_better_than_storage_that_has_gone_back(run, number):
     job = running_job(2, 3, "abc")
     snapshot = replace(job.record, run=run, version=99)
     job.kill("c")
-    job.coordinator = Coordinator(job.spec, "successor", host_id="", sole_host=False)
+    job.coordinator = Coordinator(job.spec, "successor", host_id="", has_storage=True)
 
     job.coordinator.restore(snapshot, False, job.now)
     for name, node in job.nodes.items():

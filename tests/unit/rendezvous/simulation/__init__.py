@@ -3,7 +3,7 @@
 The coordinator, the participants, `JobSession` and `LeaderLease` are real. The network, the clock,
 etcd, the workers and the asyncio code around those parts are simulated. To read a seed's story:
 
-    python -m tests.unit.rendezvous.simulation [embedded|etcd|daemon] SEED
+    python -m tests.unit.rendezvous.simulation [embedded|failover|etcd|daemon] SEED
 """
 
 from tests.unit.rendezvous.simulation.modes import MODES

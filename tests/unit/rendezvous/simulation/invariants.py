@@ -15,9 +15,10 @@ class Started:
     generation: Generation
     run: str
     registry: object
-    # How many times etcd had let the record expire by then.
+    # How many times etcd had let the record expire by then, or an operator had forced a quorum.
     era: int
     assignments: dict = field(default_factory=dict)
+    has_trained: bool = False
 
     @property
     def whole(self):
@@ -62,7 +63,7 @@ class Invariants:
             new = Started(generation, record.run, registry, self.era)
             for old in self.started.values():
                 if old.run == new.run and self.must_know_of(new, old):
-                    assert old.generation.number < generation.number, "a number was used twice"
+                    assert self.are_in_order(old.generation, generation), "a number was used twice"
             if self._last_registry not in (None, registry):
                 self.world.seen["generation started after a failover"] += 1
             self._last_registry = registry
@@ -137,8 +138,11 @@ class Invariants:
     def order_acknowledged(self, order):
         self.world.tell(f"{order} is acknowledged")
 
+    def are_in_order(self, earlier, later):
+        return earlier.number < later.number
+
     def must_know_of(self, later, earlier):
-        """The embedded coordinator has no storage: it knows what the nodes have told it."""
+        """On one machine the embedded coordinator knows only what the nodes have told it."""
         registry = later.registry
         return registry is earlier.registry or bool(
             earlier.assignments.keys() & registry.heard_from
@@ -146,6 +150,31 @@ class Invariants:
 
     def must_outlast(self, later, earlier):
         return later.registry is earlier.registry and earlier.run not in self.ended_runs
+
+
+class QuorumInvariants(Invariants):
+    """With voters, nothing excuses a rival but an operator's `force-quorum`, which ends an era."""
+
+    def launched(self, node, launch):
+        super().launched(node, launch)
+        started = self.started[launch.generation.ticket]
+        if not started.whole:
+            return
+        started.has_trained = True
+        for other in self.started.values():
+            if other.has_trained and (other.run, other.era) == (started.run, started.era):
+                is_in_order = other.generation.number <= started.generation.number
+                assert is_in_order, "an older generation trains after a newer"
+
+    def are_in_order(self, earlier, later):
+        """A host that was frozen may publish one late, which then never trains."""
+        return earlier.number != later.number
+
+    def must_know_of(self, later, earlier):
+        return later.era == earlier.era
+
+    def must_outlast(self, later, earlier):
+        return later.run == earlier.run and earlier.run not in self.ended_runs
 
 
 class DurableInvariants(Invariants):

@@ -3,6 +3,7 @@
 from elastic.rendezvous.client.participant import Launch, Participant
 from elastic.rendezvous.protocol.messages import (
     PROTOCOL_VERSION,
+    Ballot,
     Directive,
     ExitProgress,
     Failure,
@@ -48,6 +49,7 @@ class Node(Process):
 
     def start(self, resolver, warm_up):
         self.resolver = resolver
+        self.info = resolver.describe(self.info)
         self.after(warm_up, self._finish, self.participant.mark_warm)
         self.after(self.spec.heartbeat_interval, self._tick)
         Task(self, self._connect(1e-6))
@@ -58,6 +60,11 @@ class Node(Process):
         for stream in filter(None, [self.stream, *self._quiet]):
             stream.send_up(None)
         self.resolver.close()
+
+    def lose_power(self):
+        """It closes no connection."""
+        self.alive = False
+        self.end_training()
 
     def leave(self, why):
         if not self.participant.leaving:
@@ -90,10 +97,8 @@ class Node(Process):
         self.stream = stream = Stream(self, server, next(self.world.serial))
         self._sent = self.participant.status
         self._waiting_since = self.world.now
-        record = self.participant.record
-        stream.send_up(
-            Hello(PROTOCOL_VERSION, JOB, self.spec, self.info, stream.session, self._sent, record)
-        )
+        known = (self._sent, self.participant.record, self.participant.unreachable)
+        stream.send_up(Hello(PROTOCOL_VERSION, JOB, self.spec, self.info, stream.session, *known))
         self.resolver.when_replaced(lambda: stream is self.stream and self._lose_stream())
 
     def _lose_stream(self, closed=False, silent=False):
@@ -107,6 +112,11 @@ class Node(Process):
             self._disconnected_since = self.world.now
         self.resolver.on_failure(silent)
         Task(self, self._connect(0.01 + self.world.some_time(0, 0.3)))
+
+    @property
+    def is_in_touch(self):
+        is_recent = self.world.now - self.last_heard < 2 * self.spec.heartbeat_interval
+        return self._disconnected_since is None and is_recent
 
     def _silent(self):
         return self.world.now - self._waiting_since > self.spec.heartbeat_timeout
@@ -152,14 +162,14 @@ class Node(Process):
             while self._quiet:
                 self._quiet.pop().send_up(None)
             if isinstance(message, Directive):
-                self._follow(message)
+                self.follow(message)
 
     # The agent
 
-    def _follow(self, directive):
+    def follow(self, directive):
         self._disconnected_since = None
-        self.resolver.on_connected()
         self.participant.receive(directive)
+        self.resolver.on_connected()
         set_aside = directive.record.suspects.set_aside
         entry = next((entry for entry in set_aside if entry.node_id == self.name), None)
         if entry and entry != self._quarantine_entry:
@@ -190,7 +200,11 @@ class Node(Process):
             self.exit()
         elif isinstance(action, Launch):
             self._launch(action)
+        elif isinstance(action, Ballot):
+            record = participant.record
+            self._perform(lambda: self.resolver.vote(action, record))
         elif isinstance(action, Proposal):
+            self.resolver.on_proposal(action)
             store = StoreAddress(self.name, 1, True) if action.opens_store else None
             self._perform(lambda: participant.acknowledge(action, store, first_port=1000))
         elif isinstance(action, Halt):

@@ -37,6 +37,12 @@ async def reach(process, server, timeout=CONNECT_TIMEOUT):
 class Resolver:
     """`find` gives a server, or None for now."""
 
+    def describe(self, info):
+        return info
+
+    def on_proposal(self, proposal):
+        pass
+
     def when_replaced(self, action):
         pass
 

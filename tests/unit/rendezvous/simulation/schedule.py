@@ -164,10 +164,12 @@ class Simulation:
 
     # Afterwards
 
+    def current_jobs(self):
+        leaders = [registry for registry in self.registries() if registry.is_leader]
+        return [registry.job for registry in leaders if registry.job]
+
     def current_spec(self):
-        jobs = [
-            registry.job for registry in self.registries() if registry.job and registry.is_leader
-        ]
+        jobs = self.current_jobs()
         return jobs[0].coordinator.spec if jobs else self.spec
 
     def best_world_size(self):
@@ -182,9 +184,7 @@ class Simulation:
     def doubtful_sizes(self):
         """Those that are given up, for all nodes or for one that is still here."""
         living = {node.name for node in self.living()}
-        jobs = [
-            registry.job for registry in self.registries() if registry.job and registry.is_leader
-        ]
+        jobs = self.current_jobs()
         return {
             world_size
             for failed in (jobs[0].coordinator.sizes.given_up if jobs else ())

@@ -69,9 +69,9 @@ class Server:
         else:
             stream.send(None)
 
-    def kill(self):
+    def kill(self, silently=False):
         self.process.alive = False
-        for stream in self.streams:
+        for stream in () if silently else self.streams:
             stream.send(None)
 
 
@@ -118,6 +118,8 @@ class Registry:
             resumable = past and self._storage and past.record.outcome is None
             self._start_session(hello.spec, past if resumable else None)
         job = self.job
+        if job.coordinator.is_other_run(hello.record):
+            return stream.send(None)
         earlier = job.streams.get(hello.node.id)
         if earlier and earlier.session > hello.session:
             return stream.send(None)
@@ -165,7 +167,7 @@ class Registry:
 
     def _start_session(self, spec, earlier, last_host_is_dead=False):
         identity = f"{self.process.name}#{next(self.world.serial)}"
-        coordinator = Coordinator(spec, identity, self._host_id, sole_host=self._storage is None)
+        coordinator = Coordinator(spec, identity, self._host_id, self._storage is not None)
         stored = earlier or StoredJob(JOB, spec, coordinator.record, 0.0)
         if earlier:
             coordinator.members = earlier.members

@@ -1,0 +1,104 @@
+"""Does a node's part in `--checkpoint-dir` for an embedded coordinator that may move.
+
+`snapshot/persist/witness.py` has the files, and runs in a child, since storage may hang.
+"""
+
+import json
+import logging
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+from typing import Any
+
+from elastic.concurrency.exits import run_probe
+from elastic.concurrency.threads import SerialExecutor, off_loop
+from elastic.formatting import seconds
+from elastic.launcher.config.node import LaunchConfig
+from elastic.rendezvous.protocol import codec
+from elastic.rendezvous.protocol.messages import Ballot, JobState, Peer, Proposal, VoterSet
+
+_log = logging.getLogger(__name__)
+
+_COMMAND = (sys.executable, "-P", "-m", "elastic.snapshot.persist.witness")
+_TIMEOUT = 30.0
+
+
+class WitnessClient:
+    """With no `--checkpoint-dir`, it announces nothing and finds nobody."""
+
+    def __init__(self, config: LaunchConfig, node_id: str) -> None:
+        self._config = config
+        self._node_id = node_id
+        self._directory = config.recovery.directory
+        # In order, so that the file ends up with the last.
+        self._announcements = SerialExecutor("witness")
+
+    @property
+    def has_folder(self) -> bool:
+        return self._directory is not None
+
+    def announce(self, proposal: Proposal, record: JobState) -> None:
+        """Writes this node's file in the background, if it is a voter of that generation."""
+        voter_set = _find(record, proposal.ticket)
+        own = [peer for peer in voter_set.voters if peer.id == self._node_id] if voter_set else []
+        if not (own and self.has_folder):
+            return
+        node = asdict(own[0]) | {
+            "job": self._config.rendezvous.job,
+            "run": record.run,
+            "number": proposal.number,
+            "time": time.time(),
+        }
+        self._announcements.submit(lambda: self._try_to("announce", node=node))
+
+    async def read_peers(self) -> list[Peer]:
+        """Returns the launchers of this job that have been voters last."""
+        if not self.has_folder:
+            return []
+        job = self._config.rendezvous.job
+        nodes = await off_loop(lambda: self._try_to("list_nodes", job=job))
+        return [
+            Peer(node["id"], node["name"], node["address"], node["port"])
+            for node in nodes or ()
+            if node["port"]
+        ]
+
+    async def ask(self, ballot: Ballot, record: JobState) -> tuple[str, tuple[VoterSet, ...]]:
+        """Asks for the witness's vote. Returns its refusal, if any, and the claims new to us."""
+        known = {voter_set.ticket: codec.to_json(voter_set) for voter_set in record.voter_sets}
+        request = {
+            "run": record.run,
+            "proposal": known[ballot.ticket],
+            "known": list(known.values()),
+            "outvoted_in": [known[ticket] for ticket in ballot.outvoted_in],
+        }
+        try:
+            answer = await off_loop(lambda: self._run("claim", **request))
+        except OSError as error:
+            return f"--checkpoint-dir, which is the witness, cannot be used ({error})", ()
+        unknown = tuple(codec.from_json(VoterSet, fields) for fields in answer["unknown"])
+        return answer["refusal"], unknown
+
+    def _try_to(self, action: str, **arguments: object) -> Any:
+        """As `_run`, for what the job can do without. Returns None on failure."""
+        try:
+            return self._run(action, **arguments)
+        except OSError as error:
+            _log.debug("%s has failed in %s: %s", action, self._directory, error)
+            return None
+
+    def _run(self, action: str, **arguments: object) -> Any:
+        """Runs the child, and returns its answer. Blocks. Raises `OSError`."""
+        request = json.dumps({"action": action, "directory": self._directory, **arguments})
+        try:
+            result = run_probe([*_COMMAND, request], _TIMEOUT, self._config.environment)
+        except subprocess.TimeoutExpired:
+            raise OSError(f"no answer for {seconds(_TIMEOUT)}") from None
+        if result.ending.code:
+            raise OSError(result.ending.output.rpartition("\n")[2] or result.ending.summary())
+        return json.loads(result.stdout)
+
+
+def _find(record: JobState, ticket: str) -> VoterSet | None:
+    return next((known for known in record.voter_sets if known.ticket == ticket), None)

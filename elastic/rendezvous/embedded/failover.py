@@ -1,0 +1,392 @@
+"""Moves the embedded coordinator to another node when its machine is lost, and back again.
+
+The launchers that have lost it ask each other, and `succession.py` says which of them hosts the
+next. That one hands the job back once the endpoint has a coordinator again, since that is where new
+nodes look. `coordinator/quorum.py` decides whether any of them may go on.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import random
+import socket
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+import grpc
+
+from elastic.concurrency.backoff import Backoff
+from elastic.net import calls, probe
+from elastic.net.address import NetworkEndpoint, host_and_port, is_loopback
+from elastic.net.handshake import HandshakeError
+from elastic.net.probe import Route, UnreachableError
+from elastic.net.security import Security
+from elastic.rendezvous.client.participant import Participant
+from elastic.rendezvous.client.resolver import Resolver
+from elastic.rendezvous.embedded import succession
+from elastic.rendezvous.embedded.peer_client import CONNECT_PATIENCE, PeerSurvey, PeerWatcher
+from elastic.rendezvous.embedded.peer_server import PeerServer
+from elastic.rendezvous.embedded.process import CoordinatorProcess
+from elastic.rendezvous.embedded.resolver import EmbeddedResolver
+from elastic.rendezvous.protocol import codec
+from elastic.rendezvous.protocol.admin import Describe, Overview
+from elastic.rendezvous.protocol.messages import (
+    CoordinatorInfo,
+    Directive,
+    JobState,
+    Peer,
+    PeerReport,
+    wire_text,
+)
+
+_log = logging.getLogger(__name__)
+
+# Between looks at the endpoint, and for a better coordinator. Well below the default last call, so
+# that the job is back before a restarted head could begin another.
+_LOOK_INTERVAL = 0.5
+# The nodes that are no peers may be thousands. Each asks only a few, and pauses for each node.
+_PEERS_SAMPLED = 3
+_PAUSE_PER_NODE = 0.001
+# How long a new node waits for the folder's list of peers before it tries the endpoint.
+_FOLDER_PATIENCE = 2.0
+# The coordinator's own word of the job's end, which has more to say, is normally this close.
+_OUTCOME_DELAY = 1.0
+# After so many failed connections, a host gives up on the coordinator that it has.
+_MOST_FAILURES = 3
+_DESCRIBE = f"/{codec.OPERATOR_SERVICE}/{codec.OPERATOR_METHODS[Describe]}"
+
+
+class FailoverResolver(Resolver):
+    """Must be made on the event loop.
+
+    `is_in_touch` tells whether the coordinator has been heard from just now, `read_folder` gives
+    the peers that `--checkpoint-dir` names, and `on_change` is called when the participant has
+    learnt something.
+    """
+
+    def __init__(
+        self,
+        endpoint: NetworkEndpoint,
+        *,
+        job: str,
+        node_id: str,
+        security: Security,
+        participant: Participant,
+        is_in_touch: Callable[[], bool],
+        read_folder: Callable[[], Awaitable[list[Peer]]],
+        on_change: Callable[[], None],
+        on_ended: Callable[[Directive], None],
+        say: Callable[[str], None],
+    ) -> None:
+        super().__init__(endpoint)
+        self._endpoint = endpoint
+        self._job = wire_text(job)
+        self._node_id = node_id
+        self._security = security
+        self._participant = participant
+        self._is_in_touch = is_in_touch
+        self._read_folder = read_folder
+        self._on_change = on_change
+        self._on_ended = on_ended
+        self._say = say
+
+        self._at_endpoint = EmbeddedResolver(endpoint, node_id, security, say)
+        # The coordinator that this node hosts in the endpoint's place.
+        self._successor = CoordinatorProcess(node_id, security, say)
+        self._successor_port = 0
+        # Its address, until the user has been told.
+        self._unannounced = ""
+        self._survey = PeerSurvey(security)
+        self._watcher = PeerWatcher(security, self._on_peer_exited)
+
+        # The route that was last found, whether the endpoint gave it, and how it has fared.
+        self._route: Route | None = None
+        self._is_at_endpoint = False
+        self._failures = 0
+        self._silent_host_id = ""
+        # Where the next `find` goes: a route, the peer that is to host, or else the endpoint.
+        self._better_route: Route | None = None
+        self._next_host: Peer | None = None
+        self._hands_back = False
+        self._is_daemon = False
+        self._has_seen_other_run = False
+
+        self._folder_peers: list[Peer] = []
+        self._folder_reading: asyncio.Task[None] | None = None
+        self._folder_backoff = Backoff(first=2.0, longest=60.0, growth=2)
+        self._read_folder_at = -math.inf
+
+        self._published: JobState | None = None
+        self._server = PeerServer(node_id, security, self._report)
+        self.peer_port = self._server.port
+
+    async def find(self) -> Route:
+        self._route = None
+        self._is_at_endpoint = False
+        self._participant.unreachable = ()
+        route = self._better_route or await self._find()
+        self._better_route = None
+        self._route = route
+        self.location = host_and_port(route.dialled, route.port)
+        return route
+
+    async def wait_until_replaced(self) -> None:
+        while not self._is_daemon:
+            await asyncio.sleep(_LOOK_INTERVAL + self._pause())
+            directive = self._participant.directive
+            if directive is None or not self._is_in_touch():
+                continue
+            if await self._should_hand_back(directive.record):
+                self._hands_back = True
+            elif succession.may_have_rival(directive):
+                self._better_route = await self._reach_best(await self._ask_peers())
+            if self._hands_back or self._better_route:
+                self._route = None
+                # Its nodes then ask around, and follow us.
+                self._successor.kill()
+                return
+        await super().wait_until_replaced()
+
+    def on_connected(self, by_daemon: bool) -> None:
+        self._at_endpoint.on_connected(by_daemon)
+        self._is_daemon = by_daemon
+        self._failures = 0
+        self._silent_host_id = ""
+        self._next_host = None
+        directive = self._participant.directive
+        assert directive is not None
+        record = directive.record
+        if self._unannounced and record.host_id == self._node_id and succession.leads(directive):
+            self._say(
+                "this node has taken over the coordinator; a new node can join with "
+                f"--rdzv-endpoint {self._unannounced}"
+            )
+            self._unannounced = ""
+        if record != self._published:
+            self._published = record
+            self._server.publish(record)
+            peers = succession.known_peers(self._participant)
+            is_peer = peers.pop(self._node_id, None) is not None
+            self._watcher.watch(peers if is_peer else {})
+
+    def on_failure(self, silent: bool) -> None:
+        self._route = None
+        self._failures += 1
+        record = self._participant.record
+        if silent and record:
+            self._silent_host_id = record.host_id
+        if self._is_at_endpoint:
+            self._at_endpoint.on_failure(silent)
+
+    async def prepare_for_generation(self) -> None:
+        await self._watcher.wait_until_watching()
+
+    async def close(self) -> None:
+        self._server.close()
+        self._watcher.watch({})
+        self._survey.close()
+        if self._folder_reading:
+            self._folder_reading.cancel()
+        await asyncio.gather(self._successor.stop(), self._at_endpoint.close())
+
+    # Finding a coordinator
+
+    async def _find(self) -> Route:
+        if self._hands_back:
+            self._hands_back = False
+            with contextlib.suppress(UnreachableError):
+                return await self._find_at_endpoint()
+        await asyncio.sleep(self._pause())
+        reports = await self._ask_next_host() or await self._ask_peers()
+        if route := await self._reach_best(reports):
+            return route
+
+        priorities = {peer_id: report.priority for peer_id, report in reports.items()}
+        host_id = succession.next_host(priorities | {self._node_id: self._report().priority})
+        if host_id is None:
+            return await self._find_at_endpoint()
+        if host_id == self._node_id:
+            return await self._host(reports)
+        self._next_host = self._peers().get(host_id)
+        raise UnreachableError("another node is taking it over")
+
+    async def _find_at_endpoint(self) -> Route:
+        route = await self._at_endpoint.find()
+        self._is_at_endpoint = True
+        return route
+
+    async def _ask_next_host(self) -> dict[str, PeerReport]:
+        """Asks only the peer that is to host, so that the others leave it time to."""
+        peer = self._next_host
+        self._next_host = None
+        return await self._ask([peer]) if peer else {}
+
+    async def _ask_peers(self) -> dict[str, PeerReport]:
+        await self._refresh_folder_peers()
+        peers = list(self._peers().values())
+        if self._pause():
+            peers = random.sample(peers, min(len(peers), _PEERS_SAMPLED))
+        return await self._ask(peers)
+
+    async def _ask(self, peers: list[Peer]) -> dict[str, PeerReport]:
+        """Returns the reports of those that answer and are of our job, by id."""
+        answers = await self._survey.ask(peers, self._silent_host_id)
+        own = self._report()
+        reports = {}
+        for peer in peers:
+            report = answers.get(peer.id)
+            if report is None or not succession.is_same_job(own, report):
+                continue
+            if report.coordinator and is_loopback(report.coordinator.address):
+                on_its_machine = replace(report.coordinator, address=peer.address)
+                report = replace(report, coordinator=on_its_machine)
+            reports[peer.id] = report
+        return reports
+
+    async def _reach_best(self, reports: dict[str, PeerReport]) -> Route | None:
+        """Returns a route to the best coordinator in the reports that accepts a connection."""
+        for info in succession.coordinators_to_try(self._report(), reports.values()):
+            try:
+                return await probe.reach(info.address, info.port, timeout=2 * CONNECT_PATIENCE)
+            except UnreachableError as error:
+                _log.debug("cannot follow a peer to %s: %s", info, error)
+        return None
+
+    def _peers(self) -> dict[str, Peer]:
+        """Returns the other launchers that we know of, by id."""
+        peers = {peer.id: peer for peer in self._folder_peers}
+        peers |= succession.known_peers(self._participant)
+        peers.pop(self._node_id, None)
+        return peers
+
+    def _pause(self) -> float:
+        """Returns how long to hold back: not at all, unless this node is one of a crowd."""
+        record = self._participant.record
+        peers = succession.known_peers(self._participant)
+        if not (peers and record and record.generation) or self._node_id in peers:
+            return 0.0
+        return _PAUSE_PER_NODE * record.generation.nodes * (1 - random.random())
+
+    async def _refresh_folder_peers(self) -> None:
+        """Reads the folder again if that is due. Only a node that knows nothing else waits."""
+
+        async def read() -> None:
+            self._folder_peers = await self._read_folder()
+            self._read_folder_at = time.monotonic() + self._folder_backoff.next_delay()
+
+        directive = self._participant.directive
+        is_lost = self._failures > 1 or not succession.known_peers(self._participant)
+        is_needed = is_lost or bool(directive and directive.wait)
+        if self._is_daemon or not is_needed or time.monotonic() < self._read_folder_at:
+            return
+        is_first = self._folder_reading is None
+        self._read_folder_at = math.inf
+        self._folder_reading = asyncio.create_task(read())
+        if is_first:
+            await asyncio.wait([self._folder_reading], timeout=_FOLDER_PATIENCE)
+
+    # Hosting
+
+    async def _host(self, reports: dict[str, PeerReport]) -> Route:
+        """Takes the coordinator over, at the endpoint if that is on this machine."""
+        self._participant.unreachable = succession.unreachable_peers(
+            self._node_id,
+            self._participant,
+            answered=reports,
+            accepting=self._survey.accepting - {self._silent_host_id},
+        )
+        if self._failures >= _MOST_FAILURES:
+            self._successor.kill()
+        elif self._at_endpoint.is_local and not self._successor.is_running:
+            with contextlib.suppress(UnreachableError):
+                return await self._find_at_endpoint()
+
+        own = succession.known_peers(self._participant).get(self._node_id)
+        address = own.address if own else "127.0.0.1"
+        if not self._successor.is_running:
+            self._failures = 0
+            await self._start_successor()
+            self._unannounced = host_and_port(address, self._successor_port)
+        try:
+            return await probe.reach(address, self._successor_port)
+        except UnreachableError:
+            # Its own address may be gone with its link, or lead here only from outside.
+            return await probe.reach("127.0.0.1", self._successor_port)
+
+    async def _start_successor(self) -> None:
+        # The endpoint's port if it is free, since a firewall is likeliest to let that through.
+        wanted = self._endpoint.port if _is_free(self._endpoint.port) else 0
+        port = await self._successor.start(host_and_port("::", wanted))
+        if port is None:
+            raise UnreachableError("another program has just taken its port")
+        self._successor_port = port
+
+    async def _should_hand_back(self, record: JobState) -> bool:
+        """Whether we host in the endpoint's place, and it can have the job again."""
+        if self._is_at_endpoint:
+            return False
+        if record.host_id != self._node_id or not self._successor.is_running:
+            self._successor.kill()
+            await self._at_endpoint.host_if_vacant()
+            return False
+        try:
+            route = await self._at_endpoint.find()
+            answer = await calls.call(
+                route,
+                self._security,
+                _DESCRIBE,
+                request=codec.encode(Describe()),
+                timeout=probe.CONNECT_TIMEOUT,
+            )
+            jobs = codec.decode(Overview, answer).jobs
+        except (UnreachableError, HandshakeError, grpc.aio.AioRpcError, codec.WireError) as error:
+            _log.debug("the endpoint cannot have the job back: %s", error)
+            return False
+        # The endpoint's name may have been pointed at this machine.
+        if route.port == self._successor_port and route.own_address == route.endpoint_address:
+            return False
+        ours = [job for job in jobs if job.name == self._job and job.nodes]
+        if any(job.generations and job.run != record.run for job in ours):
+            if not self._has_seen_other_run:
+                self._say(f"{self._endpoint} has started another run of this job, apart from this")
+            self._has_seen_other_run = True
+            return False
+        return True
+
+    # For the peers
+
+    def _report(self) -> PeerReport:
+        """Any thread may call it."""
+        participant = self._participant
+        route = self._route
+        directive = participant.directive
+        coordinator: CoordinatorInfo | None = None
+        priority: tuple[int, ...] = ()
+        if route and directive and self._is_in_touch():
+            address = route.endpoint_address
+            coordinator = succession.describe_coordinator(directive, address, route.port)
+        elif self._endpoint.is_host is not False:
+            priority = succession.own_priority(self._node_id, participant)
+        run = succession.started_run(participant.record)
+        return PeerReport(self._job, run, coordinator, priority)
+
+    def _on_peer_exited(self, peer: Peer, last_record: JobState) -> None:
+        if last_record.outcome:
+            asyncio.get_running_loop().call_later(_OUTCOME_DELAY, self._end_with, last_record)
+        else:
+            self._participant.on_peer_exited(peer.id, last_record)
+            self._on_change()
+
+    def _end_with(self, last_record: JobState) -> None:
+        if succession.has_missed_the_end(self._participant.record, last_record):
+            self._on_ended(Directive(last_record))
+
+
+def _is_free(port: int) -> bool:
+    try:
+        socket.create_server(("", port)).close()
+    except OSError:
+        return False
+    return True
