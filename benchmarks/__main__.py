@@ -21,6 +21,7 @@ _SUMMARY = re.compile(r"(?<=<!-- make bench: targets -->\n).*?(?=<!-- end -->)",
 # A section's name is also that of its file of results, and the anchor of its heading in PAGE.
 SECTIONS_WITH_TARGETS = {
     "recovery": ["recovery"],
+    "failover": ["recovery.failover"],
     "goodput": ["goodput"],
     "fine-tuning": ["training.fine_tuning"],
     "rendezvous": ["rendezvous"],

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.support.network import Network
 from tests.stacks.table import PARTS
 from tests.support.cluster import Cluster
 from tests.support.etcd import EtcdCluster
-from tests.support.network import Network
 from tests.support.puppet_job import KeptJobs
 
 LONG_SHARES = 100

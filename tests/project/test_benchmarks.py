@@ -88,6 +88,17 @@ def test_paddle_recovers_from_a_crash_under_both_launchers(cluster):
 
 
 @pytest.mark.long
+@pytest.mark.root("network namespaces")
+def test_the_failover_benchmark_recovers_from_both_losses(cluster):
+    rows = run_benchmark(cluster, "recovery.failover", "--repeats=1 --cases killed")
+
+    assert [row[0] for row in rows if len(row) == 4][2:] == [
+        "Another node, killed",
+        "The host, killed",
+    ]
+
+
+@pytest.mark.long
 def test_a_compiled_model_recovers_in_the_benchmark(cluster):
     flags = "--cases compiled --repeats=1 --launchers elastic-run"
 

@@ -1,25 +1,27 @@
-"""Machines for tests: network namespaces on one bridge, with no route to anywhere else."""
+"""Machines for tests and benchmarks: network namespaces on one bridge, with no other route."""
 
 import contextlib
 import os
 import subprocess
 
 
-def ip(*words):
+def ip(*words: str) -> None:
     subprocess.run(["ip", *words], check=True, timeout=30)
 
 
 class Machine:
-    def __init__(self, namespace, number):
+    def __init__(self, namespace: str, number: int) -> None:
         self.namespace = namespace
         self.address = f"10.77.0.{number}"
         self.address6 = f"fd77::{number}"
 
-    def command(self, *words):
+    def command(self, *words: str) -> list[str]:
         return ["ip", "netns", "exec", self.namespace, *words]
 
-    def block(self, other=None, *, incoming=True, outgoing=True):
-        """Drop packets without a word, from and to one machine or all."""
+    def block(
+        self, other: "Machine | None" = None, *, incoming: bool = True, outgoing: bool = True
+    ) -> None:
+        """Drops packets without a word, from and to one machine or all."""
         rules = ["add table inet test"]
         for hook, side, wanted in [("input", "saddr", incoming), ("output", "daddr", outgoing)]:
             match = f"ip {side} {other.address}" if other else f'{hook[0]}ifname "eth0"'
@@ -27,8 +29,8 @@ class Machine:
             rules += [f"add rule inet test {hook} {match} drop"] * wanted
         subprocess.run(self.command("nft", "-f", "-"), input="\n".join(rules).encode(), check=True)
 
-    def reject(self):
-        """Answer every packet that comes with a reset, as some firewalls do."""
+    def reject(self) -> None:
+        """Answers every packet that comes with a reset, as some firewalls do."""
         rules = [
             "add table inet test",
             "add chain inet test input { type filter hook input priority 0; }",
@@ -36,18 +38,18 @@ class Machine:
         ]
         subprocess.run(self.command("nft", "-f", "-"), input="\n".join(rules).encode(), check=True)
 
-    def heal(self):
+    def heal(self) -> None:
         subprocess.run(self.command("nft", "flush", "ruleset"), check=True)
 
 
 class Network:
-    def __init__(self):
+    def __init__(self) -> None:
         self._switch = f"elastic-{os.getpid()}"
         self._namespaces = [self._switch]
         ip("netns", "add", self._switch)
         ip("-n", self._switch, "link", "add", "bridge0", "up", "type", "bridge")
 
-    def machine(self):
+    def machine(self) -> Machine:
         number = len(self._namespaces)
         machine = Machine(f"{self._switch}-{number}", number)
         name = machine.namespace
@@ -63,7 +65,7 @@ class Network:
             ip("-n", name, "link", "set", link, "up")
         return machine
 
-    def close(self):
+    def close(self) -> None:
         for name in self._namespaces:
             with contextlib.suppress(subprocess.CalledProcessError):
                 ip("netns", "delete", name)
