@@ -9,6 +9,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from elastic.concurrency.backoff import Backoff
+from elastic.concurrency.tasks import first_of
 from elastic.formatting import count
 from elastic.net.address import host_and_port
 from elastic.net.machine import this_machine
@@ -80,7 +81,7 @@ class Replica:
                 where = host_and_port(leader.address, leader.port)
                 self._stand_by(f"{leader.name} at {where} leads")
                 changed = self._etcd.wait_for_change(key, store_revision, election_revision)
-                await election.first_of(changed, _wait_until_dead(leader))
+                await first_of(changed, _wait_until_dead(leader))
                 return
 
         lease = LeaderLease(self._etcd, self._keys, ttl=LEASE_TTL, clock=time.monotonic)

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from elastic.concurrency.tasks import first_of
 from elastic.formatting import count
 from elastic.net.address import host_and_port
 from elastic.net.security import Security, SettingsError
 from elastic.rendezvous.daemon.replica import Replica
 from elastic.rendezvous.daemon.sqlite import DataDir
 from elastic.rendezvous.daemon.web import serve_web
-from elastic.rendezvous.etcd.election import first_of
 from elastic.rendezvous.options import EtcdSettings
 from elastic.rendezvous.protocol import codec
 from elastic.rendezvous.server.job_registry import JobRegistry

@@ -18,6 +18,7 @@ from dataclasses import replace
 import grpc
 
 from elastic.concurrency.backoff import Backoff
+from elastic.concurrency.tasks import first_of
 from elastic.net import calls, probe
 from elastic.net.address import NetworkEndpoint, host_and_port, is_loopback
 from elastic.net.handshake import HandshakeError
@@ -128,26 +129,16 @@ class FailoverResolver(Resolver):
         self._participant.unreachable = ()
         route = self._better_route or await self._find()
         self._better_route = None
+        self._hands_back = False
         self._route = route
         self.location = host_and_port(route.dialled, route.port)
         return route
 
     async def wait_until_replaced(self) -> None:
-        while not self._is_daemon:
-            await asyncio.sleep(_LOOK_INTERVAL + self._pause())
-            directive = self._participant.directive
-            if directive is None or not self._is_in_touch():
-                continue
-            if await self._should_hand_back(directive.record):
-                self._hands_back = True
-            elif succession.may_have_rival(directive):
-                self._better_route = await self._reach_best(await self._ask_peers())
-            if self._hands_back or self._better_route:
-                self._route = None
-                # Its nodes then ask around, and follow us.
-                self._successor.kill()
-                return
-        await super().wait_until_replaced()
+        await first_of(self._wait_to_hand_back(), self._wait_for_better_coordinator())
+        self._route = None
+        # Its nodes then ask around, and follow us.
+        self._successor.kill()
 
     def on_connected(self, by_daemon: bool) -> None:
         self._at_endpoint.on_connected(by_daemon)
@@ -287,6 +278,57 @@ class FailoverResolver(Resolver):
         if is_first:
             await asyncio.wait([self._folder_reading], timeout=_FOLDER_PATIENCE)
 
+    # Leaving a coordinator that works
+
+    async def _next_look(self) -> Directive:
+        """Waits until it is time to look around, and returns the coordinator's latest word."""
+        while True:
+            await asyncio.sleep(_LOOK_INTERVAL + self._pause())
+            directive = self._participant.directive
+            if directive and self._is_in_touch() and not self._is_daemon:
+                return directive
+
+    async def _wait_for_better_coordinator(self) -> None:
+        while self._better_route is None:
+            if succession.may_have_rival(await self._next_look()):
+                self._better_route = await self._reach_best(await self._ask_peers())
+
+    async def _wait_to_hand_back(self) -> None:
+        """Returns once we host in the endpoint's place, and it can have the job again."""
+        while not self._hands_back:
+            record = (await self._next_look()).record
+            if record.host_id == self._node_id and self._successor.is_running:
+                self._hands_back = await self._can_endpoint_host(record)
+            elif not self._is_at_endpoint:
+                self._successor.kill()
+                await self._at_endpoint.host_if_vacant()
+
+    async def _can_endpoint_host(self, record: JobState) -> bool:
+        """Whether a coordinator answers there, which has no other run of this job."""
+        try:
+            route = await self._at_endpoint.find()
+            answer = await calls.call(
+                route,
+                self._security,
+                _DESCRIBE,
+                request=codec.encode(Describe()),
+                timeout=probe.CONNECT_TIMEOUT,
+            )
+            jobs = codec.decode(Overview, answer).jobs
+        except (UnreachableError, HandshakeError, grpc.aio.AioRpcError, codec.WireError) as error:
+            _log.debug("the endpoint cannot have the job back: %s", error)
+            return False
+        # The endpoint's name may have been pointed at this machine.
+        if route.port == self._successor_port and route.own_address == route.endpoint_address:
+            return False
+        ours = [job for job in jobs if job.name == self._job and job.nodes]
+        if any(job.generations and job.run != record.run for job in ours):
+            if not self._has_seen_other_run:
+                self._say(f"{self._endpoint} has started another run of this job, apart from this")
+            self._has_seen_other_run = True
+            return False
+        return True
+
     # Hosting
 
     async def _host(self, reports: dict[str, PeerReport]) -> Route:
@@ -322,38 +364,6 @@ class FailoverResolver(Resolver):
         if port is None:
             raise UnreachableError("another program has just taken its port")
         self._successor_port = port
-
-    async def _should_hand_back(self, record: JobState) -> bool:
-        """Whether we host in the endpoint's place, and it can have the job again."""
-        if self._is_at_endpoint:
-            return False
-        if record.host_id != self._node_id or not self._successor.is_running:
-            self._successor.kill()
-            await self._at_endpoint.host_if_vacant()
-            return False
-        try:
-            route = await self._at_endpoint.find()
-            answer = await calls.call(
-                route,
-                self._security,
-                _DESCRIBE,
-                request=codec.encode(Describe()),
-                timeout=probe.CONNECT_TIMEOUT,
-            )
-            jobs = codec.decode(Overview, answer).jobs
-        except (UnreachableError, HandshakeError, grpc.aio.AioRpcError, codec.WireError) as error:
-            _log.debug("the endpoint cannot have the job back: %s", error)
-            return False
-        # The endpoint's name may have been pointed at this machine.
-        if route.port == self._successor_port and route.own_address == route.endpoint_address:
-            return False
-        ours = [job for job in jobs if job.name == self._job and job.nodes]
-        if any(job.generations and job.run != record.run for job in ours):
-            if not self._has_seen_other_run:
-                self._say(f"{self._endpoint} has started another run of this job, apart from this")
-            self._has_seen_other_run = True
-            return False
-        return True
 
     # For the peers
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import select
 import socket
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -163,15 +164,18 @@ def _read_last_frame(connection: RpcConnection, on_first: Callable[[], object]) 
         connection.socket.settimeout(None)
         frame = connection.receive_frame()
         on_first()
-        try:
-            while True:
-                frame = connection.receive_frame()
-        except OSError:
-            # The error cannot tell: TLS reports a reset as the end of the stream.
+        readable = select.poll()
+        readable.register(connection.socket, select.POLLIN)
+        while True:
+            readable.poll()
+            # Before the read, which with TLS cannot tell a close from a reset, and answers either.
             state = connection.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)
-            if state != _CLOSE_WAIT:
+            try:
+                frame = connection.receive_frame()
+            except OSError:
+                if state == _CLOSE_WAIT:
+                    return frame
                 raise
-    return frame
 
 
 async def _has_closed_its_port(peer: Peer) -> bool:

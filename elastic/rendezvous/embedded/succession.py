@@ -29,7 +29,8 @@ def own_priority(node_id: str, participant: Participant) -> tuple[int, ...]:
     if record is None or node_id not in order or participant.leaving:
         return ()
     # The last host first, since its coordinator may still be there.
-    return voters.generation_number(record), record.host_id == node_id, -order.index(node_id)
+    was_host = int(record.host_id == node_id)
+    return voters.generation_number(record), was_host, -order.index(node_id)
 
 
 def started_run(record: JobState | None) -> str:

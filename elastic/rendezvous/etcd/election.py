@@ -9,8 +9,9 @@ import logging
 import urllib.parse
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
+from elastic.concurrency.tasks import first_of
 from elastic.net import probe
 from elastic.net.address import is_loopback
 from elastic.net.machine import this_machine
@@ -28,8 +29,6 @@ _RENEWALS_PER_TTL = 5
 SHORTEST_LEASE = 2.0
 
 _PROBE_TIMEOUT = 0.5
-
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -202,18 +201,6 @@ async def is_dead(leader: LeaderAddress) -> bool:
     except probe.UnreachableError as error:
         return isinstance(error, probe.PortClosedError)
     return False
-
-
-async def first_of(*coroutines: Coroutine[Any, Any, _T]) -> _T:
-    """Returns the result of whichever ends first. The others are cancelled and awaited."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return next(task for task in tasks if task in done).result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def serve_term(

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from elastic.concurrency.backoff import Backoff
+from elastic.concurrency.tasks import first_of
 from elastic.net import probe
 from elastic.net.address import host_and_port, is_loopback
 from elastic.net.machine import this_machine
@@ -116,7 +117,7 @@ class EtcdResolver(Resolver):
 
     async def _ask_etcd_or_successor(self) -> Route:
         try:
-            return await election.first_of(self._ask_etcd(), self._announcer.wait_for_successor())
+            return await first_of(self._ask_etcd(), self._announcer.wait_for_successor())
         except (EtcdUnavailableError, EtcdRefusedError):
             # With no route to etcd, that fails sooner than any successor can answer.
             route = await self._announcer.try_successor()
@@ -139,7 +140,7 @@ class EtcdResolver(Resolver):
         has_stepped_down = is_us and (self._term is None or self._term.done())
         if host is not None and not has_stepped_down:
             try:
-                return await election.first_of(self._reach(host), self.wait_until_replaced())
+                return await first_of(self._reach(host), self.wait_until_replaced())
             except probe.PortClosedError:
                 _log.debug("the host, %s, is dead", host.name)
             except UnreachableError:

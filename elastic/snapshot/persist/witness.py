@@ -31,6 +31,7 @@ log = logging.getLogger("elastic.snapshot.persist.witness")
 
 FOLDER = ".nodes"
 _NODE_SUFFIX = ".node"
+_NODE_FIELDS = {"id", "job", "run", "number", "time", "can_claim"}
 _NODES_KEPT = 64
 _NODES_LISTED = 20
 _LONGEST_FILE = 4096
@@ -44,7 +45,7 @@ Fields = dict[str, Any]
 
 
 def announce(directory: str, node: Fields) -> None:
-    """Writes a node's file, and removes the oldest. `node` has an `id`, a `run` and a `number`."""
+    """Writes a node's file, and removes the oldest."""
     folder = _open_folder(directory)
     folder.make_folder()
     can_claim = folder.is_local and _has_links(Path(folder.path))
@@ -59,7 +60,7 @@ def announce(directory: str, node: Fields) -> None:
 def list_nodes(directory: str, job: str) -> list[Fields]:
     """Returns the files of the job's nodes that were written last."""
     nodes = _read_nodes(_open_folder(directory))
-    return [node for node in nodes if node.get("job") == job][:_NODES_LISTED]
+    return [node for node in nodes if node["job"] == job][:_NODES_LISTED]
 
 
 def claim(
@@ -88,10 +89,12 @@ def _is_shared(folder: Path, run: str, voter_set: Fields) -> bool:
         if voter["id"] in voter_set["gone"]:
             continue
         try:
-            node = json.loads((folder / f"{voter['id']}{_NODE_SUFFIX}").read_bytes())
+            node = _parse_node((folder / f"{voter['id']}{_NODE_SUFFIX}").read_bytes())
         except FileNotFoundError:
             return False
-        if not (node["run"] == run and node["number"] >= voter_set["number"] and node["can_claim"]):
+        if node is None or not node["can_claim"]:
+            return False
+        if node["run"] != run or node["number"] < voter_set["number"]:
             return False
     return True
 
@@ -162,8 +165,18 @@ def _read_nodes(folder: "StoragePath") -> list[Fields]:
         if name.endswith(_NODE_SUFFIX):
             # Another node may be removing it.
             with contextlib.suppress(FileNotFoundError):
-                nodes.append(json.loads((folder / name).read(_LONGEST_FILE)))
-    return sorted(nodes, key=lambda node: node["time"], reverse=True)
+                nodes.append(_parse_node((folder / name).read(_LONGEST_FILE)))
+    return sorted(filter(None, nodes), key=lambda node: node["time"], reverse=True)
+
+
+def _parse_node(data: bytes) -> Fields | None:
+    """Returns None for a damaged file."""
+    try:
+        node = json.loads(data)
+    except ValueError as error:
+        log.debug("passing over a node's file: %s", error)
+        return None
+    return node if isinstance(node, dict) and node.keys() >= _NODE_FIELDS else None
 
 
 def _open_folder(directory: str) -> "StoragePath":

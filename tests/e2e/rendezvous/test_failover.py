@@ -105,6 +105,7 @@ def test_the_job_goes_on_from_memory_as_one_host_after_another_is_killed(network
         reason = last.wait_for_event("generation", generation=number)["reason"]
         assert reason == f"{host.name} was lost (connection closed)"
 
+    assert "Traceback" not in last.stderr
     learning.finish(cluster, last)
 
 
