@@ -8,25 +8,21 @@ nodes look. `coordinator/quorum.py` decides whether any of them may go on.
 import asyncio
 import contextlib
 import logging
-import math
-import random
 import socket
-import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 
 import grpc
 
-from elastic.concurrency.backoff import Backoff
 from elastic.concurrency.tasks import first_of
 from elastic.net import calls, probe
-from elastic.net.address import NetworkEndpoint, host_and_port, is_loopback
+from elastic.net.address import NetworkEndpoint, host_and_port
 from elastic.net.handshake import HandshakeError
 from elastic.net.probe import Route, UnreachableError
 from elastic.net.security import Security
 from elastic.rendezvous.client.participant import Participant
 from elastic.rendezvous.client.resolver import Resolver
 from elastic.rendezvous.embedded import succession
+from elastic.rendezvous.embedded.discovery import PeerDiscovery
 from elastic.rendezvous.embedded.peer_client import CONNECT_PATIENCE, PeerSurvey, PeerWatcher
 from elastic.rendezvous.embedded.peer_server import PeerServer
 from elastic.rendezvous.embedded.process import CoordinatorProcess
@@ -47,15 +43,11 @@ _log = logging.getLogger(__name__)
 # Between looks at the endpoint, and for a better coordinator. Well below the default last call, so
 # that the job is back before a restarted head could begin another.
 _LOOK_INTERVAL = 0.5
-# The nodes that are no peers may be thousands. Each asks only a few, and pauses for each node.
-_PEERS_SAMPLED = 3
-_PAUSE_PER_NODE = 0.001
-# How long a new node waits for the folder's list of peers before it tries the endpoint.
-_FOLDER_PATIENCE = 2.0
 # The coordinator's own word of the job's end, which has more to say, is normally this close.
 _OUTCOME_DELAY = 1.0
 # After so many failed connections, a host gives up on the coordinator that it has.
 _MOST_FAILURES = 3
+_TAKING_OVER = "another node is taking it over"
 _DESCRIBE = f"/{codec.OPERATOR_SERVICE}/{codec.OPERATOR_METHODS[Describe]}"
 
 
@@ -88,7 +80,6 @@ class FailoverResolver(Resolver):
         self._security = security
         self._participant = participant
         self._is_in_touch = is_in_touch
-        self._read_folder = read_folder
         self._on_change = on_change
         self._on_ended = on_ended
         self._say = say
@@ -99,25 +90,21 @@ class FailoverResolver(Resolver):
         self._successor_port = 0
         # Its address, until the user has been told.
         self._unannounced = ""
-        self._survey = PeerSurvey(security)
+        self._peers = PeerDiscovery(
+            node_id, participant=participant, survey=PeerSurvey(security), read_folder=read_folder
+        )
         self._watcher = PeerWatcher(security, self._on_peer_exited)
 
         # The route that was last found, whether the endpoint gave it, and how it has fared.
         self._route: Route | None = None
         self._is_at_endpoint = False
         self._failures = 0
-        self._silent_host_id = ""
         # Where the next `find` goes: a route, the peer that is to host, or else the endpoint.
         self._better_route: Route | None = None
-        self._next_host: Peer | None = None
+        self._next_host_id = ""
         self._hands_back = False
         self._is_daemon = False
         self._has_seen_other_run = False
-
-        self._folder_peers: list[Peer] = []
-        self._folder_reading: asyncio.Task[None] | None = None
-        self._folder_backoff = Backoff(first=2.0, longest=60.0, growth=2)
-        self._read_folder_at = -math.inf
 
         self._published: JobState | None = None
         self._server = PeerServer(node_id, security, self._report)
@@ -144,8 +131,8 @@ class FailoverResolver(Resolver):
         self._at_endpoint.on_connected(by_daemon)
         self._is_daemon = by_daemon
         self._failures = 0
-        self._silent_host_id = ""
-        self._next_host = None
+        self._peers.silent_id = ""
+        self._next_host_id = ""
         directive = self._participant.directive
         assert directive is not None
         record = directive.record
@@ -167,7 +154,7 @@ class FailoverResolver(Resolver):
         self._failures += 1
         record = self._participant.record
         if silent and record:
-            self._silent_host_id = record.host_id
+            self._peers.silent_id = record.host_id
         if self._is_at_endpoint:
             self._at_endpoint.on_failure(silent)
 
@@ -177,9 +164,7 @@ class FailoverResolver(Resolver):
     async def close(self) -> None:
         self._server.close()
         self._watcher.watch({})
-        self._survey.close()
-        if self._folder_reading:
-            self._folder_reading.cancel()
+        self._peers.close()
         await asyncio.gather(self._successor.stop(), self._at_endpoint.close())
 
     # Finding a coordinator
@@ -189,8 +174,13 @@ class FailoverResolver(Resolver):
             self._hands_back = False
             with contextlib.suppress(UnreachableError):
                 return await self._find_at_endpoint()
-        await asyncio.sleep(self._pause())
-        reports = await self._ask_next_host() or await self._ask_peers()
+        await asyncio.sleep(self._peers.pause())
+        if route := await self._follow_next_host():
+            return route
+        # The record's peers normally suffice, and reading the folder would slow a takeover.
+        if self._failures > 1 or not succession.known_peers(self._participant):
+            await self._peers.consult_folder()
+        reports = await self._peers.ask(self._report())
         if route := await self._reach_best(reports):
             return route
 
@@ -200,41 +190,23 @@ class FailoverResolver(Resolver):
             return await self._find_at_endpoint()
         if host_id == self._node_id:
             return await self._host(reports)
-        self._next_host = self._peers().get(host_id)
-        raise UnreachableError("another node is taking it over")
+        self._next_host_id = host_id
+        raise UnreachableError(_TAKING_OVER)
 
     async def _find_at_endpoint(self) -> Route:
         route = await self._at_endpoint.find()
         self._is_at_endpoint = True
         return route
 
-    async def _ask_next_host(self) -> dict[str, PeerReport]:
-        """Asks only the peer that is to host, so that the others leave it time to."""
-        peer = self._next_host
-        self._next_host = None
-        return await self._ask([peer]) if peer else {}
-
-    async def _ask_peers(self) -> dict[str, PeerReport]:
-        await self._refresh_folder_peers()
-        peers = list(self._peers().values())
-        if self._pause():
-            peers = random.sample(peers, min(len(peers), _PEERS_SAMPLED))
-        return await self._ask(peers)
-
-    async def _ask(self, peers: list[Peer]) -> dict[str, PeerReport]:
-        """Returns the reports of those that answer and are of our job, by id."""
-        answers = await self._survey.ask(peers, self._silent_host_id)
-        own = self._report()
-        reports = {}
-        for peer in peers:
-            report = answers.get(peer.id)
-            if report is None or not succession.is_same_job(own, report):
-                continue
-            if report.coordinator and is_loopback(report.coordinator.address):
-                on_its_machine = replace(report.coordinator, address=peer.address)
-                report = replace(report, coordinator=on_its_machine)
-            reports[peer.id] = report
-        return reports
+    async def _follow_next_host(self) -> Route | None:
+        """Asks only the peer that is to host, which leaves it time to. Raises until it does."""
+        if not self._next_host_id:
+            return None
+        reports = await self._peers.ask(self._report(), only_id=self._next_host_id)
+        if any(report.priority for report in reports.values()):
+            raise UnreachableError(_TAKING_OVER)
+        self._next_host_id = ""
+        return await self._reach_best(reports)
 
     async def _reach_best(self, reports: dict[str, PeerReport]) -> Route | None:
         """Returns a route to the best coordinator in the reports that accepts a connection."""
@@ -245,53 +217,24 @@ class FailoverResolver(Resolver):
                 _log.debug("cannot follow a peer to %s: %s", info, error)
         return None
 
-    def _peers(self) -> dict[str, Peer]:
-        """Returns the other launchers that we know of, by id."""
-        peers = {peer.id: peer for peer in self._folder_peers}
-        peers |= succession.known_peers(self._participant)
-        peers.pop(self._node_id, None)
-        return peers
-
-    def _pause(self) -> float:
-        """Returns how long to hold back: not at all, unless this node is one of a crowd."""
-        record = self._participant.record
-        peers = succession.known_peers(self._participant)
-        if not (peers and record and record.generation) or self._node_id in peers:
-            return 0.0
-        return _PAUSE_PER_NODE * record.generation.nodes * (1 - random.random())
-
-    async def _refresh_folder_peers(self) -> None:
-        """Reads the folder again if that is due. Only a node that knows nothing else waits."""
-
-        async def read() -> None:
-            self._folder_peers = await self._read_folder()
-            self._read_folder_at = time.monotonic() + self._folder_backoff.next_delay()
-
-        directive = self._participant.directive
-        is_lost = self._failures > 1 or not succession.known_peers(self._participant)
-        is_needed = is_lost or bool(directive and directive.wait)
-        if self._is_daemon or not is_needed or time.monotonic() < self._read_folder_at:
-            return
-        is_first = self._folder_reading is None
-        self._read_folder_at = math.inf
-        self._folder_reading = asyncio.create_task(read())
-        if is_first:
-            await asyncio.wait([self._folder_reading], timeout=_FOLDER_PATIENCE)
-
     # Leaving a coordinator that works
 
     async def _next_look(self) -> Directive:
         """Waits until it is time to look around, and returns the coordinator's latest word."""
         while True:
-            await asyncio.sleep(_LOOK_INTERVAL + self._pause())
+            await asyncio.sleep(_LOOK_INTERVAL + self._peers.pause())
             directive = self._participant.directive
             if directive and self._is_in_touch() and not self._is_daemon:
                 return directive
 
     async def _wait_for_better_coordinator(self) -> None:
         while self._better_route is None:
-            if succession.may_have_rival(await self._next_look()):
-                self._better_route = await self._reach_best(await self._ask_peers())
+            directive = await self._next_look()
+            if not succession.may_have_rival(directive):
+                continue
+            if directive.wait:
+                await self._peers.consult_folder()
+            self._better_route = await self._reach_best(await self._peers.ask(self._report()))
 
     async def _wait_to_hand_back(self) -> None:
         """Returns once we host in the endpoint's place, and it can have the job again."""
@@ -333,12 +276,7 @@ class FailoverResolver(Resolver):
 
     async def _host(self, reports: dict[str, PeerReport]) -> Route:
         """Takes the coordinator over, at the endpoint if that is on this machine."""
-        self._participant.unreachable = succession.unreachable_peers(
-            self._node_id,
-            self._participant,
-            answered=reports,
-            accepting=self._survey.accepting - {self._silent_host_id},
-        )
+        self._participant.unreachable = self._peers.unreachable(reports)
         if self._failures >= _MOST_FAILURES:
             self._successor.kill()
         elif self._at_endpoint.is_local and not self._successor.is_running:

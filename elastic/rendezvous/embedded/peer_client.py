@@ -1,4 +1,4 @@
-"""Asks other launchers for the coordinator, and watches for their exits. See `peer_server.py`."""
+"""Asks other launchers for their reports, and watches for their exits. See `peer_server.py`."""
 
 import asyncio
 import contextlib
