@@ -108,7 +108,13 @@ class Node:
 
     def helper(self, word):
         """The child of the launcher that has this word in its command line."""
-        (child,) = [c for c in psutil.Process(self.pid).children() if word in " ".join(c.cmdline())]
+        found = []
+        for child in psutil.Process(self.pid).children():
+            # Some are short-lived.
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if word in " ".join(child.cmdline()):
+                    found.append(child)
+        (child,) = found
         return child
 
 
