@@ -129,6 +129,9 @@ class Backend(Protocol):
     def loop_norms(self, mesh: "JobMesh", state: object) -> Any:
         """Returns the `LoopNorms` of a loop with that state."""
 
+    def bare_models(self, mesh: "JobMesh", state: object) -> Any:
+        """Returns the `BareModels` of a loop with that state."""
+
     def prepare_loader(self) -> None:
         """Prepares a process that has been forked to load data."""
 

@@ -17,6 +17,7 @@ from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.state.export import PaddleStateDicts
 from elastic.frameworks.paddle.training import batches, loaders, passes, step_batches
 from elastic.runtime.loop.updates import note_training
+from elastic.runtime.review.bare_models import BareModels
 from elastic.runtime.review.loop_norms import LoopNorms
 from elastic.sharding.grid import Grid
 
@@ -47,6 +48,7 @@ class PaddleBackend:
     describe_loader = staticmethod(loaders.describe_loader)
     own_pass = staticmethod(step_batches.own_pass)
     loop_norms = staticmethod(partial(LoopNorms, leaves=LEAVES))
+    bare_models = staticmethod(partial(BareModels, leaves=LEAVES))
     prepare_loader = staticmethod(batches.prepare_loader)
     forward_backward = staticmethod(passes.forward_backward)
     evaluator = passes.PaddleEvaluator

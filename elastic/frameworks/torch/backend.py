@@ -28,6 +28,7 @@ from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.updates import note_training
 from elastic.runtime.monitor.flight_recorder import Recorder
+from elastic.runtime.review.bare_models import BareModels
 from elastic.runtime.review.loop_norms import LoopNorms
 from elastic.sharding.grid import Grid
 
@@ -64,6 +65,7 @@ class TorchBackend:
     describe_loader = staticmethod(loaders.describe_loader)
     own_pass = staticmethod(step_batches.own_pass)
     loop_norms = staticmethod(partial(LoopNorms, leaves=LEAVES))
+    bare_models = staticmethod(partial(BareModels, leaves=LEAVES))
     prepare_loader = staticmethod(batches.prepare_loader)
     evaluator = passes.TorchEvaluator
     state_dicts = TorchStateDicts()

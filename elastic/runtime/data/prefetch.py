@@ -37,6 +37,7 @@ def prefetch(
     *,
     depth: int,
     keeps_error_type: bool = False,
+    timeout: float | None = None,
 ) -> Generator[_Item, None, None]:
     """Yields an item of each generator in turn, until one ends. None may have been started.
 
@@ -54,6 +55,8 @@ def prefetch(
                 started.start()
             loaders.append((started, ours))
         for _, pipe in itertools.cycle(loaders):
+            if not pipe.poll(timeout):
+                raise TimeoutError(f"a loader's process has given nothing in {timeout} s.")
             try:
                 item = pickle.loads(pipe.recv_bytes())
             except (EOFError, OSError):
@@ -73,14 +76,16 @@ def prefetch(
             pipe.close()
 
 
-def try_in_child(trial: Callable[[], _Item], prepare: Callable[[], None]) -> _Item | None:
+def try_in_child(
+    trial: Callable[[], _Item], prepare: Callable[[], None], timeout: float | None = None
+) -> _Item | None:
     """Runs a trial where it can change nothing of this process's. Returns None if it fails."""
 
     def once() -> Iterator[_Item]:
         yield trial()
 
     try:
-        with contextlib.closing(prefetch([once()], prepare, depth=1)) as results:
+        with contextlib.closing(prefetch([once()], prepare, depth=1, timeout=timeout)) as results:
             return next(results)
     except (RuntimeError, OSError) as error:
         # As for a sampler that uses a device, which a forked process cannot.

@@ -5,16 +5,12 @@ from collections.abc import Generator, Mapping
 from typing import Any
 
 from elastic.errors import TrainingError
-from elastic.runtime.data.fingerprint import fingerprint
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.step import LoopContext, Step
 
 
 class DataSource(ABC):
     """The data of one call of `job.steps`."""
-
-    # Of the indices, if the dataset is a `Subset`. Ranks compare it.
-    subset: str | None = None
 
     def __init__(self, mesh: JobMesh) -> None:
         self._mesh = mesh
@@ -48,12 +44,3 @@ def check_is_numbered(dataset: Any) -> None:
                 f"the dataset is a {type(dataset).__name__}, which has no sample 0. Give one of "
                 f"its splits, such as dataset[{next(iter(dataset))!r}], or a list of samples."
             ) from None
-
-
-def fingerprint_subset(dataset: Any) -> str | None:
-    """Hashes the indices of a `Subset`, as `random_split` makes, and of any that it is of."""
-    indices = []
-    while any(kind.__name__ == "Subset" for kind in type(dataset).__mro__):
-        indices.append(getattr(dataset, "indices", None))
-        dataset = getattr(dataset, "dataset", None)
-    return fingerprint(indices) if indices else None

@@ -14,8 +14,9 @@ from elastic.runtime.data.loaders.adapter import is_loader
 from elastic.runtime.data.loaders.distributed import DistributedLoader
 from elastic.runtime.data.loaders.iterator_watch import WATCH
 from elastic.runtime.data.loaders.order import count_pass
+from elastic.runtime.data.same_dataset import check_same_dataset, spread
 from elastic.runtime.data.sampler import GlobalBatchSampler, WholeEpochs, ceil_div, seed_in_epoch
-from elastic.runtime.data.source import DataSource, check_is_numbered, fingerprint_subset
+from elastic.runtime.data.source import DataSource, check_is_numbered
 from elastic.runtime.data.streams.reading import StreamAssignment
 from elastic.runtime.data.streams.shard import StreamConfig
 from elastic.runtime.data.streams.sources import check_is_stream, is_stateful, source_of
@@ -122,7 +123,6 @@ class _IndexedData(DataSource):
         super().__init__(mesh)
         self._sampler = sampler
         self._options = options
-        self.subset = fingerprint_subset(options.dataset)
 
     @property
     def length(self) -> int:
@@ -144,6 +144,14 @@ class _IndexedData(DataSource):
         mesh = self._mesh
         sampler = self._sampler
         options = self._options
+        requests = [[index] for index in spread(range(sampler.length))]
+        check_same_dataset(
+            mesh,
+            options.dataset,
+            source=options.dataset,
+            requests=requests,
+            has_workers=options.loaders > 0,
+        )
         specs = (
             sampler.micro_batches(loop.batch_of(index), mesh.data_rank, mesh.data_size)
             for index in loop.indices

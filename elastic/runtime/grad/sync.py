@@ -64,6 +64,8 @@ class GradSync(abc.ABC):
         self.review: Any = None
         # True from the beginning of the passes to their end, whoever runs them.
         self.in_passes = False
+        # The plan check's. Every rank calls it once for each `forward_backward`.
+        self.before_managed_passes: Callable[[], None] = lambda: None
         self._sharded: list[ShardedGradients] = []
         self._optimizer_numbers = itertools.count(1)
         self._plain: AllReduceGrads | None = None
@@ -125,6 +127,7 @@ class GradSync(abc.ABC):
         """Surrounds all passes of one step. Each backward pass among them must be in a `round`."""
         self._begin_passes()
         try:
+            self.before_managed_passes()
             yield
         except BaseException:
             self.interrupt()

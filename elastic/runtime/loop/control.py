@@ -40,6 +40,7 @@ class _Loop:
         # The step that the script is in.
         self._step: Step | None = None
         self._updates = UpdateDetector(mesh, None)
+        self._bare_models = mesh.backend.bare_models(mesh, state)
         # A `for` over it has ended early. The script may still go on with another.
         self._was_left = False
 
@@ -105,13 +106,14 @@ class _Loop:
         is_kept = self._tracker.keeps_state
         with (
             WATCH.in_step(self._mesh, index=step.index, state=self.state, is_kept=is_kept),
-            step_batches.in_step(norms),
+            step_batches.in_step(norms, self._bare_models),
         ):
             yield step
         self._step = None
         self._reenter()
         # Before the state is kept, for which the other ranks would be waited for.
         check_interruptions(self._mesh)
+        self._bare_models.end_step()
 
     def _reenter(self) -> None:
         if self._was_left:
@@ -169,9 +171,7 @@ class StepLoop(_Loop):
 
     def steps(self, data: DataSource, total: int) -> Generator[Step | None, None, None]:
         """Yields the steps that are left, and None to end one `for` early."""
-        settings = StepSettings(
-            data.kept_with(self.state), total, order=data.fields, subset=data.subset
-        )
+        settings = StepSettings(data.kept_with(self.state), total, data.fields)
         tracker = self._start(settings)
         if tracker.finish is Finish.FOR_GOOD or tracker.step >= total:
             return
@@ -260,9 +260,7 @@ class EpochLoop(_Loop):
         if self._tracker.keeps_state and not self._has_checked_variables:
             self._has_checked_variables = True
             self._check_variables(is_in_epoch=True)
-        self._tracker.begin(
-            StepSettings(data.kept_with(self.state), total, order=data.fields, subset=data.subset)
-        )
+        self._tracker.begin(StepSettings(data.kept_with(self.state), total, data.fields))
         with contextlib.closing(self._run_steps(data, total, epoch)) as steps:
             for step in steps:
                 yield step

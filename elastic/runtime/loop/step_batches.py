@@ -17,6 +17,7 @@ from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.analysis.criterion_state import CriterionWatch
+from elastic.runtime.review.bare_models import BareModels
 from elastic.runtime.review.forward_changes import is_thorough
 from elastic.runtime.review.loop_norms import LoopNorms
 from elastic.runtime.review.operations import raise_any, values_kept
@@ -87,6 +88,8 @@ class StepBatches:
         # Without a backward pass, this may be the only rank that looks at its batches.
         if self._backward_passes > passes_before:
             self._was_cut_short = False
+            if BareModels.current and self._mesh.data_size > 1:
+                BareModels.current.after_own_passes()
             norms.statistics.merge(rounds=len(self._micro_batches))
             if iterations:
                 iterations.share_last_vectors()
@@ -212,15 +215,17 @@ class StepBatches:
 
 
 @contextlib.contextmanager
-def in_step(norms: LoopNorms) -> Iterator[None]:
+def in_step(norms: LoopNorms, bare_models: BareModels) -> Iterator[None]:
     """Wraps the script's code for one step, beyond which no backward pass is scaled."""
     StepBatches.current = None
     LoopNorms.current = norms
+    BareModels.current = bare_models
     try:
         yield
     finally:
         StepBatches.current = None
         LoopNorms.current = None
+        BareModels.current = None
 
 
 def backward_scale() -> contextlib.AbstractContextManager[float]:

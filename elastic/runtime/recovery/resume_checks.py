@@ -46,23 +46,15 @@ def check_state_is_live(state: object) -> None:
 def check_same_on_all_ranks(context: RecoveryContext, call: LoopCall) -> None:
     """Refuses ranks whose loops have different lengths or data. Every rank calls it."""
     own = {"total": call.settings.total, "epochs": call.epochs, **(call.settings.order or {})}
-    own["subset"] = call.settings.subset
     first, *others = context.rank_sync("begin the loop").gather(lambda: own)
     for rank, other in enumerate(others, 1):
         for name in first | other:
-            if first.get(name) == other.get(name):
-                continue
-            if name == "subset":
+            if first.get(name) != other.get(name):
                 raise TrainingError(
-                    f"the dataset is a Subset of other samples on rank {rank} than on rank 0. Seed "
-                    "random_split alike on every rank, and do not divide the data by rank: "
-                    "job.steps deals it out."
+                    f"{_SETTING_NAMES.get(name, name)} is {first.get(name)} on rank 0 and "
+                    f"{other.get(name)} on rank {rank}. Give job.steps the same on every "
+                    "rank: it deals out the data."
                 )
-            raise TrainingError(
-                f"{_SETTING_NAMES.get(name, name)} is {first.get(name)} on rank 0 and "
-                f"{other.get(name)} on rank {rank}. Give job.steps the same on every "
-                "rank: it deals out the data."
-            )
 
 
 def check_loop(progress: TrainingProgress, name: str, call: LoopCall) -> None:

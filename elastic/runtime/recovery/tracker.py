@@ -32,8 +32,6 @@ class StepSettings(NamedTuple):
     total: int | None = None
     # What decides the order of the data, such as its length and the global batch.
     order: dict[str, Any] | None = None
-    # `DataSource.subset`. It is not saved: a script may draw a new one for each epoch.
-    subset: str | None = None
 
 
 class ProgressTracker:

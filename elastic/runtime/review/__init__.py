@@ -18,6 +18,8 @@ It refuses:
                      next pass depends on it
     loss_state       a `loss_fn` that depends on its earlier calls
     manual_updates   a tensor outside the model that is trained with no optimizer
+    bare_models      a model that trains over `step.batches`, and is on no mesh and in no wrapper
+    freezing         parameters that are frozen by their position in a pipeline stage
 
 `operations` is what all of these ask of a framework's tensors.
 """

@@ -92,6 +92,8 @@ class Leaf:
     slot: OptimizerSlot | None = None
     # Whether it has been given rank 0's values for good.
     is_synchronized: bool = False
+    # Whether a review reduces its gradient.
+    is_reduced: bool = False
 
 
 SynchronizeHook = Callable[[dict[Leaf, Tensor]], None]
@@ -177,6 +179,25 @@ class LeafRegistry:
                 averaged = self.objects.averaged_by(wrapper)
                 found |= {id(tensor): tensor for tensor in averaged if id(tensor) not in on_mesh}
         return list(found.values())
+
+    def unreduced_parameters(self) -> list[Tensor]:
+        """Searches the process for parameters with a gradient that nothing here reduces."""
+        everything = gc.get_objects()
+        wrappers = instances_among(everything, self.objects.wrapper_types)
+        reduced = self.ids_on_mesh()
+        reduced |= {id(tensor) for wrapper in wrappers for tensor in wrapper.parameters()}
+        reduced |= {key for key, leaf in self._leaves.items() if leaf.is_reduced}
+        # These step shards of a model's parameters.
+        for sharded in instances_among(everything, (ShardedOptimizerBase,)):
+            for optimizer in getattr(sharded, "optimizers", ()):
+                reduced.update(map(id, self._tensors_of(optimizer)))
+        leaves = {id(tensor): tensor for tensor in self.objects.leaves_among(everything)}
+        return [
+            tensor
+            for key, tensor in leaves.items()
+            if key not in reduced and self.objects.is_parameter(tensor)
+            if self.objects.is_plain(tensor) and self.operations.has_gradient(tensor)
+        ]
 
     def in_optimizers(self) -> dict[Leaf, Tensor]:
         """Returns the leaves that an optimizer has."""

@@ -126,7 +126,9 @@ class OutsideParameters:
         log.debug("reducing the gradients of %d more parameters outside the model", len(matched))
         if self._mesh.tp > 1:
             self._check_are_whole_under_tp([tensors[leaf] for leaf in matched])
-        self._matched |= {leaf: tensors[leaf] for leaf in matched}
+        for leaf in matched:
+            leaf.is_reduced = True
+            self._matched[leaf] = tensors[leaf]
 
     def reduce(self, reached: Set[Leaf]) -> None:
         """Leaves one process's gradient in each that any rank has reached. Every rank calls it."""

@@ -20,6 +20,7 @@ from elastic.runtime.parallel.plan import Module
 from elastic.runtime.review import embeddings
 from elastic.runtime.review.embeddings import RenormalisedTable
 from elastic.runtime.review.forward_changes import Checksums, ForwardChanges, Suspects, is_thorough
+from elastic.runtime.review.freezing import Freezing
 from elastic.runtime.review.leaves import Leaf, LeafRegistry
 from elastic.runtime.review.loss_state import LossState
 from elastic.runtime.review.manual_updates import ManualUpdates
@@ -74,6 +75,7 @@ class _Findings(NamedTuple):
 
     problems: float
     replica_imbalance: float
+    changed_freezing: float
     outside_gradients: float
     new_outside_parameters: float
     manual_updates: float
@@ -100,6 +102,9 @@ class Review:
         self._replicas = Replicas(mesh, self._operations, self._specs)
         self._outside = OutsideParameters(mesh, leaves)
         self._manual_updates = ManualUpdates(mesh, leaves)
+        self._freezing = Freezing(
+            mesh, self._operations, names=model.names, trains=self._autograd.requires_grad
+        )
         self._changes = ForwardChanges()
         self._reviews = 0
         # As the passes that are under way began.
@@ -262,6 +267,7 @@ class Review:
         own = _Findings(
             problems=self.model.problem is not None,
             replica_imbalance=self._replicas.imbalance(checksums),
+            changed_freezing=self._freezing.has_changed(),
             outside_gradients=len(outside),
             new_outside_parameters=not self._outside.are_matched(outside),
             manual_updates=len(updated),
@@ -279,6 +285,8 @@ class Review:
 
         if found.problems:
             raise_any(self._mesh, self._operations, self.model.problem)
+        if found.changed_freezing:
+            self._freezing.check()
         if found.replica_imbalance:
             self._replicas.reconcile(checksums, self.model.names)
         if found.manual_updates:

@@ -24,11 +24,11 @@ def linear():
     return model, paddle.optimizer.Momentum(0.05, 0.5, model.parameters())
 
 
-def two_layers(mesh):
+def two_layers(mesh, layers=2):
     nn = paddle.nn
     paddle.seed(0)
     paddle.set_default_dtype("float64")
-    blocks = [nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3)) for _ in range(2)]
+    blocks = [nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3)) for _ in range(layers)]
     model = nn.Sequential(nn.Sequential(*blocks), nn.Linear(3, 1))
     plan = {"0.*": "layer", "0.*.0": "column", "0.*.2": "row", "1": "last"}
     model = elastic.parallelize(model, mesh, plan=plan)
@@ -39,6 +39,10 @@ def scheduler(optimizer, function):
     made = paddle.optimizer.lr.LambdaDecay(optimizer.get_lr(), function)
     optimizer.set_lr_scheduler(made)
     return made
+
+
+def freeze(parameter):
+    parameter.stop_gradient = True
 
 
 def zero(optimizer):

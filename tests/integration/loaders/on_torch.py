@@ -23,10 +23,10 @@ def linear():
     return model, torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5)
 
 
-def two_layers(mesh):
+def two_layers(mesh, layers=2):
     nn = torch.nn
     torch.manual_seed(0)
-    blocks = [nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3)) for _ in range(2)]
+    blocks = [nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3)) for _ in range(layers)]
     model = nn.Sequential(nn.Sequential(*blocks), nn.Linear(3, 1)).double()
     plan = {"0.*": "layer", "0.*.0": "column", "0.*.2": "row", "1": "last"}
     model = elastic.parallelize(model, mesh, plan=plan)
@@ -35,6 +35,10 @@ def two_layers(mesh):
 
 def scheduler(optimizer, function):
     return torch.optim.lr_scheduler.LambdaLR(optimizer, function)
+
+
+def freeze(parameter):
+    parameter.requires_grad_(False)
 
 
 def zero(optimizer):

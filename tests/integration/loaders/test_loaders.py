@@ -282,3 +282,81 @@ def test_an_iterator_that_could_not_resume_is_refused_in_an_undisturbed_run(ask,
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
 def test_an_iterator_from_before_init_is_refused_in_an_undisturbed_run(ask, framework):
     assert "after elastic.init()" in ask("is_made_before_init()", framework)
+
+
+# Habits of one process, on two ranks
+
+
+@pytest.fixture(params=["torch", pytest.param("paddle", marks=pytest.mark.long)])
+def habit(ask, request):
+    def run(name, *arguments, **options):
+        return ask(f"habits.{name}(framework, *{arguments!r}, **{options!r})", request.param)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("kind", "as_loader", "words"),
+    [
+        ("strided", False, "other samples on rank 1"),
+        ("augmented and strided", True, "other samples on rank 1"),
+        pytest.param("texts", False, "other samples on rank 1", marks=pytest.mark.long),
+        pytest.param("uneven", False, "9 on rank 0 and 8 on rank 1", marks=pytest.mark.long),
+    ],
+)
+def test_a_dataset_that_is_divided_by_rank_is_refused(habit, kind, as_loader, words):
+    found = habit("steps_over", kind, as_loader)
+
+    assert words in found["refusal"]
+    assert found["steps"] == 0
+
+
+@pytest.mark.parametrize("kind", ["augmented", "rounded"])
+def test_samples_may_differ_by_augmentation_and_rounding(habit, kind):
+    assert len(habit("steps_over", kind)) > 2
+
+
+def test_a_bare_model_is_refused_unless_the_script_reduces_its_gradients(habit):
+    found = habit("own_passes", None)
+
+    assert "Give it to elastic.parallelize" in found["refusal"]
+    assert found["steps"] <= 1
+    assert habit("own_passes", "by hand") == pytest.approx(habit("own_passes", None, ranks=1))
+
+
+@pytest.mark.parametrize(
+    "choice", ["first", pytest.param("all but the last", marks=pytest.mark.long), "first half"]
+)
+def test_freezing_by_position_in_a_stage_is_refused(habit, choice):
+    found = habit("freezes", "pp=2", choice)
+
+    assert "Freeze by name" in found["refusal"]
+    assert found["steps"] == 1
+
+
+@pytest.mark.parametrize("choice", ["layers", pytest.param("biases", marks=pytest.mark.long)])
+def test_layers_keep_their_positions_and_names_in_a_stage(habit, choice):
+    assert habit("freezes", "pp=2", choice) == pytest.approx(habit("freezes", None, choice))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("centres features", {"at_step": 1}),
+        ("penalizes", {"at_step": 1}),
+        pytest.param("centres features", {"at_step": 0}, marks=pytest.mark.long),
+        pytest.param("penalizes", {"at_step": 0}, marks=pytest.mark.long),
+        pytest.param("penalizes", {"at_step": 1, "own_backward": True}, marks=pytest.mark.long),
+    ],
+)
+def test_a_hook_that_needs_a_whole_activation_is_refused_whenever_it_comes(habit, kind, options):
+    found = habit("hooks", "tp=2", kind, **options)
+
+    assert found["steps"] == options["at_step"]
+
+
+@pytest.mark.parametrize("kind", [pytest.param("halves", marks=pytest.mark.long), "logs on rank 0"])
+def test_a_later_hook_may_work_element_by_element_or_only_look(habit, kind):
+    expected = habit("hooks", None, kind, at_step=1)
+
+    assert habit("hooks", "tp=2", kind, at_step=1) == pytest.approx(expected)

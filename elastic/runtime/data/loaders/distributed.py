@@ -10,8 +10,9 @@ from elastic.errors import TrainingError, check_count
 from elastic.runtime.data.loaders.adapter import LoaderAdapter, length_of
 from elastic.runtime.data.loaders.lengths import check_length_was_not_used
 from elastic.runtime.data.loaders.order import PassSampler, count_pass
+from elastic.runtime.data.same_dataset import check_same_dataset, spread
 from elastic.runtime.data.sampler import ceil_div, derive_seed, round_robin
-from elastic.runtime.data.source import DataSource, fingerprint_subset
+from elastic.runtime.data.source import DataSource
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.step import LocalBatch, LoopContext, Step
 
@@ -41,7 +42,6 @@ class DistributedLoader(DataSource):
         self._global_batch, self._micro_batch = _batch_sizes(loader, global_batch, micro_batch)
         self._batches_in_step = self._global_batch // self._micro_batch
         check_length_was_not_used(loader, batches=self._batches, steps=self.length)
-        self.subset = fingerprint_subset(loader.dataset)
         self._epoch = count_pass(loader.name) if epoch is None else epoch
 
     @property
@@ -88,6 +88,17 @@ class DistributedLoader(DataSource):
             batches = [
                 index if isinstance(index, list) else _OneIndex([index]) for index in batches
             ]
+        if indices[0] == loop.indices[0]:
+            requests = [
+                batch[:1] if self._loader.is_batched else batch for batch in spread(batches)
+            ]
+            check_same_dataset(
+                mesh,
+                self._loader.dataset,
+                source=dataset,
+                requests=requests,
+                has_workers=self._loader.original.num_workers > 0,
+            )
 
         def batches_of(index: int) -> list[list[Any]]:
             start = loop.batch_of(index) % self.length * self._batches_in_step

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from elastic.collectives.group import Tensor
@@ -129,13 +130,17 @@ class CheckedModel:
             return False
         if any(map(_has_user_forward, self._names)):
             return False
-        return all(
-            package_of(hook) in _LIBRARIES
+        return not self.user_hooks()
+
+    def user_hooks(self) -> set[tuple[str, object]]:
+        """Returns the script's hooks inside the model, each as its module's name and its code."""
+        return {
+            (name, _code_of(hook))
             for name, module in self.model.named_modules()
             for table in self.framework.hook_tables(module)
             for hook in table.values()
-            if name
-        )
+            if name and package_of(hook) not in _LIBRARIES
+        }
 
     def modules_of(self, unit: str) -> dict[str, Module]:
         """Returns a unit's modules by name. A wrapper added since `finish` adds no name."""
@@ -173,6 +178,12 @@ class CheckedModel:
 def is_inside(name: str, outer: str) -> bool:
     """Whether `name` is the module `outer`, or one within it."""
     return not outer or name == outer or name.startswith(f"{outer}.")
+
+
+def _code_of(hook: Any) -> object:
+    """Returns what stays the same if the script makes the hook anew for each step."""
+    inner = hook.func if isinstance(hook, partial) else getattr(hook, "__wrapped__", None)
+    return _code_of(inner) if inner else getattr(hook, "__code__", type(hook))
 
 
 def _has_user_forward(module: Module) -> bool:

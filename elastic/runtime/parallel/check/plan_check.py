@@ -6,10 +6,11 @@ import itertools
 import json
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from elastic.collectives.errors import CollectiveError
 from elastic.collectives.group import Group, Tensor
@@ -44,6 +45,15 @@ class _Incomparable(Exception):
     """The unsharded model fails too, or draws random numbers."""
 
 
+class _Kind(NamedTuple):
+    """The modes of a call, on which all ranks that take part in it agree."""
+
+    has_gradients: bool
+    is_training: bool
+    in_passes: bool
+    gathers_outputs: bool
+
+
 @dataclass(eq=False)
 class CheckedForward:
     """Runs the check in place of the model's `forward`, so that the model's hooks run only once."""
@@ -62,7 +72,7 @@ class CheckedForward:
 
 
 class PlanCheck:
-    """Checks the model at its first call of each kind, and guards its later passes."""
+    """Checks the model at its first call of each kind and after new hooks, and guards it."""
 
     def __init__(self, sharded: CheckedModel, grad_sync: GradSync, *, compares: bool) -> None:
         """Installs itself on the model. `compares` is the script's `check_plan`."""
@@ -70,7 +80,9 @@ class PlanCheck:
         self._sharded = sharded
         self._framework = sharded.framework
         self._grad_sync = grad_sync
-        self._passed: set[tuple[bool, ...]] = set()
+        self._passed: set[_Kind] = set()
+        # By kind of call, the script's hooks with which it has passed.
+        self._passed_hooks: dict[_Kind, set[tuple[str, object]]] = defaultdict(set)
         self._is_running = False
         self._guard = SideOutputGuard(
             sharded.framework, sharded.model, layers=sharded.layers, refuse=self._refuse_side_output
@@ -81,6 +93,7 @@ class PlanCheck:
         self._must_stay_frozen: dict[Tensor, str] = {}
         self.before_call = sharded.framework.never_compiled(self._before_call)
         self.after_call = sharded.framework.never_compiled(self._after_call)
+        grad_sync.before_managed_passes = self._notice_new_hooks
         if sharded.context.pipeline:
             sharded.context.pipeline.is_check_due = self._is_due
         sharded.model.__dict__["forward"] = CheckedForward(sharded.model.forward, self)
@@ -90,14 +103,31 @@ class PlanCheck:
 
     # When to check
 
-    def _kind_of_call(self) -> tuple[bool, ...]:
-        """Returns the modes of this call, on which all ranks that take part in it agree."""
-        return (
-            self._framework.is_grad_enabled(),
-            self._sharded.model.training,
-            self._grad_sync.in_passes,
-            self._sharded.context.gathers_outputs,
+    def _kind_of_call(self) -> _Kind:
+        return _Kind(
+            has_gradients=self._framework.is_grad_enabled(),
+            is_training=self._sharded.model.training,
+            in_passes=self._grad_sync.in_passes,
+            gathers_outputs=self._sharded.context.gathers_outputs,
         )
+
+    def _notice_new_hooks(self) -> None:
+        """Makes the check due again if any rank has a hook that it has not run with.
+
+        Such a hook may take a norm of an activation that is sharded, or feed it to the loss.
+        """
+        mesh = self._sharded.mesh
+        if not self._compares or mesh.tp * mesh.sp == 1:
+            return
+        # Other ranks take part in the passes of `forward_backward` than in the script's own calls.
+        in_passes = self._grad_sync.in_passes
+        kinds = {kind for kind in self._passed if kind.in_passes}
+        if not in_passes:
+            kinds = self._passed & {self._kind_of_call()}
+        hooks = self._sharded.user_hooks()
+        has_new = any(not hooks <= self._passed_hooks[kind] for kind in kinds)
+        if kinds and self._on_any_rank(self._caller_group(), has_new):
+            self._passed -= kinds
 
     def _is_due(self) -> bool:
         return not self._is_running and self._kind_of_call() not in self._passed
@@ -122,6 +152,8 @@ class PlanCheck:
         self._refusal_after_call = None
         pipeline = self._sharded.context.pipeline
         is_training = self._framework.is_grad_enabled()
+        if self._are_stages_in_step() and not (self._grad_sync.in_passes or self._is_scheduled()):
+            self._notice_new_hooks()
         checks_now = self._are_stages_in_step() and self._is_due()
         # Sampling makes inputs differ only from the second call on, so each evaluation compares
         # them. Training is spared that wait after its first call.
@@ -248,6 +280,7 @@ class PlanCheck:
                 raise TrainingError(problem)
             self._prepare_guard(trials, callers)
         self._passed.add(kind)
+        self._passed_hooks[kind] |= sharded.user_hooks()
 
     def _prepare_guard(self, trials: TrialRunner, callers: Group) -> None:
         """Tells the guard where the trials have seen layers store tensors."""

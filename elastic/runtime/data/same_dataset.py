@@ -1,0 +1,189 @@
+"""Refuses a dataset that differs between ranks, as `data[rank::size]` does.
+
+`job.steps` deals out indices, so each rank would train on only a part of its own share. Ranks
+compare a few samples, field by field. A field that varies from one read to the next has no say.
+"""
+
+import contextlib
+import json
+import logging
+import math
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from elastic.dtypes import Array
+from elastic.errors import TrainingError
+from elastic.runtime.barrier import broadcast_text
+from elastic.runtime.data.fingerprint import fingerprint
+from elastic.runtime.data.prefetch import try_in_child
+from elastic.runtime.data.sampler import MicroBatch, derive_seed
+from elastic.runtime.job_mesh import JobMesh
+
+log = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
+
+_SAMPLES = 5
+_SECONDS = 60
+# Before a field counts as fixed. A dataset may augment only some reads, by a generator of its own.
+_READS = 32
+# Relative. Machines may round or decode differently.
+_TOLERANCE = 1e-3
+_MAX_FIELDS = 64
+_SEED = derive_seed(0, "comparison")
+_FIX = (
+    "Give every rank the whole dataset in one order, since job.steps deals it out, and seed alike "
+    "whatever generates, shuffles or splits it."
+)
+
+# Of a text, its hash. Of numbers, their count, their norm and a random projection.
+Field = str | list[float]
+Sample = list[Field]
+
+# The dataset that was compared last, so that a loop for each epoch reads it only once.
+_last: Callable[[], object] | None = None
+
+
+class _Outline(NamedTuple):
+    """What rank 0 tells the others of its dataset."""
+
+    length: int | None
+    subset: str | None
+    # None if they have been compared before, or cannot be read outside a loader's worker.
+    samples: list[Sample] | None
+
+
+def spread(items: Sequence[Any]) -> list[Any]:
+    """Returns a few of the items, from the first to the last."""
+    positions = {(len(items) - 1) * number // (_SAMPLES - 1) for number in range(_SAMPLES)}
+    return [items[position] for position in sorted(positions)]
+
+
+def check_same_dataset(
+    mesh: JobMesh, dataset: Any, *, source: Any, requests: list[list[Any]], has_workers: bool
+) -> None:
+    """Compares with rank 0's. `source` loads the dataset, by each of those lists of indices."""
+    global _last
+    if mesh.sizes.world_size == 1:
+        return
+    read = partial(_read, mesh, source, requests)
+    is_new = _last is None or _last() is not dataset
+    with contextlib.suppress(TypeError):
+        # A list takes no weak reference, and is compared each time.
+        _last = weakref.ref(dataset)
+    attempt = partial(_attempt, mesh, has_workers=has_workers)
+    own = _Outline(
+        length=len(dataset) if hasattr(dataset, "__len__") else None,
+        subset=_fingerprint_subset(dataset),
+        samples=attempt(read) if is_new and mesh.rank == 0 else None,
+    )
+    first = _Outline(*json.loads(broadcast_text(mesh, json.dumps(own), "begun its steps")))
+    if own.length != first.length:
+        raise TrainingError(
+            f"the dataset's length is {first.length} on rank 0 and {own.length} on rank "
+            f"{mesh.rank}. {_FIX}"
+        )
+    if own.subset != first.subset:
+        raise TrainingError(
+            f"the dataset is a Subset of other samples on rank {mesh.rank} than on rank 0. {_FIX}"
+        )
+    if mesh.rank and first.samples and attempt(partial(_differs, read, first.samples)):
+        raise TrainingError(
+            f"the dataset has other samples on rank {mesh.rank} than on rank 0. {_FIX}"
+        )
+
+
+def _attempt(mesh: JobMesh, read: Callable[[], _Result], *, has_workers: bool) -> _Result | None:
+    """Returns None if reading fails. The steps then raise that error, where it is a real one."""
+    if has_workers:
+        # The dataset may open a file at its first read, which the workers must not inherit.
+        return try_in_child(read, mesh.backend.prepare_loader, timeout=_SECONDS)
+    try:
+        return read()
+    except Exception:
+        log.debug("the dataset's samples cannot be compared", exc_info=True)
+        return None
+
+
+def _differs(read: Callable[[], list[Sample]], expected: list[Sample]) -> bool:
+    """Returns whether most samples have a field that is fixed, and is not rank 0's."""
+    own = read()
+    suspects = [_unequal(*pair) for pair in zip(own, expected, strict=True)]
+    for _ in range(_READS):
+        if 2 * sum(map(bool, suspects)) <= len(suspects):
+            return False
+        for fields, before, again in zip(suspects, own, read(), strict=True):
+            # Any change counts, however small.
+            fields -= {n for n in fields if len(again) != len(before) or again[n] != before[n]}
+    return 2 * sum(map(bool, suspects)) > len(suspects)
+
+
+def _unequal(own: Sample, expected: Sample) -> set[int]:
+    """Returns the positions of the fields that differ."""
+    # Beside numbers, a text may be the path of a machine's own copy.
+    has_numbers = any(isinstance(field, list) and field[0] > 1 for field in own)
+    return {
+        position
+        for position, (field, other) in enumerate(zip(own, expected, strict=False))
+        if not (has_numbers and isinstance(field, str)) and not _is_close(field, other)
+    }
+
+
+def _is_close(field: Field, other: Field) -> bool:
+    if isinstance(field, str) or isinstance(other, str):
+        return field == other
+    count, norm, projection = field
+    other_count, _, other_projection = other
+    return count == other_count and abs(projection - other_projection) <= _TOLERANCE * norm
+
+
+def _read(mesh: JobMesh, source: Any, requests: list[list[Any]]) -> list[Sample]:
+    """Loads with the same seed on every rank, so that augmentation draws the same numbers."""
+    specs = [MicroBatch(indices, _SEED, False) for indices in requests]
+    (loaded,) = mesh.backend.load(source, lambda samples: list(_fields(samples)), [specs], 0)
+    return [each.batch[:_MAX_FIELDS] for each in loaded]
+
+
+def _fields(value: Any) -> Iterator[Field]:
+    if isinstance(value, str | bytes):
+        yield fingerprint(value)
+    elif isinstance(value, Mapping):
+        for key in sorted(value, key=str):
+            yield from _fields(value[key])
+    elif isinstance(value, tuple) or (isinstance(value, list) and not _are_numbers(value)):
+        for item in value:
+            yield from _fields(item)
+    elif (numbers := _as_numbers(value)) is not None:
+        weights = np.random.default_rng(0).standard_normal(numbers.size)
+        # Not `@`, whose threads have not survived the fork.
+        yield [numbers.size, math.sqrt((numbers**2).sum()), float((numbers * weights).sum())]
+    else:
+        yield fingerprint(value)
+
+
+def _are_numbers(items: list[Any]) -> bool:
+    return set(map(type, items)) <= {int, float}
+
+
+def _as_numbers(value: Any) -> Array | None:
+    if hasattr(value, "detach"):
+        # NumPy has no bfloat16, and takes no tensor that needs a gradient.
+        value = value.detach().cpu().float()
+    try:
+        numbers: Array = np.nan_to_num(np.asarray(value, np.float64), posinf=0, neginf=0)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return numbers.ravel()
+
+
+def _fingerprint_subset(dataset: Any) -> str | None:
+    """Hashes the indices of a `Subset`, as `random_split` makes, and of any that it is of."""
+    indices = []
+    while any(kind.__name__ == "Subset" for kind in type(dataset).__mro__):
+        indices.append(getattr(dataset, "indices", None))
+        dataset = getattr(dataset, "dataset", None)
+    return fingerprint(indices) if indices else None

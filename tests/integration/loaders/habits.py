@@ -1,0 +1,146 @@
+"""Habits that are right in one process, and may not be on two ranks."""
+
+import numpy as np
+
+import elastic
+from tests.integration.loaders.launches import Refused, launch
+from tests.integration.loaders.points import INPUTS, Points
+
+SAMPLES = [Points()[index] for index in range(18)]
+NO_FOLDER = {"ELASTIC_CHECKPOINT_DIR": "", "ELASTIC_CHECKPOINT_EVERY": ""}
+
+
+def squared_error(output, batch):
+    return ((output - batch[1]) ** 2).mean()
+
+
+def outcome(script, ranks=2):
+    """Returns the refusal and how many steps had ended before it, or else the losses."""
+    try:
+        return launch(script, (ranks, None), env=NO_FOLDER).get("loss", [])
+    except Refused as refused:
+        message, notes = refused.args
+        return {"refusal": message, "steps": len(notes.get(("loss", 1), []))}
+
+
+class Augmented:
+    """It adds noise to some reads, from a generator of its own, and names a rank's own file."""
+
+    def __init__(self, samples, rank):
+        self.samples = samples
+        self.rank = rank
+        self.generator = np.random.default_rng(rank)
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        inputs, target, _ = self.samples[index]
+        noise = self.generator.normal(size=3) * (self.generator.random() < 0.5)
+        return inputs + noise + np.random.normal(size=3), target, f"/cache/{self.rank}/{index}"
+
+
+DATASETS = {
+    "strided": lambda rank: SAMPLES[rank::2],
+    "uneven": lambda rank: SAMPLES[:17][rank::2],
+    "texts": lambda rank: [f"line {index}" for index in range(rank, 18, 2)],
+    "augmented and strided": lambda rank: Augmented(SAMPLES[rank::2], rank),
+    "augmented": lambda rank: Augmented(SAMPLES, rank),
+    "rounded": lambda rank: INPUTS * (1 + rank * 1e-6),
+}
+
+
+def steps_over(framework, kind, as_loader=False):
+    def run(script):
+        job = elastic.init()
+        dataset = DATASETS[kind](job.rank)
+        if as_loader:
+            steps = job.steps(framework.DataLoader(dataset, 3, num_workers=1), global_batch=6)
+        else:
+            steps = job.steps(dataset=dataset, global_batch=6, micro_batch=3)
+        for _ in steps:
+            script.note("loss", 0)
+        job.mesh.group().barrier()
+
+    return outcome(run)
+
+
+def own_passes(framework, reduction, ranks=2):
+    def run(script):
+        job = elastic.init()
+        model, optimizer = framework.linear()
+        if reduction == "parallelize":
+            elastic.parallelize(model, job.mesh)
+        for step in job.steps(dataset=SAMPLES, global_batch=6, micro_batch=3):
+            for batch in step.batches:
+                (squared_error(model(batch[0]), batch) / len(step.batches)).backward()
+            for parameter in model.parameters() if reduction == "by hand" else ():
+                job.mesh.group().all_reduce(parameter.grad, "avg")
+            optimizer.step()
+            framework.zero(optimizer)
+            script.note("loss", float(model.weight.detach().sum()))
+
+    return outcome(run, ranks)
+
+
+def train(framework, mesh, change, *, at_step, own_backward=False):
+    """Calls `change` with the model before that step. It may return more terms of the loss."""
+
+    def run(script):
+        job = elastic.init(mesh=mesh)
+        model, optimizer = framework.two_layers(job.mesh, layers=4)
+        dataset = [
+            (np.stack([inputs, -(inputs**2)]), target[None]) for inputs, target, _ in SAMPLES
+        ]
+        terms = []
+
+        def loss_fn(output, batch):
+            loss = squared_error(output, batch) + sum(terms)
+            terms.clear()
+            return loss
+
+        for step in job.steps(dataset=dataset, global_batch=6, micro_batch=3):
+            if step.index == at_step:
+                change(model, terms)
+            if own_backward:
+                for batch in step.batches:
+                    loss = loss_fn(model(batch[0]), batch)
+                    loss.backward()
+            else:
+                loss = step.forward_backward(model, loss_fn)
+            optimizer.step()
+            framework.zero(optimizer)
+            script.note("loss", float(loss.detach()))
+
+    return outcome(run, 2 if mesh else 1)
+
+
+CHOICES = {
+    "first": lambda model: list(model.parameters())[:3],
+    "all but the last": lambda model: list(model.parameters())[:-2],
+    "first half": lambda model: list(model.parameters())[: len(list(model.parameters())) // 2],
+    "layers": lambda model: [own for layer in list(model[0])[:3] for own in layer.parameters()],
+    "biases": lambda model: [own for name, own in model.named_parameters() if "bias" in name],
+}
+
+
+def freezes(framework, mesh, choice):
+    def change(model, _):
+        for parameter in CHOICES[choice](model):
+            framework.freeze(parameter)
+
+    return train(framework, mesh, change, at_step=1)
+
+
+def hooks(framework, mesh, kind, **options):
+    def change(model, terms):
+        hook = {
+            "centres features": lambda _, __, output: output - output.mean(-1, keepdim=True),
+            "penalizes": lambda _, __, output: terms.append((output**2).mean()),
+            "halves": lambda _, __, output: output / 2,
+            "logs on rank 0": lambda *_: None,
+        }[kind]
+        if kind != "logs on rank 0" or elastic.init().rank == 0:
+            model[0][1][1].register_forward_hook(hook)
+
+    return train(framework, mesh, change, **options)
