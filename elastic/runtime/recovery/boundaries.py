@@ -17,6 +17,7 @@ from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from elastic.errors import TrainingError
 from elastic.runtime.recovery.context import RecoveryContext
 from elastic.runtime.recovery.file_rollback import FileRollback, this_file_rollback
+from elastic.runtime.recovery.repeated_appends import RepeatedAppends
 from elastic.runtime.recovery.restore import (
     Restored,
     Source,
@@ -60,6 +61,7 @@ class Boundaries:
         # Of the models that a skipped loop has left untrained, and that no later state has had.
         self._untrained: StateWatch | None = None
         self._file_rollback: FileRollback | None = None
+        self._appends = RepeatedAppends()
 
     # As the script passes them for the first time
 
@@ -86,6 +88,7 @@ class Boundaries:
     def reopen_loop(self) -> None:
         """Forgets the last loop's end, since the script goes on with that loop."""
         self.stop_watching()
+        self._appends.end()
         self._last_end = None
         self._watch = None
 
@@ -202,9 +205,20 @@ class Boundaries:
         """Protects the script's files while it repeats the code after a boundary."""
         self._file_rollback = this_file_rollback()
         self._file_rollback.begin()
+        self._appends.begin(had_finished=True)
+
+    def begin_rerun(self, loop: int) -> None:
+        """Does so for the code after the loop that the newest state is the end of.
+
+        What that code writes anew stays, since any next loop starts at its first step.
+        """
+        had_finished = self._context.reached[0] > loop
+        if had_finished or self._context.had_stepped:
+            self._appends.begin(had_finished=had_finished)
 
     def end_replay(self) -> None:
         """Puts those files back, once all ranks have reached their next loop."""
+        self._appends.end()
         if self._file_rollback:
             self._file_rollback.restore()
 

@@ -122,6 +122,7 @@ class ResumableLoops:
             self._context.leave_loop()
             if boundary:
                 self._boundaries.end_loop(call.loop, state, boundary)
+                self._boundaries.begin_rerun(call.loop)
         else:
             tracker.epoch_boundary = boundary
         return tracker

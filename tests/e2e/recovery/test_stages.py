@@ -159,6 +159,37 @@ def test_code_that_is_repeated_does_not_bring_back_a_file_that_a_later_loop_has_
     assert not list(cluster.folder.glob(".*"))
 
 
+@pytest.mark.parametrize("place", ["in-a-later-loop", "at-its-first-step", "between"])
+def test_code_that_is_repeated_does_not_append_its_lines_again(cluster, place):
+    body = f"""
+        import csv, time
+        Path("anew").write_text("-1,0\\n")
+        flushed, unflushed = open("flushed", "a", buffering=1), open("unflushed", "a")
+        table = csv.writer(flushed, lineterminator="\\n")
+        for stage in range(3):
+            for step in job.steps(3, state):
+                update()
+                index = {{"in-a-later-loop": 2, "at-its-first-step": 0}}.get({place!r})
+                (stage, step.index) == (2, index) and once("killed") and die()
+            seconds = 0 if {place!r} == "between" else time.time()
+            with open("closed", "a") as file:
+                print(f"{{stage}},{{seconds}}", file=file)
+            with Path("anew").open("a") as file:
+                print(f"{{stage}},0", file=file)
+            table.writerow([stage, seconds])
+            print(f"{{stage}},0", file=unflushed)
+            ({place!r}, stage) == ("between", 1) and once("killed") and die()
+        unflushed.close()
+    """
+
+    node = cluster.run(*RESTARTS, *staged(body))
+
+    assert resumes(node) == 1
+    for name in ("closed", "flushed", "unflushed", "anew"):
+        stages = [line.split(",")[0] for line in (cluster.folder / name).read_text().split()]
+        assert stages == ["-1"] * (name == "anew") + ["0", "1", "2"], name
+
+
 def test_finished_epochs_are_skipped_with_their_code(cluster):
     body = """
         for epoch in job.epochs(epochs, state):
