@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from elastic.collectives.world import GroupFactory
     from elastic.runtime.backend import Backend
     from elastic.runtime.recovery.state import contents, rng
+    from elastic.runtime.recovery.state.metrics import Metrics
 
 # Paddle's rank 0 always serves the store itself.
 serve_store = None
@@ -55,6 +56,12 @@ def state_contents() -> contents.Framework:
     from elastic.frameworks.paddle.state import contents
 
     return contents
+
+
+def metrics() -> Metrics:
+    from elastic.frameworks.paddle.state import metrics
+
+    return metrics
 
 
 def global_generators(device: Any) -> dict[str, rng.Generator]:

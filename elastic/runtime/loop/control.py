@@ -18,7 +18,6 @@ from elastic.runtime.loop.step import LoopContext, Step
 from elastic.runtime.loop.updates import UpdateDetector
 from elastic.runtime.monitor.heartbeat import progress_reporter
 from elastic.runtime.recovery.resume import ResumableLoops
-from elastic.runtime.recovery.state.extras import this_extra_state
 from elastic.runtime.recovery.tracker import ProgressTracker, StepSettings
 from elastic.runtime.review.loop_norms import LoopNorms
 from elastic.snapshot.metadata import Finish
@@ -92,7 +91,7 @@ class _Loop:
                 if not loop.is_left_out(step.index):
                     yield from self._run_step(step, norms)
                     iterators.end_step()
-                    this_extra_state().end_step()
+                    tracker.note_step()
                 tracker.step = step.global_index + 1
                 is_last = step.index + 1 == total
                 self._warn_of_unsaved(unsaved, is_last=is_last)

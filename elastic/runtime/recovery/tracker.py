@@ -78,6 +78,9 @@ class ProgressTracker:
     def check_finite(self, step: int) -> None:
         """Refuses a state with NaN or inf."""
 
+    def note_step(self) -> None:
+        """Notes what a step that has run has done to the script's metrics."""
+
     def end_step(self) -> None:
         """Keeps the state if that is due. For a planned change it raises `SystemExit`."""
 
@@ -217,6 +220,9 @@ class SnapshotTracker(ProgressTracker):
     def check_finite(self, step: int) -> None:
         self._update_progress()
         self._controller.check_finite(step)
+
+    def note_step(self) -> None:
+        this_extra_state().end_step(self._context.group)
 
     def end_step(self) -> None:
         self._mark.note(self.step)

@@ -13,24 +13,29 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from elastic import membership
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import values
+from elastic.collectives.group import Group
 from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face import _compat
+from elastic.frameworks.torch.state import metric_merges
 from elastic.frameworks.torch.state.modules import KeyCleaner
 from elastic.runtime.recovery.state.contents import is_model
+from elastic.runtime.recovery.state.metrics import IN_STATE
 from elastic.runtime.script_code import is_script_module
 from elastic.runtime.script_objects import walk
 
-# Begins the name of a metric in the state. No variable is called that.
-_IN_STATE = "<state>"
 # Added to the count of updates of a metric that could not be merged. `reset` takes it away.
 _INCOMPLETE = 1 << 40
+_FIX = "Give each add_state a dist_reduce_fx, or reset it before each use, or keep to one size."
 _MODULE_ATTRIBUTES = vars(torch.nn.Module()).keys()
 
 torchmetrics: Any = sys.modules["torchmetrics"]
-# By metric: its count of updates after the last step, and the most that one step has made.
+# Each metric's `Updates`.
 _updates: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+# By name, the means that a resize has left to reweigh. The names are the same on all ranks.
+_reweighings: dict[str, metric_merges.Reweighing] = {}
 
 
 class _Saved(NamedTuple):
@@ -40,15 +45,15 @@ class _Saved(NamedTuple):
     states: dict[str, Any]
     # What is beside its states, such as the count of its updates.
     counters: dict[str, Any]
-    # Whether it is a mean with one number for each step, which ranks do not share out.
-    is_mean_of_steps: bool
+    # The fields of its `Updates`.
+    updates: dict[str, Any]
 
 
-def find(state: object, variables: Iterator[tuple[str, object]]) -> dict[str, Any]:
+def find(variables: Iterator[tuple[str, object]]) -> dict[str, Any]:
     kinds = (torchmetrics.Metric, torchmetrics.MetricCollection, torchmetrics.MetricTracker)
     found: dict[str, Any] = {}
     seen: set[int] = set()
-    pending = deque([(_IN_STATE, state), *variables])
+    pending = deque(variables)
     while pending:
         held = walk(*pending.popleft(), depth=1, stops_at=is_model)
         for name, model in held:
@@ -82,11 +87,40 @@ def _may_hold_lists(module: torch.nn.Module) -> bool:
     return is_script_module(type(module).__module__)
 
 
-def end_step(metrics: Mapping[str, Any]) -> None:
-    for metric in metrics.values():
-        if isinstance(metric, torchmetrics.MeanMetric):
-            count, most = _updates.get(metric, (0, 0))
-            _updates[metric] = metric.update_count, max(most, metric.update_count - count)
+def end_step(metrics: Mapping[str, Any], ranks: Group) -> None:
+    made = {}
+    for name, metric in metrics.items():
+        if not isinstance(metric, torchmetrics.Metric):
+            continue
+        if metric not in _updates:
+            _updates[metric] = metric_merges.Updates()
+        made[name] = _updates[metric].end_step(metric)
+        if made[name] and _updates[metric].spans_steps:
+            _check_can_shrink(name, metric)
+    for name, reweighing in list(_reweighings.items()):
+        counts = np.array([made.get(name, 0)])
+        ranks.all_reduce(counts)
+        if counts[0]:
+            del _reweighings[name]
+        if counts[0] and name in made and _updates[metrics[name]].has_restored_sums:
+            reweighing.correct(metrics[name], updates=int(counts[0]))
+            _updates[metrics[name]].weight = float(metrics[name].weight)
+
+
+def _check_can_shrink(name: str, metric: Any) -> None:
+    """Refuses a metric that sums over steps, if the loss of a node would leave it incomplete."""
+    if not metric.sync_on_compute or _is_loaded_by_state(name, metric) or _can_merge(metric):
+        return
+    if membership.current().is_resizable:
+        raise TrainingError(
+            f"the metric {name} sums over several steps, and a {type(metric).__name__} has no "
+            f"reduction that would merge the ranks' sums if the job shrinks. {_FIX}"
+        )
+
+
+def _is_loaded_by_state(name: str, metric: Any) -> bool:
+    """Returns whether the state has it, as a value that all ranks share."""
+    return name.startswith(IN_STATE) and _compat.is_persistent(metric)
 
 
 def dump(metrics: Mapping[str, Any]) -> dict[str, Any]:
@@ -100,7 +134,8 @@ def dump(metrics: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(metric, torchmetrics.Metric):
             continue
         counters = _compat.counters_of_metric(metric)
-        saved = _Saved(type(metric).__name__, metric.metric_state, counters, _is_step_mean(metric))
+        updates = vars(_updates.get(metric, metric_merges.Updates()))
+        saved = _Saved(type(metric).__name__, metric.metric_state, counters, updates)
         try:
             described[name] = values.encode(_set_tensors_aside(tuple(saved), data))
         except values.UnsupportedError as error:
@@ -112,11 +147,6 @@ def dump(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return {"text": text, "data": np.frombuffer(data, np.uint8)}
 
 
-def _is_step_mean(metric: Any) -> bool:
-    _, most_updates = _updates.get(metric, (0, 0))
-    return most_updates == 1 and bool(metric.weight == metric.update_count)
-
-
 def grow(metrics: Mapping[str, Any], saved: dict[str, Any]) -> None:
     for name, length in json.loads(saved["text"])["lengths"].items():
         tracker: Any = metrics.get(name)
@@ -125,23 +155,35 @@ def grow(metrics: Mapping[str, Any], saved: dict[str, Any]) -> None:
 
 
 def load(metrics: Mapping[str, Any], saved: list[dict[str, Any]], rank: int, size: int) -> None:
-    by_rank = [(json.loads(own["text"])["metrics"], own["data"].array()) for own in saved]
-    for name, metric in metrics.items():
-        if not isinstance(metric, torchmetrics.Metric):
+    by_name: dict[str, list[_Saved]] = {}
+    for own in filter(None, saved):
+        data = own["data"].array()
+        for name, described in json.loads(own["text"])["metrics"].items():
+            fields = _with_tensors(values.decode(described), data)
+            by_name.setdefault(name, []).append(_Saved(*fields))
+    _reweighings.clear()
+    for name, ranks in by_name.items():
+        updates = [metric_merges.Updates(**own.updates) for own in ranks]
+        states = [own.states for own in ranks]
+        reweighing = metric_merges.plan_reweighing(states, updates, len(saved), size)
+        # Also on a rank that lacks the metric, since it takes part in the all-reduce.
+        if reweighing and any(own.spans_steps for own in updates):
+            _reweighings[name] = reweighing
+        metric: Any = metrics.get(name)
+        if not _is_alike(metric, ranks[0]) or _is_loaded_by_state(name, metric):
             continue
-        # The state has loaded it, as a value that all ranks share.
-        if name.startswith(_IN_STATE) and _compat.is_persistent(metric):
-            continue
-        ranks = [
-            _Saved(*_with_tensors(values.decode(described[name]), data))
-            for described, data in by_rank
-            if name in described
-        ]
-        # The script may have been edited.
-        is_alike = ranks and ranks[0].kind == type(metric).__name__
-        if is_alike and ranks[0].states.keys() == metric.metric_state.keys():
-            keeps_first = len(ranks) == size == 1 or _is_replicated(metric, ranks)
-            _assign(name, metric, ranks[0] if keeps_first else _share(metric, ranks, rank, size))
+        if reweighing:
+            share = ranks[0]._replace(states=reweighing.states(reweighing.guess))
+        elif len(saved) == size == 1 or _is_replicated(metric, ranks):
+            share = ranks[0]
+        else:
+            share = _share(metric, ranks, rank, size)
+        _assign(name, metric, share)
+
+
+def _is_alike(metric: Any, saved: _Saved) -> bool:
+    """Returns False if the script has been edited to put another kind of object there."""
+    return type(metric).__name__ == saved.kind and metric.metric_state.keys() == saved.states.keys()
 
 
 def _is_replicated(metric: Any, ranks: list[_Saved]) -> bool:
@@ -150,7 +192,7 @@ def _is_replicated(metric: Any, ranks: list[_Saved]) -> bool:
     first = leaves[0]
     if any(len(own) != len(first) or not all(map(torch.equal, own, first)) for own in leaves[1:]):
         return False
-    if ranks[0].is_mean_of_steps or not metric.sync_on_compute:
+    if not metric.sync_on_compute:
         return True
     # Counts of different samples may well be equal.
     has_fractions = any(
@@ -164,8 +206,10 @@ def _share(metric: Any, ranks: list[_Saved], rank: int, size: int) -> _Saved:
     reductions = torchmetrics.utilities.data
     used = [own for own in ranks if _compat.updates_in(own.counters)] or ranks[:1]
     counters = dict(used[0].counters)
-    states: dict[str, Any] = {}
+    states = metric_merges.merge_moments(metric, [own.states for own in used[rank::size]])
     for name, (default, reduce) in _compat.states_of_metric(metric).items():
+        if name in states:
+            continue
         parts = [own.states[name] for own in used[rank::size]]
         if isinstance(default, list):
             states[name] = [item for part in parts for item in part]
@@ -177,9 +221,18 @@ def _share(metric: Any, ranks: list[_Saved], rank: int, size: int) -> _Saved:
             states[name] = reduce(parts)
         else:
             states[name] = reduce(torch.stack(parts))
-        if reduce is None and not isinstance(default, list) and len(used) > size:
-            _compat.set_updates_in(counters, _INCOMPLETE)
+    if len(used) > size and not _can_merge(metric):
+        _compat.set_updates_in(counters, _INCOMPLETE)
     return used[0]._replace(states=states, counters=counters)
+
+
+def _can_merge(metric: Any) -> bool:
+    """Returns whether the states of several ranks can be made into one."""
+    moments = metric_merges.moments_of(metric)
+    return all(
+        reduce is not None or isinstance(default, list) or name in moments
+        for name, (default, reduce) in _compat.states_of_metric(metric).items()
+    )
 
 
 def _assign(name: str, metric: Any, saved: _Saved) -> None:
@@ -191,7 +244,8 @@ def _assign(name: str, metric: Any, saved: _Saved) -> None:
             value = [v.to(list_device) if isinstance(v, torch.Tensor) else v for v in value]
         setattr(metric, key, value)
     _compat.forget_result(metric)
-    _updates[metric] = metric.update_count, int(saved.is_mean_of_steps)
+    _updates[metric] = metric_merges.Updates(**saved.updates)
+    _updates[metric].rebase(metric)
     if metric.update_count < _INCOMPLETE:
         return
     compute = metric.compute
@@ -201,8 +255,7 @@ def _assign(name: str, metric: Any, saved: _Saved) -> None:
         if metric.update_count >= _INCOMPLETE:
             raise TrainingError(
                 f"the job has shrunk while the metric {name} held sums of several ranks, and a "
-                f"{saved.kind} has no reduction that merges them. Reset it before each use, or "
-                "collect its inputs in a CatMetric, or fix the job's size with --nnodes."
+                f"{saved.kind} has no reduction that merges them. {_FIX}"
             )
         return compute()
 
@@ -222,7 +275,9 @@ def _set_tensors_aside(value: Any, data: bytearray) -> Any:
         is_array = isinstance(value, np.ndarray)
         tensor = torch.from_numpy(value.copy()) if is_array else value.detach().cpu()
         start = len(data)
-        data.extend(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
+        # `contiguous` would leave a single element its stride, which `view` refuses.
+        flat = tensor.clone(memory_format=torch.contiguous_format).reshape(-1)
+        data.extend(flat.view(torch.uint8).numpy().tobytes())
         dtype = str(tensor.dtype).removeprefix("torch.")
         return {"__tensor__": [start, len(data), dtype, list(tensor.shape), is_array]}
     if isinstance(value, dict):

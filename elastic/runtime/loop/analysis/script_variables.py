@@ -43,7 +43,7 @@ def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
     if found is None:
         return []
     frame, loop, afterwards, _ = found
-    parts = [*_parts_of(state), *find_metrics(state).values()]
+    parts = [*_parts_of(state), *find_metrics(state)]
     flow = _RestartFlow(frame, parts)
     flow.run_pass(loop, counter=_counter_of(loop, calls_next=found.calls_next))
     written = dict(flow.origins)

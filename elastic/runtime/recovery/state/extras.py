@@ -18,6 +18,7 @@ from elastic.checkpoint.state import values
 from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import Names, PerRank
 from elastic.checkpoint.sync import DEFAULT_TIMEOUT, RankSync, SingleRank
+from elastic.collectives.group import Group
 from elastic.errors import TrainingError
 from elastic.formatting import count
 from elastic.runtime.recovery.state.contents import StateContents
@@ -108,9 +109,9 @@ class ExtraState:
             self._per_rank.begin_steps(_per_rank_state(contents))
             self._metrics.begin_steps(state)
 
-    def end_step(self) -> None:
-        """Notes what a step has done to the metrics."""
-        self._metrics.end_step()
+    def end_step(self, ranks: Group) -> None:
+        """Notes what a step has done to the metrics. All ranks call it."""
+        self._metrics.end_step(ranks)
 
     def end_loop(self) -> None:
         """Lets go of the script's tensors."""

@@ -1,4 +1,4 @@
-"""Keeps each rank's metrics of torchmetrics, which leave their sums out of a state dict.
+"""Keeps each rank's metrics of torchmetrics and `paddle.metric`, which no state dict has.
 
 It finds them in the state and in the script's variables, so the script need not list them.
 """
@@ -8,19 +8,25 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, cast
 
+from elastic.collectives.group import Group
 from elastic.framework import plugin_of
 from elastic.runtime.recovery.state.settings import Origin
 from elastic.runtime.script_code import is_run_by_integration, script_frames
+
+# By framework, the module that has its metrics.
+_LIBRARIES = {"torch": "torchmetrics", "paddle": "paddle.metric"}
+# Begins the name of a metric in the state. No variable is called that.
+IN_STATE = "<state>"
 
 
 class Metrics(Protocol):
     """Finds, saves and restores metrics. What is saved of them can go in a checkpoint."""
 
-    def find(self, state: object, variables: Iterator[tuple[str, object]]) -> dict[str, Any]:
-        """Returns those that the state and the variables lead to, by name, parents first."""
+    def find(self, variables: Iterator[tuple[str, object]]) -> dict[str, Any]:
+        """Returns those that the variables lead to, by name, parents first."""
 
-    def end_step(self, metrics: Mapping[str, Any]) -> None:
-        """Notes how often the step has updated each."""
+    def end_step(self, metrics: Mapping[str, Any], ranks: Group) -> None:
+        """Notes what the step has done to each. All ranks call it."""
 
     def dump(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         """Returns what this rank saves."""
@@ -31,63 +37,75 @@ class Metrics(Protocol):
     def load(
         self, metrics: Mapping[str, Any], saved: list[dict[str, Any]], rank: int, size: int
     ) -> None:
-        """Gives them this rank's share of what those ranks saved."""
+        """Gives them this rank's share of what those ranks saved. All ranks call it."""
 
 
 class _MetricsPlugin(Protocol):
     def metrics(self) -> Metrics: ...
 
 
-def find_metrics(state: object) -> dict[str, Any]:
-    """Returns the metrics that a restart restores, by names that are the same in every process."""
-    # An attached Trainer has every micro-batch in each rank's metrics, and saves them itself.
-    if "torchmetrics" not in sys.modules or is_run_by_integration():
-        return {}
-    return _metrics().find(state, _script_variables())
+def find_metrics(state: object) -> list[object]:
+    """Returns the metrics that a restart restores."""
+    return [metric for name in _frameworks() for metric in _find(name, state).values()]
 
 
 class MetricState:
     """Saves and restores the metrics of a script's loops."""
 
     def __init__(self) -> None:
-        self._found: dict[str, Any] = {}
+        # By framework, and then by names that are the same in every process.
+        self._found: dict[str, dict[str, Any]] = {}
 
     def begin_steps(self, state: object) -> None:
-        self._found = find_metrics(state)
+        self._found = {framework: _find(framework, state) for framework in _frameworks()}
 
-    def end_step(self) -> None:
-        if self._found:
-            _metrics().end_step(self._found)
+    def end_step(self, ranks: Group) -> None:
+        for framework, found in self._found.items():
+            _metrics(framework).end_step(found, ranks)
 
     def end_loop(self) -> None:
         self._found = {}
 
-    def dump(self, state: object) -> dict[str, Any] | None:
-        """Returns what this rank saves, or None if it has no metrics."""
-        if not self._found:
-            return None
-        # The loop may have replaced one.
-        self._found = find_metrics(state) or self._found
-        return _metrics().dump(self._found)
+    def dump(self, state: object) -> dict[str, Any]:
+        """Returns what this rank saves, by framework."""
+        saved = {}
+        for framework, found in self._found.items():
+            if found:
+                # The loop may have replaced one.
+                self._found[framework] = _find(framework, state) or found
+                saved[framework] = _metrics(framework).dump(self._found[framework])
+        return saved
 
     def load(
         self, state: object, saved: dict[int, dict[str, Any]], origin: Origin, rank: int
     ) -> None:
         """Restores them from what each rank has saved."""
-        found = find_metrics(state)
         size = origin.size_now
+        by_rank = [saved.get(old, {}) for old in range(origin.size)]
         if origin.size == size:
-            saved = {0: saved[rank]} if rank in saved else {}
+            by_rank = [by_rank[rank]]
             rank = 0
             size = 1
-        if found and saved:
-            _metrics().grow(found, saved[min(saved)])
-            self._found = find_metrics(state)
-            _metrics().load(self._found, [saved[old] for old in sorted(saved)], rank, size)
+        for framework in _frameworks():
+            parts = [own.get(framework, {}) for own in by_rank]
+            if any(parts):
+                _metrics(framework).grow(_find(framework, state), next(filter(None, parts)))
+                self._found[framework] = _find(framework, state)
+                _metrics(framework).load(self._found[framework], parts, rank, size)
 
 
-def _metrics() -> Metrics:
-    return cast(_MetricsPlugin, plugin_of("torch")).metrics()
+def _frameworks() -> list[str]:
+    imported = [framework for framework, module in _LIBRARIES.items() if module in sys.modules]
+    # An attached Trainer has every micro-batch in each rank's metrics, and saves them itself.
+    return [] if imported and is_run_by_integration() else imported
+
+
+def _metrics(framework: str) -> Metrics:
+    return cast(_MetricsPlugin, plugin_of(framework)).metrics()
+
+
+def _find(framework: str, state: object) -> dict[str, Any]:
+    return _metrics(framework).find(iter([(IN_STATE, state), *_script_variables()]))
 
 
 def _script_variables() -> Iterator[tuple[str, object]]:
