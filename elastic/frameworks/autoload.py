@@ -28,9 +28,16 @@ def _open_store(*arguments: object, **options: object) -> object:
 
 def patch_lightning() -> list[object]:
     """Patches Lightning in a worker of our launcher. Each new `Trainer` calls it for callbacks."""
-    if "ELASTIC_LAUNCHER" in os.environ:
-        from elastic.frameworks import lightning
+    if "ELASTIC_LAUNCHER" not in os.environ:
+        return []
+    for package in {"lightning.pytorch", "pytorch_lightning"} & sys.modules.keys():
+        try:
+            from elastic.frameworks.lightning import hooks
 
-        for package in {"lightning.pytorch", "pytorch_lightning"} & sys.modules.keys():
-            lightning.patch(package)
+            hooks.install(package)
+        except Exception:
+            # A release that we do not know must still train.
+            import logging
+
+            logging.getLogger(__name__).debug("cannot patch %s", package, exc_info=True)
     return []

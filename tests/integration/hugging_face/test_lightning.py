@@ -1,13 +1,14 @@
-"""Lightning's `ckpt_path="last"` resumes its own run with no `dirpath`, and no other."""
+"""Lightning's `ckpt_path="last"` resumes its own run wherever that has saved, and no other."""
 
 import re
+import sys
 
 import pytest
 
 pytestmark = pytest.mark.long
 
 SCRIPT = """
-    import importlib, os, sys
+    import importlib, os, sys, time
     from pathlib import Path
     import torch
 
@@ -20,6 +21,8 @@ SCRIPT = """
             self.layer = torch.nn.Linear(4, 1)
 
         def training_step(self, batch, index):
+            if self.global_rank:
+                return self.layer(batch).square().mean()
             if (fold, self.current_epoch) == (1, 2) and not Path("killed").exists():
                 Path("killed").touch()
                 os.kill(os.getpid(), 9)
@@ -33,21 +36,45 @@ SCRIPT = """
             return torch.optim.AdamW(self.parameters())
 
     def train():
-        saver = lightning.callbacks.ModelCheckpoint(save_last="no-last" not in options)
-        logger = lightning.loggers.CSVLogger("logs")
+        root = f"logs/{time.time_ns()}" if "timed" in options else "logs"
+        root += os.environ["ELASTIC_GENERATION"] * ("renamed" in options)
+        folder = f"{root}/{fold}" if "dirpath" in options else None
+        saver = lightning.callbacks.ModelCheckpoint(folder, save_last="no-last" not in options)
+        logger = lightning.loggers.CSVLogger(root)
         trainer = lightning.Trainer(
-            max_epochs=3, callbacks=[saver], logger=logger, enable_progress_bar=False
+            max_epochs=3, callbacks=[saver], logger=logger, enable_progress_bar=False,
+            devices=int(os.environ["WORLD_SIZE"]),
         )
         loader = torch.utils.data.DataLoader(torch.ones(1, 4))
         if fold == 0:
             trainer.validate(Model(), loader)
         trainer.fit(Model(), loader, ckpt_path="last")
+        if folder and trainer.is_global_zero:
+            assert Path(folder, "last.ckpt").exists()
 
+    if "while" in options:
+        fold = int(Path("killed").exists())
+        while fold < 2:
+            train()
+            fold += 1
+        sys.exit()
     for fold in range(2):
         if "skips" in options and fold == 0 and Path("killed").exists():
             continue
-        for _ in [None] * (2 if "twice" in options else 1):
-            train()
+        train()
+"""
+UNTOUCHED = """
+    import sys
+    from lightning.pytorch import Trainer
+
+    before = dict(vars(Trainer)), set(sys.modules)
+    if "other-release" in sys.argv:
+        from lightning.pytorch.trainer.connectors import checkpoint_connector
+
+        del checkpoint_connector._CheckpointConnector
+    Trainer(logger=False, enable_checkpointing=False)
+    assert dict(vars(Trainer)) == before[0]
+    print(sorted(name for name in sys.modules.keys() - before[1] if name.startswith("elastic")))
 """
 EVERY_EPOCH = ["0/0", "0/1", "0/2", "1/0", "1/1", "1/2"]
 
@@ -77,8 +104,41 @@ def test_a_requeued_job_that_skips_a_finished_fit_resumes_the_right_one(cluster)
     assert epochs_of(first, second) == EVERY_EPOCH
 
 
-@pytest.mark.parametrize(("option", "fix"), [("no-last", "save_last=True"), ("twice", "dirpath")])
-def test_what_could_not_resume_is_refused(cluster, option, fix):
-    node = run(cluster, "lightning.pytorch", option, code=1)
+@pytest.mark.parametrize(
+    ("workers", "options"), [(2, ["timed", "dirpath"]), (1, ["timed", "no-last"])]
+)
+def test_a_restart_finds_what_lightning_does_not(cluster, workers, options):
+    flags = ["--max-restarts", 1, "--nproc-per-node", workers]
 
-    assert re.search(f"TrainingError: .*{fix}", node.output)
+    node = run(cluster, "lightning.pytorch", *options, flags=flags)
+
+    assert epochs_of(node) == EVERY_EPOCH
+
+
+def test_fits_that_cannot_be_told_apart_resume_only_by_their_own_folders(cluster):
+    flags = ["--max-restarts", 1]
+    resumed = run(cluster, "lightning.pytorch", "while", "dirpath", flags=flags)
+    (cluster.folder / "killed").unlink()
+
+    refused = run(cluster, "lightning.pytorch", "while", flags=flags, code=1)
+
+    assert epochs_of(resumed) == EVERY_EPOCH
+    assert epochs_of(refused) == EVERY_EPOCH[:-1]
+    assert re.search("TrainingError: .*its own dirpath", refused.output)
+
+
+def test_a_folder_that_the_script_has_renamed_is_not_taken_for_the_same_fits(cluster):
+    flags = ["--max-restarts", 1]
+
+    node = run(cluster, "lightning.pytorch", "renamed", "dirpath", "skips", flags=flags, code=1)
+
+    assert re.search("TrainingError: .*its own dirpath", node.output)
+
+
+def test_lightning_is_left_alone_outside_a_worker_and_in_a_release_that_differs(cluster):
+    script = cluster.write("train.py", UNTOUCHED)
+
+    plain = cluster.run(script, program=[sys.executable])
+    cluster.run(script, "other-release")
+
+    assert plain.stdout == "[]\n"

@@ -1,5 +1,6 @@
 """What a script's own subclass of `Trainer` does around the loop."""
 
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -180,8 +181,9 @@ MID_EPOCH = """
     write_outcome(trainer, name)
 """
 OWN_OBJECTS = """
-    import os, random, signal, sys
+    import argparse, os, random, signal, sys
     import numpy as np, torch
+    from curricula import Pace
     from transformers import Trainer, TrainerCallback
     from tuning import GENERATION, RANK, llama, trainer_of, write_outcome
 
@@ -198,6 +200,7 @@ OWN_OBJECTS = """
             self.generators = [np.random.default_rng(1), np.random.RandomState(2)]
             self.of_torch, self.late = torch.Generator().manual_seed(3), None
             self.probe = torch.nn.Linear(1, 1)
+            self.pace, self.paces, self.late_pace = Pace(), [Pace()], None
             self.optimizer = torch.optim.Adam(self.probe.parameters(), lr=0.1)
             self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 2, 0.7)
 
@@ -209,6 +212,10 @@ OWN_OBJECTS = """
                 os.kill(os.getpid(), signal.SIGKILL)
             self.late = self.late or np.random.default_rng(4)
             drawn = [generator.random() for generator in (*self.generators, self.late, shared)]
+            self.late_pace = self.late_pace or Pace()
+            paces = [self.pace, *self.paces, pace, *[self.late_pace] * (name == "late")]
+            options.noise *= 0.9
+            drawn += [options.noise, *(each.advance() for each in paces)]
             noise = torch.rand(1, generator=self.of_torch) + sum(drawn) + self.of_epoch
             output = self.probe(noise)
             output.square().backward()
@@ -219,12 +226,28 @@ OWN_OBJECTS = """
 
     KILLS = ((1, 4), (2, 6))
     name, shared, model = sys.argv[1], random.Random(0), llama()
+    pace, options = Pace(), argparse.Namespace(noise=1.0)
     torch.manual_seed(0)
     given = {"callbacks": [Shaking()]}
     trainer = trainer_of(model, name, name != "oracle", kind=Counting, given=given)
     trainer.deep = {"a": {"b": {"c": {"d": {"e": {"tokens": 0}}}}}}
     trainer.train()
     write_outcome(trainer, name)
+"""
+CURRICULA = """
+    import random
+
+    class Level:
+        value = 0.0
+
+    class Pace:
+        def __init__(self):
+            self.level, self.generator, self.seen = Level(), random.Random(0), []
+
+        def advance(self):
+            self.seen.append(self.generator.random())
+            self.level.value += 0.1
+            return self.level.value * sum(self.seen) / 10
 """
 STOPPING = """
     import sys
@@ -300,7 +323,9 @@ def test_changes_within_an_epoch_reach_loader_workers_at_the_next_through_kills(
 
 @pytest.mark.long
 def test_generators_optimizers_and_deep_counts_of_the_scripts_own_outlast_kills(cluster):
-    script = cluster.write("train.py", OWN_OBJECTS)
+    library = cluster.write("site-packages/curricula.py", CURRICULA)
+    path = f"import sys; sys.path.append({str(Path(library).parent)!r})\n"
+    script = cluster.write("train.py", path + textwrap.dedent(OWN_OBJECTS))
     flags = ("--nproc-per-node", 2, "--snapshot-every", 1, "--max-restarts", 2)
 
     run_plain(cluster, script, "oracle")
@@ -308,6 +333,8 @@ def test_generators_optimizers_and_deep_counts_of_the_scripts_own_outlast_kills(
 
     assert node.stderr.count("from memory") == 2
     assert_same(outcome(cluster, "killed"), outcome(cluster, "oracle"))
+    late = cluster.run(script, "late", env=HERE, code=1)
+    assert "late_pace, a Pace that is made during the training" in late.output
 
 
 @pytest.mark.long

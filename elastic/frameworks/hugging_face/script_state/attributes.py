@@ -20,6 +20,7 @@ import torch
 
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.tensors import Frameworks
+from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face import _compat
 from elastic.frameworks.hugging_face.script_state import tracing
 from elastic.frameworks.hugging_face.script_state.positions import Positions, shared_memory_of
@@ -29,6 +30,7 @@ from elastic.frameworks.hugging_face.script_state.variables import (
     entries_of,
     is_data,
     is_followed,
+    is_library_state,
     is_stateful,
 )
 from elastic.frameworks.hugging_face.validation import refuse
@@ -84,6 +86,10 @@ class SavedAttributes:
         self._fingerprints: dict[Path, object] = {}
         self._first_fingerprints: dict[Path, object] = {}
         self._is_restored = False
+        # The classes of a library's plain objects that the script has made before the first step.
+        self._library_kinds: dict[Path, type] = {}
+        # Each one that it has made since, with the text of its attributes.
+        self._late_objects: dict[Path, tuple[object, list[str | None]]] = {}
         # Of each model that is not a copy of the trainer's: a few of its first weights.
         self._first_samples: dict[Path, list[object]] = {}
 
@@ -116,7 +122,7 @@ class SavedAttributes:
         self._is_restored = True
         # Taking fingerprints replaces them with the live ones.
         saved_tensors = self._tensors
-        self._first_fingerprints = self._take_fingerprints(dict(self._walk()))
+        self._first_fingerprints = self._take_fingerprints(dict(self._walk(is_first=True)))
         self._tensors = saved_tensors
         self._restore(self._texts | self._rewound())
 
@@ -134,6 +140,7 @@ class SavedAttributes:
         """Returns a step's changes. Every rank calls it, and applies those of rank 0."""
         self._check_iterators()
         found = dict(self._walk())
+        self._check_late_objects(found)
         self._positions = Positions(found)
         fingerprints = self._take_fingerprints(found)
         # A flag may say that a file is open or a hook in place, which a new process has yet to do.
@@ -191,7 +198,7 @@ class SavedAttributes:
     def _variables(self) -> ScriptVariables:
         return ScriptVariables(self._trainer, self._trainer.callback_handler.callbacks)
 
-    def _walk(self) -> Iterator[tuple[Path, Any]]:
+    def _walk(self, *, is_first: bool = False) -> Iterator[tuple[Path, Any]]:
         """Yields each value with its path, looking inside dicts and the script's objects."""
         roots = self._roots()
         seen = {id(callback) for callback in self._trainer.callback_handler.callbacks}
@@ -199,7 +206,10 @@ class SavedAttributes:
 
         def visit(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
             is_dict = isinstance(value, dict) and len(value) <= _MAX_KEYS
-            if not (is_dict or is_followed(value)):
+            if is_first and is_library_state(value):
+                self._library_kinds[path] = type(value)
+            is_library_kind = self._library_kinds.get(path) is type(value)
+            if not (is_dict or is_library_kind or is_followed(value)):
                 yield path, value
             elif id(value) not in seen and not (len(path) == _DATA_DEPTH and is_data(value, seen)):
                 seen.add(id(value))
@@ -254,17 +264,26 @@ class SavedAttributes:
                     "choose from that by state.global_step",
                 )
 
+    def _check_late_objects(self, found: dict[Path, Any]) -> None:
+        """Refuses a library's object that is made in one step and changed in a later one."""
+        earlier = self._late_objects
+        self._late_objects = {}
+        for path, value in found.items():
+            if not is_library_state(value):
+                continue
+            texts = [self._text_of(path, item, None) for item in vars(value).values()]
+            self._late_objects[path] = value, texts
+            before, texts_before = earlier.get(path, (None, None))
+            if before is value and texts != texts_before and can_keep_state():
+                raise _refuse_late(path, type(value).__name__)
+
     def _check_is_rebuilt(self, path: Path, value: object) -> None:
         first = self._first_fingerprints.get(path)
         has_saved_state = any(key in str(first) for key in (_TENSOR_KEY, _STATE_KEY))
         if not has_saved_state and first != _Opaque(value):
             kind = type(value).__name__
             what = "copy of the model" if isinstance(value, torch.nn.Module) else kind
-            raise refuse(
-                f"{'.'.join(map(str, path))}, a {what} that is made during the "
-                "training, since a restart could not bring it back",
-                "Make it in __init__ or in on_train_begin, and fill it later",
-            )
+            raise _refuse_late(path, what)
 
     # As text
 
@@ -487,6 +506,14 @@ def named_callbacks(trainer: Any) -> dict[str, Any]:
     return found
 
 
+def _refuse_late(path: Path, what: str) -> TrainingError:
+    return refuse(
+        f"{'.'.join(map(str, path))}, a {what} that is made during the training, since a restart "
+        "could not bring it back",
+        "Make it in __init__ or in on_train_begin, and fill it later",
+    )
+
+
 def _attributes_of(root: object) -> dict[str, Any]:
     """Returns its attributes, with its classes' lists and dicts, which change in place."""
     if isinstance(root, ScriptVariables):
@@ -557,7 +584,9 @@ def _array_as_plain(array: Any) -> dict[str, Any]:
         return {"__array__": array.tobytes(), **described}
     if array.device.type == "cpu" and array.is_shared():
         described["__shared__"] = True
-    data = array.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+    # `contiguous` would leave a single element its stride, which `view` refuses.
+    flat = array.cpu().clone(memory_format=torch.contiguous_format).reshape(-1)
+    data = flat.view(torch.uint8).numpy().tobytes()
     return {"__array__": data, "is_on_host": array.device.type == "cpu", **described}
 
 

@@ -1,10 +1,15 @@
-"""Tells another library's meters, whose attributes are followed like those of the script's objects.
+"""Tells which of another library's objects are followed, like the script's own.
 
-A library's other objects, such as trackers, progress bars and caches, stay each process's own.
+A meter's changes are replayed on all ranks and saved. Those of any other object that holds only
+values are saved. The rest, such as trackers, progress bars and caches, stay each process's own.
 """
 
+import argparse
 import contextlib
 import enum
+import logging
+import os
+import re
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -17,12 +22,13 @@ from accelerate import Accelerator
 from elastic.frameworks.hugging_face import _compat
 from elastic.frameworks.hugging_face.script_state import tracing
 from elastic.frameworks.hugging_face.validation import refuse
+from elastic.runtime.loop.analysis.variable_flow import is_random_generator
 from elastic.runtime.recovery.context import can_keep_state
 
 _FRAMEWORKS = ("accelerate", "datasets", "elastic", "peft", "torch", "transformers")
 _METER_METHODS = ("update", "add", "step", "reset")
 # Of caches, tokenizers, progress bars and timers.
-_OTHER_METHODS = ("get", "__getitem__", "__iter__", "__enter__")
+_OTHER_METHODS = ("__getitem__", "__iter__", "__enter__")
 _VALUES = (int, float, str, np.generic, np.ndarray, torch.Tensor, type(None))
 _SETTINGS = (enum.Enum, torch.device, torch.dtype, Accelerator)
 _MAX_DEPTH = 4
@@ -40,6 +46,34 @@ def is_meter(value: object) -> bool:
     if kind not in _is_meter_class:
         _is_meter_class[kind] = _has_meters_methods(kind) and _holds_only_values(value, 0)
     return _is_meter_class[kind]
+
+
+def is_plain_object(value: object) -> bool:
+    """Returns whether it is a library's object that holds no file, lock or connection."""
+    kind = type(value)
+    if kind is argparse.Namespace:
+        return True
+    if _is_pythons(kind) or _is_frameworks(kind) or isinstance(value, type | enum.Enum):
+        return False
+    if any(hasattr(kind, name) for name in _OTHER_METHODS) or is_random_generator(value):
+        return False
+    return hasattr(value, "__dict__") and _has_no_resource(vars(value), 0)
+
+
+def _has_no_resource(value: Any, depth: int) -> bool:
+    is_known = isinstance(value, (*_VALUES, *_SETTINGS, bytes, range, set, os.PathLike))
+    if is_known or callable(value) or is_random_generator(value) or _is_frameworks(type(value)):
+        return True
+    if depth > _MAX_DEPTH:
+        return False
+    if isinstance(value, dict):
+        items = list(value.values()) if len(value) <= _MAX_KEYS else [next(iter(value.values()))]
+        return all(_has_no_resource(item, depth + 1) for item in items)
+    if isinstance(value, list | tuple | deque):
+        return not value or _has_no_resource(value[-1], depth + 1)
+    if _is_pythons(type(value)):
+        return isinstance(value, logging.Logger | argparse.Namespace | re.Pattern)
+    return hasattr(value, "__dict__") and _has_no_resource(vars(value), depth + 1)
 
 
 def meters_in(name: str, module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
@@ -99,12 +133,23 @@ def _has_parameters(module: torch.nn.Module) -> bool:
 
 
 def _has_meters_methods(kind: type) -> bool:
-    packages = [str(base.__module__).partition(".")[0] for base in kind.__mro__]
-    if packages[0] in sys.stdlib_module_names or not set(packages).isdisjoint(_FRAMEWORKS):
+    if _is_pythons(kind) or _is_frameworks(kind):
         return False
-    if any(hasattr(kind, name) for name in _OTHER_METHODS):
+    if any(hasattr(kind, name) for name in ("get", *_OTHER_METHODS)):
         return False
     return any(hasattr(kind, name) for name in _METER_METHODS)
+
+
+def _is_pythons(kind: type) -> bool:
+    return _package_of(kind) in sys.stdlib_module_names
+
+
+def _is_frameworks(kind: type) -> bool:
+    return any(_package_of(base) in _FRAMEWORKS for base in kind.__mro__)
+
+
+def _package_of(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
 
 
 def _holds_only_values(owner: Any, depth: int) -> bool:

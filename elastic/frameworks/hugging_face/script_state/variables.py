@@ -217,7 +217,7 @@ class ScriptVariables(MutableMapping[str, Any]):
         # A callback may keep an average of the weights in it. A teacher would only cost memory.
         is_kept_model = self._is_in_callback and isinstance(value, torch.nn.Module)
         may_change = is_assigned or is_mutable or is_kept_model or is_followed(value)
-        may_change = may_change or is_stateful(value)
+        may_change = may_change or is_stateful(value) or is_library_state(value)
         if may_change or self._with_constants:
             self._add(name, owner, attribute)
         self._visit(name, value)
@@ -267,7 +267,7 @@ def _meters_under(name: str, value: object, seen: set[int]) -> Iterator[tuple[st
         yield from meters.meters_in(name, value)
     elif isinstance(value, list | tuple | dict):
         for step, item in _items_of(value):
-            if not isinstance(value, dict) and is_followed(item):
+            if not isinstance(value, dict) and (is_followed(item) or is_library_state(item)):
                 yield name + step, item
             yield from _meters_under(name + step, item, seen)
     elif is_followed(value):
@@ -340,6 +340,11 @@ def is_stateful(value: object) -> bool:
     # A loader or a stream is a matter of its position.
     is_other = isinstance(value, torch.nn.Module) or hasattr(kind, "__iter__")
     return has_methods and not is_other and not kind.__module__.startswith("elastic.")
+
+
+def is_library_state(value: object) -> bool:
+    """Returns whether it is a library's object that only its attributes can bring back."""
+    return meters.is_plain_object(value) and not (is_followed(value) or is_stateful(value))
 
 
 def is_data(value: object, seen: set[int]) -> bool:

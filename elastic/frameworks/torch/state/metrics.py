@@ -179,6 +179,9 @@ def load(metrics: Mapping[str, Any], saved: list[dict[str, Any]], rank: int, siz
         else:
             share = _share(metric, ranks, rank, size)
         _assign(name, metric, share)
+        if len(saved) != size:
+            # This rank's steps have yet to show it.
+            _updates[metric].most = 0
 
 
 def _is_alike(metric: Any, saved: _Saved) -> bool:

@@ -1,0 +1,1 @@
+"""Lets Lightning resume after a restart. Importing its modules imports no framework."""

@@ -1,0 +1,313 @@
+"""Makes Lightning's `fit(ckpt_path="last")` find its checkpoint after a restart.
+
+Lightning looks only in this start's folder, which is a new one if it has a version or a time in its
+name. So each fit keeps a note of where it has saved, for when Lightning finds nothing.
+"""
+
+import ast
+import contextlib
+import hashlib
+import inspect
+import itertools
+import json
+import linecache
+import logging
+import os
+import re
+import sys
+from pathlib import Path, PurePath
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch.distributed
+
+from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.state import values
+from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
+from elastic.errors import TrainingError
+from elastic.runtime.script_code import parse, script_frames
+
+log = logging.getLogger(__name__)
+
+# In the logger's `save_dir`, and in the launcher's temporary folder.
+_NOTES = ".elastic-lightning"
+_LONGEST_NOTE = 1 << 16
+# Lightning may not have finished writing the newest one.
+_NOTED_CHECKPOINTS = 2
+# The fewest digits that a time has, as in 13-05-59.
+_TIME_DIGITS = 6
+_LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+# Of this process's earlier fits.
+_used_names: set[str] = set()
+
+
+class _Note(NamedTuple):
+    """What one call of `fit` has saved."""
+
+    launch: str
+    generation: int
+    # Whether a restart can tell this call from others of the same line.
+    is_distinct: bool
+    # The `dirpath` of each checkpoint callback.
+    folders: list[str | None]
+    # The newest first.
+    checkpoints: list[str]
+    step: int = 0
+    is_finished: bool = False
+
+
+class ResumableFit:
+    """One call of `fit` on one rank."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._launch, run = _launch_and_run()
+        call, self._is_distinct = _describe_call()
+        self._name = hashlib.sha256(repr([run, call]).encode()).hexdigest()[:16]
+        self._is_first_use = self._name not in _used_names
+        _used_names.add(self._name)
+        self._note: _Note | None = None
+
+    def choose_checkpoint(self, found: Any) -> Any:
+        """Returns what to load, given what Lightning has found. All ranks call it."""
+        # As for the `validate` of a callback, inside the fit.
+        if self._note:
+            return found
+        reports = _gather((found is not None, self._read_notes()), self._trainer)
+        notes = [note for _, own in reports for note in own]
+        earlier = max(notes, key=self._recency, default=None)
+        is_found = all(has_found for has_found, _ in reports)
+        if not is_found and earlier and self._is_first_use:
+            found = self._resume_from(earlier) or found
+        if found is None and _generation() > 1:
+            self._say("no checkpoint of this fit is known, so it starts at step 0")
+        self._keep(
+            _Note(
+                self._launch,
+                _generation(),
+                is_distinct=self._is_distinct and self._is_first_use,
+                folders=[_folder_of(callback) for callback in self._trainer.checkpoint_callbacks],
+                checkpoints=[_absolute(found)] if found else [],
+            )
+        )
+        return found
+
+    def note_checkpoint(self, path: str) -> None:
+        """Notes a checkpoint that has been saved, unless it is outside the callbacks' folders."""
+        note = self._note
+        path = _absolute(path)
+        if note and any(folder and path.startswith(f"{folder}/") for folder in note.folders):
+            checkpoints = [path, *note.checkpoints][:_NOTED_CHECKPOINTS]
+            self._keep(note._replace(checkpoints=checkpoints, step=self._trainer.global_step))
+
+    def finish(self) -> None:
+        """Notes that `fit` has returned."""
+        if self._note:
+            self._keep(self._note._replace(is_finished=True))
+
+    # Resuming
+
+    def _recency(self, note: _Note) -> tuple[bool, int, int, bool]:
+        return note.launch == self._launch, note.generation, note.step, note.is_finished
+
+    def _resume_from(self, note: _Note) -> str | None:
+        """Returns the note's checkpoint and goes back to its folders, or None to start anew."""
+        trainer = self._trainer
+        has_own = [path for path in note.checkpoints if storage_path(path).exists()]
+        reports = _gather((has_own, self._has_same_folders(note)), trainer)
+        readable = [path for path in has_own if all(path in own for own, _ in reports)]
+        is_same_fit = note.is_distinct and reports[0][1]
+        if not (readable and is_same_fit):
+            # The script may skip a finished fit, and a new launch may be a new run.
+            if not note.checkpoints or note.is_finished or note.launch != self._launch:
+                return None
+            raise TrainingError(_describe_refusal(note.checkpoints[0], is_readable=bool(readable)))
+        for callback, folder in zip(trainer.checkpoint_callbacks, note.folders, strict=False):
+            if folder and _folder_of(callback):
+                if trainer.is_global_zero:
+                    _link(callback.dirpath, to=folder)
+                # In any other folder it would forget its best checkpoints.
+                callback.dirpath = folder
+        self._say(f"resuming from {readable[0]}, which this fit had saved before the restart")
+        return readable[0]
+
+    def _has_same_folders(self, note: _Note) -> bool:
+        """Returns on rank 0 whether the note's differ only by the logger's version, or by a time.
+
+        Any other difference, such as a fold's number, is the script's choice of another fit.
+        """
+        trainer = self._trainer
+        if not trainer.is_global_zero:
+            return False
+        version = trainer.loggers[0].version if trainer.loggers else None
+        for callback, folder in zip(trainer.checkpoint_callbacks, note.folders, strict=False):
+            names = (_folder_of(callback) or "").split("/")
+            noted = (folder or "").split("/")
+            for name, before in itertools.zip_longest(names, noted, fillvalue=""):
+                has_time = note.launch == self._launch and _differs_by_time(name, before)
+                if not (has_time or name in (before, version, f"version_{version}")):
+                    return False
+        return True
+
+    def _say(self, text: str) -> None:
+        if self._trainer.is_global_zero:
+            print(f"[elastic] {text}", file=sys.stderr)
+
+    # The notes. A place that fails must not stop a script that does not need them.
+
+    def _places(self) -> list[tuple[StoragePath, bool]]:
+        """Returns where notes are kept, each with whether this rank writes there."""
+        trainer = self._trainer
+        root = (trainer.loggers and trainer.loggers[0].save_dir) or trainer.default_root_dir
+        # That outlasts the nodes, but its name may be new in each start too.
+        folders = [(root, trainer.is_global_zero)]
+        if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+            folders.append((os.path.dirname(error_file), trainer.local_rank == 0))
+        places = []
+        for folder, writes in folders:
+            try:
+                places.append((storage_path(folder) / _NOTES / self._name, writes))
+            except CheckpointError as error:
+                log.debug("cannot keep a note in %s: %s", folder, error)
+        return places
+
+    def _read_notes(self) -> list[_Note]:
+        notes = []
+        for file, _ in self._places():
+            try:
+                notes.append(_Note(**json.loads(file.read(_LONGEST_NOTE))))
+            except (OSError, ValueError, TypeError) as error:
+                log.debug("no note of Lightning's checkpoints in %s: %s", file, error)
+        return notes
+
+    def _keep(self, note: _Note) -> None:
+        self._note = note
+        for file, writes in self._places():
+            try:
+                if writes:
+                    file.parent.make_folder()
+                    file.replace_with(json.dumps(note._asdict()).encode())
+            except OSError as error:
+                log.debug("cannot note Lightning's checkpoints in %s: %s", file, error)
+
+
+def _differs_by_time(name: str, before: str) -> bool:
+    """Returns whether it has enough digits for a time, and only those differ."""
+    has_time = len(re.findall(r"\d", name)) >= _TIME_DIGITS
+    return has_time and re.sub(r"\d+", "0", name) == re.sub(r"\d+", "0", before)
+
+
+def _describe_refusal(checkpoint: str, *, is_readable: bool) -> str:
+    start = f'fit(ckpt_path="last") had saved {checkpoint} before the restart, but'
+    if not is_readable:
+        return (
+            f"{start} not every rank can read that now. Give the ModelCheckpoint a dirpath on a "
+            "disk that all nodes share."
+        )
+    return (
+        f"{start} this may be another fit: its folder has another name, or its line runs in a "
+        "loop. Give each fit a ModelCheckpoint(save_last=True) with its own dirpath, the same in "
+        "every start."
+    )
+
+
+def _gather(own: Any, trainer: Any) -> list[Any]:
+    if trainer.world_size == 1 or not torch.distributed.is_initialized():
+        return [own]
+    each = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(each, own)
+    return each
+
+
+def _folder_of(callback: Any) -> str | None:
+    folder = getattr(callback, "dirpath", None)
+    return _absolute(folder) if folder else None
+
+
+def _absolute(path: Any) -> str:
+    """Returns a path as a `ModelCheckpoint` keeps its `dirpath`."""
+    return str(path).rstrip("/") if "://" in str(path) else os.path.realpath(path)
+
+
+def _link(folder: str, *, to: str) -> None:
+    """Lets the script find the checkpoints under the name that this start has made up too."""
+    if "://" in f"{folder}{to}" or _absolute(folder) == to:
+        return
+    link = Path(folder)
+    try:
+        link.parent.mkdir(parents=True, exist_ok=True)
+        if link.is_dir():
+            # Only if it is empty.
+            link.rmdir()
+        link.symlink_to(to)
+    except OSError as error:
+        log.debug("cannot link %s to %s: %s", folder, to, error)
+
+
+def _generation() -> int:
+    return int(os.environ.get("ELASTIC_GENERATION", 1))
+
+
+def _launch_and_run() -> tuple[str, str]:
+    """Names this launch, and the first one with its --checkpoint-dir. A job's id may be reused."""
+    try:
+        # Late, since a script that uses nothing of ours may run on a protobuf that is too old.
+        from elastic.net.rpc import AGENT_VARIABLE
+        from elastic.snapshot.client.agent import AgentClient
+        from elastic.snapshot.persist.run_files import keep_run_id
+
+        with contextlib.closing(AgentClient.connect(os.environ[AGENT_VARIABLE])) as agent:
+            identity = agent.run_identity()
+    except Exception as error:
+        log.debug("cannot ask the launcher for the run: %s", error)
+        # The launcher's temporary folder lasts as long as it does.
+        folder = os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+        launch = folder or os.urandom(8).hex()
+        return launch, launch
+    run = identity.launch
+    try:
+        if identity.directory:
+            run = keep_run_id(storage_path(identity.directory) / "lightning", run)
+    except CheckpointError as error:
+        log.debug("cannot keep the run's name: %s", error)
+    return identity.launch, run
+
+
+def _describe_call() -> tuple[list[object], bool]:
+    """Describes the running call of `fit`, alike in a restart that skips finished ones.
+
+    Also returns whether no other call can have that description.
+    """
+    outermost = next(iter(script_frames()), None)
+    description: list[object] = []
+    is_distinct = True
+    frame = inspect.currentframe()
+    while frame:
+        if not frame.f_globals.get("__name__", "").startswith("elastic."):
+            # By its text, since an edit moves the lines.
+            lines = linecache.getlines(frame.f_code.co_filename)[: frame.f_lineno]
+            description += [(line, lines.count(line)) for line in lines[-1:]]
+            passes = _loop_variables(frame)
+            description += passes
+            is_distinct = is_distinct and all(passes)
+        frame = None if frame is outermost else frame.f_back
+    return description, is_distinct
+
+
+def _loop_variables(frame: FrameType) -> list[list[object]]:
+    """Returns the plain values that tell the present pass of each loop that the frame is in."""
+    passes = []
+    for loop in ast.walk(parse(frame.f_code.co_filename)):
+        if not isinstance(loop, _LOOPS):
+            continue
+        if frame.f_code.co_firstlineno <= loop.lineno <= frame.f_lineno <= (loop.end_lineno or 0):
+            targets = ast.walk(loop.target) if isinstance(loop, ast.For) else ()
+            found = [frame.f_locals.get(node.id) for node in targets if isinstance(node, ast.Name)]
+            passes.append([value for value in found if _has_lasting_text(value)])
+    return passes
+
+
+def _has_lasting_text(value: object) -> bool:
+    is_plain = values.is_plain(value) and not isinstance(value, set | None)
+    return is_plain or isinstance(value, PurePath)
