@@ -119,7 +119,8 @@ def _script_variables() -> Iterator[tuple[str, object]]:
     for frame in frames:
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
             variables = dict(frame.f_locals)
-            if sys.version_info < (3, 13):
-                # The frame would keep that copy, and with it the last step's tensors.
+            # The frame would keep that copy, and with it the last step's tensors. Any reference
+            # but the frame's and this call's is the script's, as after `config = locals()`.
+            if sys.version_info < (3, 13) and sys.getrefcount(frame.f_locals) == 2:
                 frame.f_locals.clear()
             yield from ((f"{frame.f_code.co_name}.{name}", v) for name, v in variables.items())
