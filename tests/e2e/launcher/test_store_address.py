@@ -32,10 +32,20 @@ total = paddle.ones([1])
 dist.all_reduce(total)
 assert total.item() == 2
 """
+# As in a sandbox whose /proc does not tell what an epoll watches.
+HIDE_FDINFO = """
+import os, subprocess
+subprocess.run(["mount", "-t", "tmpfs", "none", f"/proc/{os.getpid()}/fdinfo"], check=True)
+"""
 CASES = {
     "torch-warm": (TORCH, []),
     "torch-cold": (TORCH, ["--start-method=spawn"]),
     "paddle-warm": (PADDLE + PADDLE_SUM, []),
+    "paddle-sandbox": (PADDLE + HIDE_FDINFO + PADDLE_SUM, []),
+    "paddle-without-libuv": (
+        PADDLE + "paddle.set_flags({'FLAGS_tcp_store_using_libuv': False})" + PADDLE_SUM,
+        [],
+    ),
     "paddle-init": (
         PADDLE + "import elastic\nelastic.init()" + PADDLE_SUM,
         ["--start-method=spawn"],

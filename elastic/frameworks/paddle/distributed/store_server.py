@@ -1,12 +1,12 @@
 """Serves Paddle's global store on rank 0, on the node's address.
 
-Paddle listens on every address, and takes no socket. So it gets a port that nobody knows, and our
-socket then takes the descriptor of its own.
+Paddle listens on every address, and takes no socket. So it starts on a random port, and at once our
+socket takes the descriptor of its own. We cannot serve in its place: it waits for its store with
+the interpreter's lock held, which would stop a server on a thread of ours.
 """
 
 import contextlib
 import os
-import re
 import select
 import socket
 from collections.abc import Callable, Iterator
@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from elastic.net.listening import bound_socket, listen_as_worker
+
+_EPOLL_LINK = "anon_inode:[eventpoll]"
 
 
 def serve(host: str, port: int, open_store: Callable[[], Any]) -> Any:
@@ -38,23 +40,33 @@ def serve(host: str, port: int, open_store: Callable[[], Any]) -> Any:
 
 
 def _replace_listener(fd: int, listener: socket.socket) -> None:
-    """Gives `listener` that descriptor, and its place in the server's epoll, which is libuv's."""
-    watchers = _epolls_watching(fd)
-    listener.setblocking(os.get_blocking(fd))
-    os.dup2(listener.fileno(), fd, inheritable=False)
-    for watcher in watchers:
-        with select.epoll.fromfd(os.dup(watcher)) as epoll:
+    """Gives `listener` that descriptor, and its place in the server's epoll, which is libuv's.
+
+    libuv knows its socket only by the number, and never changes what it awaits of a listener.
+    """
+    with contextlib.ExitStack() as stack:
+        watchers = []
+        for epoll in map(stack.enter_context, _epolls()):
+            # Any other epoll does not have it.
+            with contextlib.suppress(FileNotFoundError):
+                epoll.unregister(fd)
+                watchers.append(epoll)
+        listener.setblocking(os.get_blocking(fd))
+        os.dup2(listener.fileno(), fd, inheritable=False)
+        for epoll in watchers:
             epoll.register(fd, select.EPOLLIN)
 
 
-def _epolls_watching(fd: int) -> list[int]:
-    watchers = []
-    for info in Path("/proc/self/fdinfo").iterdir():
-        # A descriptor may have been closed since it was listed.
-        with contextlib.suppress(FileNotFoundError):
-            if re.search(rf"^tfd:\s*{fd}\s", info.read_text(), re.MULTILINE):
-                watchers.append(int(info.name))
-    return watchers
+def _epolls() -> Iterator[select.epoll]:
+    """Yields a duplicate of each epoll of this process."""
+    for link in Path("/proc/self/fd").iterdir():
+        try:
+            if os.readlink(link) != _EPOLL_LINK:
+                continue
+            duplicate = os.dup(int(link.name))
+        except OSError:
+            continue  # It has been closed since it was listed.
+        yield select.epoll.fromfd(duplicate)
 
 
 def _open_on(port: int, open_store: Callable[[], Any]) -> Any:
