@@ -16,7 +16,8 @@ STANDBY = grpc.StatusCode.FAILED_PRECONDITION
 _IN_CONFIG_FOLDER = "/elastic/token"
 _USUAL_TOKEN_PATH = f".config{_IN_CONFIG_FOLDER}"
 _CREATE_SECRET = (
-    "kubectl create secret generic elastic-token --from-literal=token=$(openssl rand -hex 32)"
+    "openssl rand -hex 32 | "
+    "kubectl create secret generic elastic-token --from-file=token=/dev/stdin"
 )
 # gRPC would follow each heartbeat with pings, to size a window that our messages never fill.
 NO_BANDWIDTH_PROBES = ("grpc.http2.bdp_probe", 0)
@@ -89,7 +90,11 @@ def _advise_on_token(route: Route, security: Security) -> str:
     host = route.dialled or route.endpoint_address
     path = security.token_path
     if path is None or not path.endswith(_IN_CONFIG_FOLDER):
-        fetch = shlex.join(["ssh", host, "cat", _USUAL_TOKEN_PATH])
+        # A home that cannot keep a token here may be unable to there too.
+        read = f"cat {_USUAL_TOKEN_PATH}"
+        if path is not None:
+            read += f" 2>/dev/null || cat {shlex.quote(path)}"
+        fetch = shlex.join(["ssh", host, read])
         command = f"export {TOKEN_VARIABLE}=$({fetch})"
     else:
         # A configuration folder that is set here is most likely set there too.

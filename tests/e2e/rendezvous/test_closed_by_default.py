@@ -90,6 +90,38 @@ def test_the_refused_nodes_command_lets_it_join(network, cluster):
     assert (host.wait(), guest.wait()) == (0, 0)
 
 
+@pytest.mark.root("network namespaces")
+@pytest.mark.parametrize("heads_home", ["usable", "missing"])
+def test_the_command_of_a_refused_node_with_no_home_lets_it_join(network, cluster, heads_home):
+    head = network.machine()
+    other = network.machine()
+    cluster.endpoint = head.address
+    # Each machine has its own folder at this one path.
+    temporary = cluster.folder / "tmp-dir"
+    temporary.mkdir()
+    own_tmp = ["sh", "-c", 'mount -t tmpfs none "$TMPDIR" && exec "$@"', "sh"]
+    no_home = {"XDG_CONFIG_HOME": None, "HOME": "/absent", "TMPDIR": str(temporary)}
+    home = another_home(cluster)
+    ssh = f'#!/bin/sh\nshift\ncd "{home["HOME"]}" && exec sh -c "$*"\n'
+    os.chmod(cluster.write("bin/ssh", ssh), 0o755)
+    heads_env = no_home | home if heads_home == "usable" else no_home
+    host = cluster.add_node(
+        "2", "--events=events", program=head.command(*cluster.program), env=heads_env
+    )
+    host.wait_for_event("join")
+
+    refused = cluster.add_node("2", program=other.command(*own_tmp, *cluster.program), env=no_home)
+    assert refused.wait() == 2
+    (command,) = re.findall("`(.*)`", refused.stderr)
+
+    fix = ["sh", "-c", f'{command}; exec "$@"', "sh"]
+    path = {"PATH": f"{cluster.folder}/bin:{os.environ['PATH']}"}
+    fixed = other.command(*fix, *own_tmp, *cluster.program)
+    guest = cluster.add_node("2", program=fixed, env=no_home | path)
+    cluster.wait_for_generation(1).finish()
+    assert (host.wait(), guest.wait()) == (0, 0)
+
+
 def test_insecure_opens_a_job_only_to_those_who_say_so_too(cluster):
     home = another_home(cluster)
     cluster.add_node("1:2", "--insecure", env=home)
