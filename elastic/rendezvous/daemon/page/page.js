@@ -12,8 +12,8 @@ const RANKS_PER_PAGE = 1024;
 const LISTED = 24;
 // In seconds. A shorter pause between two generations has no row of its own, as in `status`.
 const SHORTEST_OUTAGE = 1;
-// Nodes that went for one reason within so many seconds share a row.
-const GONE_TOGETHER = 10;
+// Nodes that went for one reason within so many seconds share a row, and its time.
+const GONE_TOGETHER = 1;
 // Steps of the golden angle never repeat a hue, and keep neighbours far apart.
 const FIRST_HUE = 255;
 const HUE_STEP = 137.508;

@@ -163,6 +163,16 @@ def test_words_and_long_names_are_whole_at_any_width(page, site, width):
     assert text_faults(page) == []
 
 
+def test_only_nodes_that_went_at_once_share_a_time(page, site):
+    times = {"a": STARTED, "b": STARTED + 0.2, "c": STARTED + 7}
+    gone = [Departure(name, name, at, "lost", "connection closed") for name, at in times.items()]
+
+    show(page, site, replace(made_up_job(), departures=tuple(gone)))
+
+    expect(page.locator(".gone .name")).to_have_text(["c", "a", "b"])
+    assert len(set(page.locator(".gone time").all_inner_texts())) == 2
+
+
 def test_a_generation_ends_where_an_outage_begins(page, site):
     job = made_up_job()
     first = replace(job.generations[0], ended=STARTED + 23, end_reason="node-9 was lost")
