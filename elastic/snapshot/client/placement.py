@@ -102,8 +102,15 @@ class PlacementPlan:
     def text(self) -> bytes:
         """The plan as JSON, padded so that the tensors after it are aligned."""
         table = entries.to_json(self.entries)
-        fields = [table, self.value_groups, self.nodes, self.peers]
-        fields += [self._locations, self.leaving, self._replicas]
+        fields = (
+            table,
+            self.value_groups,
+            self.nodes,
+            self.peers,
+            self._locations,
+            self.leaving,
+            self._replicas,
+        )
         text = json.dumps(fields, separators=(",", ":")).encode()
         return text.ljust(_aligned(len(text)))
 
