@@ -100,6 +100,7 @@ backend = SimpleNamespace(device="cpu", library="grpc", store=Store(), timeout=6
 backend.state_dicts = SimpleNamespace(guard_if_sharded=lambda value, mesh: None)
 backend.watch_optimizers = lambda: None
 backend.loop_norms = lambda mesh, state: None
+backend.bare_models = lambda mesh, state: SimpleNamespace(end_step=lambda: None)
 backend.load = lambda dataset, collate, steps, loaders: ([] for _ in steps)
 job = Job(JobMesh(World(backend.store, rank, MeshSpec.parse("dp=auto").resolve(size)), backend))
 
