@@ -7,11 +7,11 @@ import contextlib
 import inspect
 import logging
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from math import prod
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, cast
 from unittest import mock
 
 import numpy as np
@@ -88,9 +88,11 @@ class BlockTrial:
             undo.enter_context(mock.patch.object(ProgramTranslator(), "enable_to_static", False))
             undo.enter_context(paddle.no_grad())
             # A GPU's attention kernels take only 16 bits.
-            dtype = "bfloat16" if self._weight.dtype == paddle.bfloat16 else "float16"
+            is_bfloat16 = self._weight.dtype == paddle.bfloat16
+            dtype: Literal["bfloat16", "float16"] = "bfloat16" if is_bfloat16 else "float16"
             undo.enter_context(paddle.amp.auto_cast(device.startswith("gpu"), dtype=dtype))
-            kept: set[int] = set()
+            # Paddle's annotation leaves out that a hook may return None.
+            keep = cast(Callable[[nn.Layer, Tensor], Tensor], partial(_keep_values, undo, set()))
             for name, layer in self._layers.items():
                 layer.training = False
                 for hooks in _compat.hook_tables(layer):
@@ -98,7 +100,7 @@ class BlockTrial:
                 if name in self._seeds or name in self._rows or _is_fleets(layer):
                     vars(layer)["forward"] = partial(self._stub, name)
                     _hide_parameters(layer)
-                layer.register_forward_pre_hook(partial(_keep_values, undo, kept))
+                layer.register_forward_pre_hook(keep)
             yield
 
     def choose(self, block: str) -> dict[str, Array] | None:

@@ -102,7 +102,13 @@ def _plain_by_width(
 ) -> set[str]:
     """Returns the columns that have the usual widths for their row, for where no trial runs."""
     matrices = [
-        Matrix(name, *layer.weight.shape, is_column=name in columns, is_row=name in rows)
+        Matrix(
+            name,
+            inputs=layer.weight.shape[0],
+            outputs=layer.weight.shape[1],
+            is_column=name in columns,
+            is_row=name in rows,
+        )
         for name, layer in layers.items()
         if name in columns or name in rows
     ]

@@ -43,7 +43,7 @@ _MOMENTS: dict[str, tuple[str, dict[str, Any]]] = {
 def moments_of(metric: Any) -> set[str]:
     """Returns the names of the states that `merge_moments` merges."""
     count, rules = _rules_of(metric)
-    return {count, *rules} & metric.metric_state.keys()
+    return {count, *rules} & set(metric.metric_state)
 
 
 def merge_moments(metric: Any, parts: list[States]) -> States:

@@ -33,7 +33,7 @@ _MODULE_ATTRIBUTES = vars(torch.nn.Module()).keys()
 
 torchmetrics: Any = sys.modules["torchmetrics"]
 # Each metric's `Updates`.
-_updates: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_updates: Any = WeakIdKeyDictionary()
 # By name, the means that a resize has left to reweigh. The names are the same on all ranks.
 _reweighings: dict[str, metric_merges.Reweighing] = {}
 
@@ -276,7 +276,8 @@ def _set_tensors_aside(value: Any, data: bytearray) -> Any:
     """Appends the bytes of each tensor or array to `data`, and leaves their place in it."""
     if isinstance(value, torch.Tensor | np.ndarray):
         is_array = isinstance(value, np.ndarray)
-        tensor = torch.from_numpy(value.copy()) if is_array else value.detach().cpu()
+        tensor = torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
+        tensor = tensor.detach().cpu()
         start = len(data)
         # `contiguous` would leave a single element its stride, which `view` refuses.
         flat = tensor.clone(memory_format=torch.contiguous_format).reshape(-1)

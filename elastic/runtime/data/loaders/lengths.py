@@ -8,6 +8,7 @@ import linecache
 import re
 import sys
 import weakref
+from collections.abc import Hashable
 from typing import Any
 
 from elastic.errors import TrainingError
@@ -27,7 +28,7 @@ def watch_lengths(kind: Any) -> None:
     @functools.wraps(own_len)
     def watched(original: Any) -> Any:
         caller = sys._getframe(1)
-        if type(original).__hash__ and is_script_module(caller.f_globals.get("__name__")):
+        if isinstance(original, Hashable) and is_script_module(caller.f_globals.get("__name__")):
             file = caller.f_code.co_filename
             line = linecache.getline(file, caller.f_lineno)
             # `list(loader)` asks too.

@@ -315,7 +315,7 @@ class VariableFlow:
         """Also knows that the body of an earlier `if` has run, if this test implies that one."""
         scope = self._scope
         origins = self._evaluate(test)
-        known = {}
+        known: dict[Variable, Origins] = {}
         for earlier in scope.conditions:
             if implies(test, earlier.test, self._value_of):
                 known |= {
