@@ -38,6 +38,13 @@ class Machine:
         ]
         subprocess.run(self.command("nft", "-f", "-"), input="\n".join(rules).encode(), check=True)
 
+    def take_address_of(self, other: "Machine") -> None:
+        """Replaces a machine that is gone for good."""
+        ip("-n", other.namespace, "link", "set", "eth0", "down")
+        ip("-n", self.namespace, "address", "flush", "dev", "eth0")
+        ip("-n", self.namespace, "address", "add", f"{other.address}/24", "dev", "eth0")
+        self.address = other.address
+
     def heal(self) -> None:
         subprocess.run(self.command("nft", "flush", "ruleset"), check=True)
 

@@ -95,8 +95,6 @@ class Agent:
         self._stop_signal: int | None = None
         # A notice of preemption may shorten it.
         self._shutdown_timeout = config.shutdown_timeout
-        # By the generation whose state each has saved.
-        self._saves_without_quorum: dict[int, asyncio.Task[None]] = {}
         self._gloo_interfaces: dict[str, str | None] = {}
         self._reporter = StatusReporter(config, self._name, console)
         self._logs = WorkerLogs(config, console)
@@ -119,7 +117,7 @@ class Agent:
         # One more than the workers', for Paddle's store.
         self._paddle_ports = WorkerPorts(config.workers + 1)
         self._restart_requests = RestartRequests(config)
-        self._witness = WitnessClient(config, self._id)
+        self._witness = WitnessClient(config, self._id, save=self._snapshots.save_while_waiting)
         self._resolver = self._make_resolver()
         self._client: RendezvousClient = RendezvousClient(
             self._resolver,
@@ -228,7 +226,8 @@ class Agent:
 
     async def _close_workers_and_stream(self) -> None:
         self._quarantine.set_entry(None)
-        tasks = [self._action, *self._services, *self._saves_without_quorum.values()]
+        tasks = [self._action, *self._services]
+        self._witness.close()
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -407,15 +406,14 @@ class Agent:
         spans_machines = isinstance(endpoint, NetworkEndpoint) and not endpoint.private
         if spans_machines and self._config.flags.role != CHECK_ROLE:
             assert isinstance(endpoint, NetworkEndpoint)
-            # Two intervals, since one may pass between two heartbeats.
-            recently = 2 * self._config.spec.heartbeat_interval
             return FailoverResolver(
                 endpoint,
                 job=self._config.rendezvous.job,
+                spec=self._config.spec,
                 node_id=self._id,
                 security=security,
                 participant=self._participant,
-                is_in_touch=lambda: self._client.has_heard_within(recently),
+                silence=lambda: time.monotonic() - self._client.last_heard,
                 read_folder=self._witness.read_peers,
                 on_change=self._changed.set,
                 on_ended=self._on_message,
@@ -491,7 +489,7 @@ class Agent:
         self._reporter.on_directive(message, self._resolver.location)
         self._snapshots.on_directive(message)
         if message.wait and message.wait.lacks_quorum:
-            self._save_without_quorum()
+            self._witness.save_once(message.record)
         if message.hang:
             self._watchdog.on_verdict(message.hang)
         own_entries = (e for e in message.record.suspects.set_aside if e.node_id == self._id)
@@ -499,13 +497,6 @@ class Agent:
         if message.drain and self._stop_signal is None:
             self._leave(signal.SIGTERM, "drained")
         self._changed.set()
-
-    def _save_without_quorum(self) -> None:
-        """Saves the state at once: this side may be all that is left of the job."""
-        group = self._group
-        if group and group.generation.number not in self._saves_without_quorum:
-            saving = self._start_task(self._snapshots.save_while_waiting())
-            self._saves_without_quorum[group.generation.number] = saving
 
     def _on_health(self, ticket: str, problem: str) -> None:
         self._participant.report_health(ticket, problem)

@@ -411,14 +411,16 @@ class ProposalAck(_message.Message):
     def __init__(self, number: _Optional[int] = ..., ticket: _Optional[str] = ..., assignment: _Optional[_Union[NodeAssignment, _Mapping]] = ..., store: _Optional[_Union[StoreAddress, _Mapping]] = ..., first_port: _Optional[int] = ...) -> None: ...
 
 class Ballot(_message.Message):
-    __slots__ = ("ticket", "asks_witness", "outvoted_in")
+    __slots__ = ("ticket", "asks_witness", "outvoted_in", "lost_members")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     ASKS_WITNESS_FIELD_NUMBER: _ClassVar[int]
     OUTVOTED_IN_FIELD_NUMBER: _ClassVar[int]
+    LOST_MEMBERS_FIELD_NUMBER: _ClassVar[int]
     ticket: str
     asks_witness: bool
     outvoted_in: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, ticket: _Optional[str] = ..., asks_witness: bool = ..., outvoted_in: _Optional[_Iterable[str]] = ...) -> None: ...
+    lost_members: int
+    def __init__(self, ticket: _Optional[str] = ..., asks_witness: bool = ..., outvoted_in: _Optional[_Iterable[str]] = ..., lost_members: _Optional[int] = ...) -> None: ...
 
 class Vote(_message.Message):
     __slots__ = ("ticket", "refusal")
@@ -453,7 +455,7 @@ class SnapshotHolder(_message.Message):
     def __init__(self, id: _Optional[str] = ..., address: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("warm", "leaving", "ack", "worker_group", "cleared", "unhealthy", "has_snapshot", "holder", "vote", "voter_sets")
+    __slots__ = ("warm", "leaving", "ack", "worker_group", "cleared", "unhealthy", "has_snapshot", "holder", "vote", "voter_sets", "has_taken_part")
     WARM_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     ACK_FIELD_NUMBER: _ClassVar[int]
@@ -464,6 +466,7 @@ class Status(_message.Message):
     HOLDER_FIELD_NUMBER: _ClassVar[int]
     VOTE_FIELD_NUMBER: _ClassVar[int]
     VOTER_SETS_FIELD_NUMBER: _ClassVar[int]
+    HAS_TAKEN_PART_FIELD_NUMBER: _ClassVar[int]
     warm: bool
     leaving: str
     ack: ProposalAck
@@ -474,7 +477,8 @@ class Status(_message.Message):
     holder: SnapshotHolder
     vote: Vote
     voter_sets: _containers.RepeatedCompositeFieldContainer[VoterSet]
-    def __init__(self, warm: bool = ..., leaving: _Optional[str] = ..., ack: _Optional[_Union[ProposalAck, _Mapping]] = ..., worker_group: _Optional[_Union[WorkerGroupStatus, _Mapping]] = ..., cleared: _Optional[str] = ..., unhealthy: _Optional[str] = ..., has_snapshot: bool = ..., holder: _Optional[_Union[SnapshotHolder, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., voter_sets: _Optional[_Iterable[_Union[VoterSet, _Mapping]]] = ...) -> None: ...
+    has_taken_part: bool
+    def __init__(self, warm: bool = ..., leaving: _Optional[str] = ..., ack: _Optional[_Union[ProposalAck, _Mapping]] = ..., worker_group: _Optional[_Union[WorkerGroupStatus, _Mapping]] = ..., cleared: _Optional[str] = ..., unhealthy: _Optional[str] = ..., has_snapshot: bool = ..., holder: _Optional[_Union[SnapshotHolder, _Mapping]] = ..., vote: _Optional[_Union[Vote, _Mapping]] = ..., voter_sets: _Optional[_Iterable[_Union[VoterSet, _Mapping]]] = ..., has_taken_part: bool = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol_version", "job", "spec", "node", "session", "status", "record", "unreachable")

@@ -94,6 +94,15 @@ class Participant:
         self.directive = directive
         if self.status.voter_sets:
             self.learn(())
+        has_voters = voters.started_number(directive.record.voter_sets) > 0
+        if has_voters and (directive.is_leading or directive.assignment or directive.ballot):
+            self.status = replace(self.status, has_taken_part=True)
+
+    def forget_run_if_outsider(self) -> None:
+        """Drops the record of a run with voters that this node has only ever seen at a halt."""
+        if voters.started_number(self.voter_sets) and not self.status.has_taken_part:
+            self.directive = None
+            self.status = replace(self.status, voter_sets=())
 
     def next_action(self) -> Action | None:
         """Returns what to do now. A `Launch` is returned once, and counts as begun."""

@@ -59,6 +59,10 @@ class Resolver(abc.ABC):
     def on_failure(self, silent: bool) -> None:  # noqa: B027
         """Is told that what was last found did not answer as a coordinator, or no longer does."""
 
+    def outlives_rejection(self, reason: str) -> bool:
+        """Is told that the coordinator turns this node away. Returns whether another may not."""
+        return False
+
     async def prepare_for_generation(self) -> None:  # noqa: B027
         """Returns once this node may acknowledge a proposal."""
 

@@ -150,10 +150,6 @@ class RendezvousClient:
         self._quiet_streams: deque[_Stream] = deque()
         self._endpoint_taken_since: float | None = None
 
-    def has_heard_within(self, timeout: float) -> bool:
-        """Whether it is connected, and the coordinator has spoken that recently."""
-        return self.last_error is None and time.monotonic() - self.last_heard < timeout
-
     def publish(self, status: Status) -> None:
         """Sends the node's status, if it has changed. With no stream, the next hello carries it."""
         if self._stream is not None and status != self._sent_status:
@@ -267,6 +263,8 @@ class RendezvousClient:
                     message = await stream.incoming.get()
             now = time.monotonic()
             if isinstance(message, Rejection):
+                if self._resolver.outlives_rejection(message.reason):
+                    raise _StandbyError(message.reason)
                 raise RefusedError(message.reason)
             # Even with a message in hand: if this process was frozen, that message is stale.
             if now - heard_at >= timeout and not _is_final(message):

@@ -229,15 +229,16 @@ class GenerationState:
             return self.order_halt(self._possible_cause, now)
         return False
 
-    def over_at(self) -> float:
+    def over_at(self, has_voters: bool) -> float:
         """Returns when the next generation may start.
 
         Blame waits for every member, since a survivor's crash often arrives before its cause.
-        And a silent member may still be training, unless a peer that it needs has stopped.
+        And a silent member may still be training, unless a peer that it needs has stopped. Where
+        members vote on the next generation, that cannot start before one has.
         """
         if self.halt is None or len(self.stopped | self.gone) < self.generation.nodes:
             return math.inf
-        if self.silent_since is None or self.some_stopped:
+        if self.silent_since is None or self.some_stopped or has_voters:
             return -math.inf
         # Even if a member's connection closed: what cut the others off may have reset it.
         return self.silent_since + self.spec.unattended_limit + self.spec.heartbeat_timeout

@@ -36,8 +36,9 @@ from elastic.rendezvous.protocol.voters import MOST_SPARES, MOST_VOTERS
 
 # The proof that a voter has exited comes a moment after its stream has closed.
 _PROOF_DELAY = 1.0
-# The sides of a partition notice it up to one heartbeat interval apart, and the larger should win.
-_MINORITY_DELAY_INTERVALS = 2
+# Of the sides of a partition, the largest should get the witness. So a minority waits for this many
+# heartbeat timeouts, times the share of the voters that it lacks.
+_MINORITY_DELAY = 2
 
 
 @dataclass
@@ -49,16 +50,23 @@ class Poll:
     witness_requests: dict[str, list[str]] = field(default_factory=dict)
     # Of the voters that are not here.
     silent_names: set[str] = field(default_factory=set)
-    is_minority: bool = False
+    # The greatest share of a set's voters that is not here, if that is more than half.
+    missing_share: float = 0.0
     is_hopeless: bool = False
 
-    def ballots(self, ticket: str) -> dict[str, Ballot]:
+    @property
+    def is_outvoted(self) -> bool:
+        """Whether the witness has to stand in for a majority."""
+        return any(self.witness_requests.values())
+
+    def ballots(self, ticket: str, lost_members: int) -> dict[str, Ballot]:
         """Returns each voter's ballot, by its id."""
         return {
             voter_id: Ballot(
                 ticket,
                 asks_witness=voter_id in self.witness_requests,
                 outvoted_in=tuple(self.witness_requests.get(voter_id, ())),
+                lost_members=lost_members,
             )
             for voter_id in sorted(self.voter_ids)
         }
@@ -72,7 +80,7 @@ class Quorum:
     ) -> None:
         # Without our own open proposal. Empty if no other coordinator can exist.
         self.voter_sets: tuple[VoterSet, ...] = ()
-        # What the nodes are told while the witness is asked again.
+        # What the nodes have been told, which stands while the witness is asked.
         self.wait: Wait | None = None
         self._spec = spec
         self._identity = identity
@@ -99,7 +107,11 @@ class Quorum:
             for voter_set in voter_sets
             if voter_set.ticket in tickets or not voter_set.ticket.startswith(f"{self._identity}/")
         ]
-        self.voter_sets = voters.merge(self.voter_sets, relevant)
+        merged = voters.merge(self.voter_sets, relevant)
+        if not voters.started_number(merged):
+            # A job's first proposal needed no votes, so it is no proof against any other.
+            return False
+        self.voter_sets = merged
         has_news = any(known.ticket not in tickets for known in self.voter_sets)
         if has_news:
             self._retry_at = -math.inf
@@ -137,10 +149,9 @@ class Quorum:
     def plan_poll(self, now: float) -> Poll | Deferral:
         """Returns the votes to ask for, or why no generation can be proposed now."""
         poll = Poll()
-        has_started = voters.started_number(self.voter_sets) > 0
         for voter_set in self.voter_sets:
             # If such a proposal did start, nothing can have come of it that we do not know.
-            is_dead_end = has_started and not (voter_set.started or voters.remaining(voter_set))
+            is_dead_end = not (voter_set.started or voters.remaining(voter_set))
             if not is_dead_end:
                 self._count(voter_set, poll)
         if not (poll.silent_names or poll.is_hopeless):
@@ -148,19 +159,25 @@ class Quorum:
             return poll
 
         self._incomplete_since = min(self._incomplete_since, now)
-        if poll.is_hopeless:
-            announce_at = self._incomplete_since + _PROOF_DELAY
-            if now < announce_at:
-                return Deferral(until=announce_at)
-            return Deferral(self._explain(poll))
-        self.wait = self._explain(poll) if self._refusal else None
-        ask_at = self._retry_at
-        if poll.is_minority:
-            delay = _MINORITY_DELAY_INTERVALS * self._spec.heartbeat_interval
-            ask_at = max(ask_at, self._incomplete_since + delay)
-        if poll.witness_requests and now < ask_at:
-            return Deferral(self.wait, until=ask_at)
-        return poll
+        ask_at = math.inf
+        if not poll.is_hopeless:
+            delay = _MINORITY_DELAY * self._spec.heartbeat_timeout * poll.missing_share
+            ask_at = max(self._retry_at, self._incomplete_since + delay)
+        must_wait = poll.is_hopeless or (poll.witness_requests and now < ask_at)
+        announce_at = self._incomplete_since + _PROOF_DELAY
+        if not must_wait:
+            return poll
+        if now < announce_at and not self._refusal:
+            return Deferral(until=min(announce_at, ask_at))
+        self.wait = self._explain(poll)
+        return Deferral(self.wait, until=ask_at)
+
+    def explain_shortfall(self, wait: Wait, poll: Poll) -> Wait:
+        """Adds to a wait for nodes that this side may not be the job, if it has no majority."""
+        if not poll.is_outvoted:
+            return wait
+        reason = f"{wait.reason}, and {_describe_rival(poll)}"
+        return replace(wait, reason=reason, lacks_quorum=True)
 
     def _count(self, voter_set: VoterSet, poll: Poll) -> None:
         """Adds to the poll what a quorum of this set needs."""
@@ -181,7 +198,8 @@ class Quorum:
             outvoted_in = poll.witness_requests.setdefault(asker.id, [])
             if not has_majority:
                 outvoted_in.append(voter_set.ticket)
-                poll.is_minority |= not is_tie
+                missing_share = 0.0 if is_tie else 1 - len(here) / len(remaining)
+                poll.missing_share = max(poll.missing_share, missing_share)
         elif not has_majority:
             poll.is_hopeless = True
 
@@ -190,9 +208,7 @@ class Quorum:
         return node is not None and not node.status.leaving
 
     def _explain(self, poll: Poll) -> Wait:
-        why = "the members of the last generation have gone, and the job may have gone on elsewhere"
-        if poll.silent_names:
-            why = f"the job may be going on with {listed(sorted(poll.silent_names))}, out of reach"
+        why = _describe_rival(poll)
         if self._refusal:
             why += f", and {self._refusal}"
         return Wait(f"waiting for a quorum: {why}", short_of_nodes=True, lacks_quorum=True)
@@ -237,6 +253,12 @@ class Quorum:
         more = [node.info for node in itertools.islice(self._nodes.values(), MOST_VOTERS)]
         addresses = public_addresses(chosen + more) if chosen else {}
         return tuple(_as_peer(info, addresses[info.id]) for info in chosen)
+
+
+def _describe_rival(poll: Poll) -> str:
+    if not poll.silent_names:
+        return "the last generation's members have gone, and the job may have gone on elsewhere"
+    return f"the job may be going on with {listed(sorted(poll.silent_names))}, out of reach"
 
 
 def _as_peer(node: NodeInfo, address: str, group_rank: int = 0) -> Peer:

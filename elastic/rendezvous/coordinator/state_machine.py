@@ -51,6 +51,8 @@ _log = logging.getLogger(__name__)
 
 # Further losses go only to the event logs.
 LOUD_LOSSES_PER_GENERATION = 8
+# Spares reach a new coordinator just after the members, and one that is late costs a restart.
+_SPARES_TIMEOUT = 0.5
 
 
 class Coordinator:
@@ -81,9 +83,8 @@ class Coordinator:
         # If so, settling and forming are left to the next host, which would only have to redo them.
         self._host_is_leaving = False
 
-        # How new a record must be to replace ours: its generation's number, whether it has voters,
-        # and its version.
-        self._inherited = (0, False, 0.0)
+        # How new a record must be to replace ours: its generation's number, and its version.
+        self._inherited = (0, 0.0)
         # The generation number that storage had, if it had the job.
         self._restored_number: int | None = None
         # The ids of the members that our host could not reach, by the ticket of their generation.
@@ -96,6 +97,8 @@ class Coordinator:
         self._has_started_one = False
         self._form_after = -math.inf
         self._wants_last_call = True
+        # The ids of an earlier coordinator's spares.
+        self._known_spares: set[str] = set()
 
     @property
     def spec(self) -> JobSpec:
@@ -133,7 +136,10 @@ class Coordinator:
 
     @property
     def abandoned(self) -> bool:
-        """Whether no node is left, and none that went silent can still be running."""
+        """Whether no node of this run is left, and none that went silent can still be running."""
+        if self.wait and self.wait.lacks_quorum:
+            # Otherwise each new node would pass the wait on to the next, for ever.
+            return not any(node.status.has_taken_part for node in self.table.nodes.values())
         return not self.table.nodes and self.running is None
 
     @property
@@ -369,7 +375,7 @@ class Coordinator:
         """Adopts an earlier coordinator's record, if it is the newest that we have seen."""
         generation = record.generation
         number = generation.number if generation else 0
-        age = (number, bool(record.voter_sets), record.version)
+        age = (number, record.version)
         self._highest_number = max(self._highest_number, number)
         if age <= self._inherited or record.outcome:
             return
@@ -382,7 +388,7 @@ class Coordinator:
                 return
             record = replace(record, version=max(record.version, self.record.version + 1))
             self.members = ()
-        if not (self._has_storage or generation or record.voter_sets):
+        if not (self._has_storage or generation):
             # That run may have started elsewhere since, and nothing here would keep us from it.
             record = replace(record, run=self._identity)
         if self._has_started_one:
@@ -398,6 +404,7 @@ class Coordinator:
 
         current = GenerationState.resume(self.spec, record, now)
         self.current = current
+        self._known_spares = {spare.id for spare in record.spares}
         if record.settled:
             # Survivors, and nodes that know of a later generation, need a moment to reconnect.
             self._form_after = now + self.spec.heartbeat_interval
@@ -497,7 +504,7 @@ class Coordinator:
             deferral = self._consider_growth(running, now)
             return replace(deferral, until=min(deferral.until, wake_at))
 
-        over_at = running.over_at()
+        over_at = running.over_at(has_voters=bool(self._quorum.voter_sets))
         if self._host_is_leaving or over_at == math.inf:
             return Deferral(until=wake_at)
         if now < over_at and not self.record.stop_ordered:
@@ -630,6 +637,9 @@ class Coordinator:
             return Deferral(until=now)
 
         self._proposed = None
+        spares_due = self.current.started + _SPARES_TIMEOUT if self.current else -math.inf
+        if now < spares_due and self._known_spares - self.table.nodes.keys():
+            return Deferral(until=spares_due)
         poll = self._quorum.plan_poll(now)
         if isinstance(poll, Deferral):
             return poll
@@ -639,11 +649,14 @@ class Coordinator:
             plan = self._plan_next(now, with_quarantined=True)
         if isinstance(plan, Deferral):
             self._wants_last_call = True
-            return self._retry_sizes(plan, now) if plan.wait else plan
+            if plan.wait is None:
+                return plan
+            wait = self._quorum.explain_shortfall(plan.wait, poll)
+            return self._retry_sizes(replace(plan, wait=wait), now)
         assignments = plan.by_node()
         number = self._highest_number + 1
         ticket = self.table.new_id()
-        ballots = poll.ballots(ticket)
+        ballots = poll.ballots(ticket, lost_members=len(self.current.gone) if self.current else 0)
         voter_set = None
         if not self._has_storage:
             voter_set = self._quorum.choose_voters(number, ticket, assignments)
@@ -716,7 +729,8 @@ class Coordinator:
         self._highest_number = proposed.number
         self._proposed = None
         self._has_started_one = True
-        self._inherited = (proposed.number, True, math.inf)
+        self._known_spares = set()
+        self._inherited = (proposed.number, math.inf)
         if proposed.voter_set:
             self._quorum.start(proposed.voter_set)
         self.established = True

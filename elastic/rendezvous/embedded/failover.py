@@ -8,7 +8,9 @@ nodes look. `coordinator/quorum.py` decides whether any of them may go on.
 import asyncio
 import contextlib
 import logging
+import math
 import socket
+import time
 from collections.abc import Awaitable, Callable
 
 import grpc
@@ -32,6 +34,7 @@ from elastic.rendezvous.protocol.admin import Describe, Overview
 from elastic.rendezvous.protocol.messages import (
     CoordinatorInfo,
     Directive,
+    JobSpec,
     JobState,
     Peer,
     PeerReport,
@@ -47,6 +50,8 @@ _LOOK_INTERVAL = 0.5
 _OUTCOME_DELAY = 1.0
 # After so many failed connections, a host gives up on the coordinator that it has.
 _MOST_FAILURES = 3
+# Each try at a coordinator that turns this node away interrupts the one that does not.
+_STAY_AFTER_REJECTION = 30.0
 _TAKING_OVER = "another node is taking it over"
 _DESCRIBE = f"/{codec.OPERATOR_SERVICE}/{codec.OPERATOR_METHODS[Describe]}"
 
@@ -54,9 +59,8 @@ _DESCRIBE = f"/{codec.OPERATOR_SERVICE}/{codec.OPERATOR_METHODS[Describe]}"
 class FailoverResolver(Resolver):
     """Must be made on the event loop.
 
-    `is_in_touch` tells whether the coordinator has been heard from just now, `read_folder` gives
-    the peers that `--checkpoint-dir` names, and `on_change` is called when the participant has
-    learnt something.
+    `silence` gives the seconds since the coordinator last spoke, `read_folder` gives the peers that
+    `--checkpoint-dir` names, and `on_change` is called when the participant has learnt something.
     """
 
     def __init__(
@@ -64,10 +68,11 @@ class FailoverResolver(Resolver):
         endpoint: NetworkEndpoint,
         *,
         job: str,
+        spec: JobSpec,
         node_id: str,
         security: Security,
         participant: Participant,
-        is_in_touch: Callable[[], bool],
+        silence: Callable[[], float],
         read_folder: Callable[[], Awaitable[list[Peer]]],
         on_change: Callable[[], None],
         on_ended: Callable[[Directive], None],
@@ -79,7 +84,8 @@ class FailoverResolver(Resolver):
         self._node_id = node_id
         self._security = security
         self._participant = participant
-        self._is_in_touch = is_in_touch
+        self._spec = spec
+        self._silence = silence
         self._on_change = on_change
         self._on_ended = on_ended
         self._say = say
@@ -90,6 +96,10 @@ class FailoverResolver(Resolver):
         self._successor_port = 0
         # Its address, until the user has been told.
         self._unannounced = ""
+        # False once a coordinator of its own has never answered it, as for a wrong certificate.
+        self._may_host = endpoint.is_host is not False
+        self._has_untried_successor = False
+        self._host_after = -math.inf
         self._peers = PeerDiscovery(
             node_id, participant=participant, survey=PeerSurvey(security), read_folder=read_folder
         )
@@ -98,11 +108,13 @@ class FailoverResolver(Resolver):
         # The route that was last found, whether the endpoint gave it, and how it has fared.
         self._route: Route | None = None
         self._is_at_endpoint = False
+        self._is_connected = False
         self._failures = 0
         # Where the next `find` goes: a route, the peer that is to host, or else the endpoint.
         self._better_route: Route | None = None
         self._next_host_id = ""
         self._hands_back = False
+        self._stay_until = -math.inf
         self._is_daemon = False
         self._has_seen_other_run = False
 
@@ -114,6 +126,7 @@ class FailoverResolver(Resolver):
         self._route = None
         self._is_at_endpoint = False
         self._participant.unreachable = ()
+        self._participant.forget_run_if_outsider()
         route = self._better_route or await self._find()
         self._better_route = None
         self._hands_back = False
@@ -130,13 +143,15 @@ class FailoverResolver(Resolver):
     def on_connected(self, by_daemon: bool) -> None:
         self._at_endpoint.on_connected(by_daemon)
         self._is_daemon = by_daemon
+        self._is_connected = True
+        self._has_untried_successor = False
         self._failures = 0
         self._peers.silent_id = ""
         self._next_host_id = ""
         directive = self._participant.directive
         assert directive is not None
         record = directive.record
-        if self._unannounced and record.host_id == self._node_id and succession.leads(directive):
+        if self._unannounced and record.host_id == self._node_id and directive.is_leading:
             self._say(
                 "this node has taken over the coordinator; a new node can join with "
                 f"--rdzv-endpoint {self._unannounced}"
@@ -151,12 +166,25 @@ class FailoverResolver(Resolver):
 
     def on_failure(self, silent: bool) -> None:
         self._route = None
+        was_frozen = self._silence() > self._spec.heartbeat_timeout + self._spec.heartbeat_interval
+        if self._is_connected and was_frozen:
+            # The whole job may have been suspended, and the host may wake a little later.
+            self._host_after = time.monotonic() + self._spec.heartbeat_timeout
+        self._is_connected = False
         self._failures += 1
         record = self._participant.record
         if silent and record:
             self._peers.silent_id = record.host_id
         if self._is_at_endpoint:
             self._at_endpoint.on_failure(silent)
+
+    def outlives_rejection(self, reason: str) -> bool:
+        if not self._participant.status.has_taken_part:
+            return False
+        if self._stay_until < time.monotonic():
+            self._say(f"the coordinator at {self.location} turns this node away: {reason}")
+        self._stay_until = time.monotonic() + _STAY_AFTER_REJECTION
+        return True
 
     async def prepare_for_generation(self) -> None:
         await self._watcher.wait_until_watching()
@@ -188,10 +216,14 @@ class FailoverResolver(Resolver):
         host_id = succession.next_host(priorities | {self._node_id: self._report().priority})
         if host_id is None:
             return await self._find_at_endpoint()
-        if host_id == self._node_id:
-            return await self._host(reports)
-        self._next_host_id = host_id
-        raise UnreachableError(_TAKING_OVER)
+        if host_id != self._node_id:
+            self._next_host_id = host_id
+            raise UnreachableError(_TAKING_OVER)
+        record = self._participant.record
+        was_host = record is not None and record.host_id == self._node_id
+        if time.monotonic() < self._host_after and not was_host:
+            raise UnreachableError("it has yet to answer since this node was suspended")
+        return await self._host(reports)
 
     async def _find_at_endpoint(self) -> Route:
         route = await self._at_endpoint.find()
@@ -224,13 +256,14 @@ class FailoverResolver(Resolver):
         while True:
             await asyncio.sleep(_LOOK_INTERVAL + self._peers.pause())
             directive = self._participant.directive
-            if directive and self._is_in_touch() and not self._is_daemon:
+            may_leave = not self._is_daemon and time.monotonic() >= self._stay_until
+            if directive and may_leave and self._is_in_touch():
                 return directive
 
     async def _wait_for_better_coordinator(self) -> None:
         while self._better_route is None:
             directive = await self._next_look()
-            if not succession.may_have_rival(directive):
+            if directive.is_training:
                 continue
             if directive.wait:
                 await self._peers.consult_folder()
@@ -279,6 +312,13 @@ class FailoverResolver(Resolver):
         self._participant.unreachable = self._peers.unreachable(reports)
         if self._failures >= _MOST_FAILURES:
             self._successor.kill()
+            if self._has_untried_successor:
+                self._may_host = False
+                self._say(
+                    "this node cannot connect to a coordinator of its own, so it will not take "
+                    "over. With TLS, give --tls-server-name a name that every certificate has"
+                )
+                return await self._find_at_endpoint()
         elif self._at_endpoint.is_local and not self._successor.is_running:
             with contextlib.suppress(UnreachableError):
                 return await self._find_at_endpoint()
@@ -288,6 +328,7 @@ class FailoverResolver(Resolver):
         if not self._successor.is_running:
             self._failures = 0
             await self._start_successor()
+            self._has_untried_successor = True
             self._unannounced = host_and_port(address, self._successor_port)
         try:
             return await probe.reach(address, self._successor_port)
@@ -305,6 +346,10 @@ class FailoverResolver(Resolver):
 
     # For the peers
 
+    def _is_in_touch(self) -> bool:
+        # Two intervals, since one may pass between two heartbeats.
+        return self._is_connected and self._silence() < 2 * self._spec.heartbeat_interval
+
     def _report(self) -> PeerReport:
         """Any thread may call it."""
         participant = self._participant
@@ -315,7 +360,7 @@ class FailoverResolver(Resolver):
         if route and directive and self._is_in_touch():
             address = route.endpoint_address
             coordinator = succession.describe_coordinator(directive, address, route.port)
-        elif self._endpoint.is_host is not False:
+        elif self._may_host:
             priority = succession.own_priority(self._node_id, participant)
         run = succession.started_run(participant.record)
         return PeerReport(self._job, run, coordinator, priority)

@@ -26,7 +26,8 @@ def own_priority(node_id: str, participant: Participant) -> tuple[int, ...]:
     """Returns this launcher's `PeerReport.priority`, which is empty if it is not to host."""
     record = participant.record
     order = list(known_peers(participant))
-    if record is None or node_id not in order or participant.leaving:
+    may_host = participant.status.has_taken_part and not participant.leaving
+    if record is None or node_id not in order or not may_host:
         return ()
     # The last host first, since its coordinator may still be there.
     was_host = int(record.host_id == node_id)
@@ -93,16 +94,3 @@ def has_missed_the_end(record: JobState | None, last_record: JobState) -> bool:
         return False
     is_newer = voters.generation_number(last_record) >= voters.generation_number(record)
     return last_record.outcome is not None and is_newer
-
-
-def leads(directive: Directive) -> bool:
-    """Whether this coordinator has workers that train, or lacks only nodes to start them."""
-    wait = directive.wait
-    lacks_only_nodes = wait is not None and wait.short_of_nodes and not wait.lacks_quorum
-    return lacks_only_nodes or not may_have_rival(directive)
-
-
-def may_have_rival(directive: Directive) -> bool:
-    """Whether to look for a better coordinator: this one has no generation that is training."""
-    record = directive.record
-    return record.generation is None or record.halt is not None

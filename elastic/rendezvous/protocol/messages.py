@@ -399,6 +399,8 @@ class Ballot:
     asks_witness: bool = False
     # The tickets of the voter sets in which the witness has to stand in for a majority.
     outvoted_in: tuple[str, ...] = ()
+    # How many members of the last generation are gone.
+    lost_members: int = 0
 
 
 @dataclass(frozen=True)
@@ -457,6 +459,8 @@ class Status:
     # Once it has held a part of a snapshot.
     holder: SnapshotHolder | None = None
     vote: Vote | None = None
+    # It has seen this run go on, or has voted in it. If not, it only follows its coordinator.
+    has_taken_part: bool = False
     # What it has learnt from peers that have exited and from the witness, and its record lacks.
     voter_sets: tuple[VoterSet, ...] = ()
 
@@ -513,6 +517,17 @@ class Directive:
     # For the node of rank 0: launchers that are no members, and may hold the state.
     holders: tuple[SnapshotHolder, ...] = ()
     ballot: Ballot | None = None
+
+    @property
+    def is_training(self) -> bool:
+        return self.record.generation is not None and self.record.halt is None
+
+    @property
+    def is_leading(self) -> bool:
+        """Whether its coordinator has workers that train, or lacks only nodes to start them."""
+        wait = self.wait
+        lacks_only_nodes = wait is not None and wait.short_of_nodes and not wait.lacks_quorum
+        return self.is_training or lacks_only_nodes
 
 
 @dataclass(frozen=True, order=True)

@@ -1,8 +1,9 @@
 """Keeps the files in `--checkpoint-dir` by which the nodes of an embedded coordinator meet.
 
-In its folder `.nodes`, each voter has a file with its address and the last generation that was
-proposed to it. A new node finds the job by those, and they prove that the voters share the folder.
-A *claim* is a proposal that the witness has voted for: see `rendezvous/coordinator/quorum.py`.
+In its folder `.nodes`, each voter has a file with its address, and the first and the last
+generation that it has announced there. A new node finds the job by those, and they prove that the
+voters share the folder. A *claim* is a proposal that the witness has voted for: see
+`rendezvous/coordinator/quorum.py`.
 
 Storage may hang, so a launcher runs this as `python -m elastic.snapshot.persist.witness REQUEST`.
 The request, and the answer on standard output, are JSON.
@@ -17,7 +18,7 @@ import logging
 import os
 import secrets
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,30 +32,33 @@ log = logging.getLogger("elastic.snapshot.persist.witness")
 
 FOLDER = ".nodes"
 _NODE_SUFFIX = ".node"
-_NODE_FIELDS = {"id", "job", "run", "number", "time", "can_claim"}
+_NODE_FIELDS = {"id", "job", "run", "since", "number", "time", "can_claim"}
 _NODES_KEPT = 64
 _NODES_LISTED = 20
 _LONGEST_FILE = 4096
 # Without hard links there is no way to create a whole file exclusively.
 _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK)
 NOT_SHARED = "--checkpoint-dir is no witness, since they are not known to share it"
+NOT_THE_SAME = "--checkpoint-dir, which is the witness, has lost this job's files"
 TAKEN = "they have claimed the next generation in --checkpoint-dir"
 
 # What `json` reads: a node's file, or a `VoterSet`.
 Fields = dict[str, Any]
 
 
-def announce(directory: str, node: Fields) -> None:
-    """Writes a node's file, and removes the oldest."""
+def announce(directory: str, node: Fields) -> bool:
+    """Writes a node's file, and removes the oldest. Returns whether the folder can take claims."""
     folder = _open_folder(directory)
     folder.make_folder()
     can_claim = folder.is_local and _has_links(Path(folder.path))
-    fields = node | {"can_claim": can_claim}
+    earlier = _read_local_node(Path(folder.path), node["id"]) if can_claim else None
+    since = earlier["since"] if earlier else node["number"]
+    fields = node | {"can_claim": can_claim, "since": since}
     (folder / f"{node['id']}{_NODE_SUFFIX}").replace_with(json.dumps(fields).encode())
-    # A missing file only keeps the witness from standing in for a majority.
     if len(folder.names()) > 2 * _NODES_KEPT:
         for old in _read_nodes(folder)[_NODES_KEPT:]:
             (folder / f"{old['id']}{_NODE_SUFFIX}").remove()
+    return can_claim
 
 
 def list_nodes(directory: str, job: str) -> list[Fields]:
@@ -64,54 +68,93 @@ def list_nodes(directory: str, job: str) -> list[Fields]:
 
 
 def claim(
-    directory: str, *, run: str, proposal: Fields, known: list[Fields], outvoted_in: list[Fields]
+    directory: str,
+    *,
+    run: str,
+    asker: Fields,
+    proposal: Fields,
+    known: list[Fields],
+    outvoted_in: list[Fields],
 ) -> Fields:
     """Asks the witness to vote for a proposal, whose coordinator knows of the sets in `known`.
 
-    Returns a `refusal`, which is empty if it agrees, and the claims that are `unknown`.
+    `asker` has this node's `id`, and the first number that it has `announced` for those, if any.
+    Returns a `refusal`, which is empty if the witness agrees, the claims that are `unknown`, and
+    whether this node `has_withdrawn` its file.
     """
     folder = Path(directory, FOLDER)
     is_url = "://" in directory
-    if outvoted_in and (is_url or not all(_is_shared(folder, run, of) for of in outvoted_in)):
-        return {"refusal": NOT_SHARED, "unknown": []}
-    unknown = []
-    # A majority needs no vote of a folder that cannot give one, since nobody else gets it either.
-    if not is_url:
-        folder.mkdir(parents=True, exist_ok=True)
-        if outvoted_in or _has_links(folder):
-            unknown = _append_claim(folder, run=run, proposal=proposal, known=known)
-    return {"refusal": TAKEN if unknown else "", "unknown": unknown}
+
+    def is_shared() -> bool:
+        return not is_url and all(_is_shared(folder, run, of) for of in outvoted_in)
+
+    if outvoted_in and not is_shared():
+        return _answer(NOT_SHARED)
+    if is_url:
+        return _answer()
+    if asker["announced"] is not None:
+        own = _read_local_node(folder, asker["id"])
+        if own is None or own["since"] > asker["announced"]:
+            # Its mount may have dropped, while a rival still has the real one.
+            return _answer(NOT_THE_SAME)
+
+    has_withdrawn = False
+    try:
+        folder.mkdir(exist_ok=True)
+        unknown = _unknown_claims(folder, run, proposal=proposal, known=known, append=True)
+    except OSError as error:
+        if outvoted_in:
+            raise
+        # A full disk must not stop a majority. Without this file, the folder is no rival's witness.
+        log.debug("cannot claim in %s: %s", folder, error)
+        (folder / f"{asker['id']}{_NODE_SUFFIX}").unlink(missing_ok=True)
+        has_withdrawn = True
+        unknown = _unknown_claims(folder, run, proposal=proposal, known=known, append=False)
+    if unknown:
+        return _answer(TAKEN, unknown=unknown, has_withdrawn=has_withdrawn)
+    # A majority withdraws before it looks for claims, so one of the two sees the other.
+    if outvoted_in and not is_shared():
+        return _answer(NOT_SHARED)
+    return _answer(has_withdrawn=has_withdrawn)
+
+
+def _answer(
+    refusal: str = "", *, unknown: Sequence[Fields] = (), has_withdrawn: bool = False
+) -> Fields:
+    return {"refusal": refusal, "unknown": list(unknown), "has_withdrawn": has_withdrawn}
 
 
 def _is_shared(folder: Path, run: str, voter_set: Fields) -> bool:
-    """Whether each voter has written here since that set was proposed, which rules out a copy."""
+    """Whether each voter has had its file here since that set was proposed, so this is no copy."""
     for voter in voter_set["voters"]:
         if voter["id"] in voter_set["gone"]:
             continue
-        try:
-            node = _parse_node((folder / f"{voter['id']}{_NODE_SUFFIX}").read_bytes())
-        except FileNotFoundError:
+        node = _read_local_node(folder, voter["id"])
+        if node is None or not node["can_claim"] or node["run"] != run:
             return False
-        if node is None or not node["can_claim"]:
-            return False
-        if node["run"] != run or node["number"] < voter_set["number"]:
+        if not node["since"] <= voter_set["number"] <= node["number"]:
             return False
     return True
 
 
-def _append_claim(folder: Path, *, run: str, proposal: Fields, known: list[Fields]) -> list[Fields]:
-    """Adds a claim after the last, unless some are unknown. Then it returns those."""
+def _unknown_claims(
+    folder: Path, run: str, *, proposal: Fields, known: list[Fields], append: bool
+) -> list[Fields]:
+    """Returns the claims that a proposal does not reckon with. If there are none, may add it."""
     prefix = hashlib.sha256(run.encode()).hexdigest()[:16]
     unknown: list[Fields] = []
     for index in itertools.count():
         path = folder / f"{prefix}-{index}.claim"
         if not path.exists():
-            if unknown:
+            if unknown or not append:
                 break
             is_ours = _create(path, json.dumps(proposal).encode())
             if is_ours:
                 break
-        earlier = json.loads(path.read_bytes())
+        try:
+            earlier = json.loads(path.read_bytes())
+        except ValueError:
+            raise OSError(0, f"{path} is damaged") from None
         if not is_accounted_for(earlier, proposal, known):
             unknown.append(earlier)
     return unknown
@@ -167,6 +210,13 @@ def _read_nodes(folder: "StoragePath") -> list[Fields]:
             with contextlib.suppress(FileNotFoundError):
                 nodes.append(_parse_node((folder / name).read(_LONGEST_FILE)))
     return sorted(filter(None, nodes), key=lambda node: node["time"], reverse=True)
+
+
+def _read_local_node(folder: Path, node_id: str) -> Fields | None:
+    try:
+        return _parse_node((folder / f"{node_id}{_NODE_SUFFIX}").read_bytes())
+    except FileNotFoundError:
+        return None
 
 
 def _parse_node(data: bytes) -> Fields | None:

@@ -285,12 +285,15 @@ class SnapshotServer:
         await self._wait_before_exit(save.done)
         return save.result() if save.done() else _NO_TIME
 
-    async def save_while_waiting(self) -> None:
-        """Saves as if the job had been stopped, and tells the user where the state is."""
+    async def save_while_waiting(self) -> str:
+        """Saves as `save_last` does for a job that was stopped, and tells the user of it."""
+        generation = self._node.group.generation
         error = await self.save_last(Outcome.STOPPED)
-        if error:
-            self._say(f"the state could not be saved from here: {error}")
-        self._report_rescue()
+        if self._node.group.generation == generation:
+            if error:
+                self._say(f"the state could not be saved from here: {error}")
+            self._report_rescue()
+        return error
 
     async def _wait_unless_stalled(self, save: Future[str]) -> None:
         """Waits for a save. Under a deadline, one that stalls gets a third of the time left."""
@@ -318,7 +321,9 @@ class SnapshotServer:
         request = RescueRequest(snapshot, asker=self.address.id, is_over=is_over)
         log.debug("asking for a rescue checkpoint of %s", snapshot)
         rescue = self._bridge.in_background(lambda: self._rescuer.request(request))
-        text = "waiting for a rescue checkpoint; a second Ctrl-C gives it up"
+        text = "waiting for a rescue checkpoint"
+        if self.is_leaving:
+            text += "; a second Ctrl-C gives it up"
         loop = asyncio.get_running_loop()
         notice = loop.call_later(_SILENT_WAIT, self._bridge.say_once, "rescuing", text)
         try:

@@ -1,6 +1,7 @@
 """The embedded coordinator outlives its machine. Each machine is a network namespace."""
 
 import contextlib
+import itertools
 import re
 import shlex
 import signal
@@ -247,6 +248,102 @@ def test_the_witness_stands_in_for_a_majority_and_leads_a_new_node_to_the_job(ne
     assert newcomer.wait_for_event("generation", generation=3)["world_size"] == 2
     learning.finish(cluster, other, newcomer)
     assert learning.step_in(elastic.checkpoint.latest(cluster.folder / "saved")) > reached
+
+
+@pytest.mark.long
+def test_after_an_outage_of_the_whole_network_the_job_goes_on_from_memory(network, cluster):
+    job = Job(network, cluster, 4, "1:4", *FOLDER, *EVERY_STEP, script=learner())
+    wait_for_announcements(cluster, 4)
+    reached = max(steps_done(cluster))
+
+    for machine in job.machines:
+        machine.block()
+    for node in job.nodes:
+        node.wait_for("cannot save all of the state")
+    job.heal()
+
+    train(cluster, job.wait_for_size(job.nodes[0], 4, after=1))
+    assert min(steps_done(cluster)[len(steps_done(cluster, 1)) :]) >= reached - 2
+    learning.finish(cluster, *job.nodes)
+
+
+@pytest.mark.long
+def test_a_node_that_alone_is_left_falls_back_to_a_checkpoint_in_the_end(network, cluster):
+    flags = (*FOLDER, *EVERY_STEP, "--checkpoint-every=5")
+    job = Job(network, cluster, 4, "1:4", *flags, conf=f"{QUICK},join_timeout=60", script=learner())
+    *lost, last = job.nodes
+    wait_for_announcements(cluster, 4)
+    saved = job.nodes[0].wait_for_event("checkpoint")["step"]
+
+    for node, machine in zip(lost, job.machines, strict=False):
+        machine.block()
+        kill_machine(node)
+
+    train(cluster, 2)
+    assert steps_done(cluster, 2)[0] >= saved
+    learning.finish(cluster, last)
+
+
+def test_new_nodes_stop_waiting_for_a_quorum_once_the_old_ones_have_gone(network, cluster):
+    job = Job(network, cluster, 2, "2")
+    head, other = job.nodes
+    job.machines[0].block()
+    kill_machine(head)
+    other.wait_for("waiting for a quorum")
+    replacement = network.machine()
+    replacement.take_address_of(job.machines[0])
+    restarted = job.add_node(replacement)
+    restarted.wait_for("waiting for a quorum")
+
+    other.signal(signal.SIGTERM)
+    other.wait()
+    job.add_node(job.machines[1])
+
+    cluster.wait_until(lambda: len(cluster.workers) == 4, "a new run")
+    assert [worker.environment["ELASTIC_GENERATION"] for worker in cluster.workers] == ["1"] * 4
+
+
+@pytest.mark.long
+def test_a_head_that_returns_with_a_wrong_flag_does_not_end_the_job(network, cluster):
+    job = Job(network, cluster, 1, "1:2", conf=f"{NO_HEARTBEAT},last_call_timeout=8")
+    (head,) = job.nodes
+    static = ("--rdzv-backend=static", "--node-rank=1")
+    other = job.add_node(None, *static)
+    cluster.wait_for_generation(2)
+    kill_machine(head)
+    (worker,) = cluster.wait_for_generation(3).workers
+    other.signal(signal.SIGSTOP)
+
+    wrong = job.add_node(job.machines[0], *static)
+    wrong.wait_for_event("join", node=wrong.name)
+    other.signal(signal.SIGCONT)
+
+    other.wait_for("turns this node away: --node-rank 1 is taken")
+    worker.do("sys.exit(0)")
+    assert other.wait() == 0
+
+
+@pytest.mark.long
+def test_a_job_that_is_suspended_goes_on_though_its_head_wakes_last(network, cluster):
+    job = Job(network, cluster, 3, "1:3", conf="heartbeat_timeout=6")
+    head, *others = ([node.process, *node.descendants()] for node in job.nodes)
+    clock = job.add_node()
+    clock.wait_for("waiting as a spare")
+
+    for process in itertools.chain(head, *others):
+        process.send_signal(signal.SIGSTOP)
+    clock.wait_for("waiting for a quorum")
+    kill_machine(clock)
+    for process in itertools.chain(*others):
+        process.send_signal(signal.SIGCONT)
+    job.nodes[1].wait_for("yet to answer since this node was suspended")
+    for process in head:
+        process.send_signal(signal.SIGCONT)
+
+    job.nodes[1].wait_for("the coordinator is back")
+    job.first.finish()
+    assert [node.wait() for node in job.nodes] == [0, 0, 0]
+    assert len(cluster.workers) == 3
 
 
 def test_a_side_with_no_quorum_names_the_command_that_makes_it_go_on(network, cluster):

@@ -87,7 +87,7 @@ def start_while_silent_nodes_may_train(monkeypatch):
 
 
 def blame_before_everyone_has_answered(monkeypatch):
-    monkeypatch.setattr(GenerationState, "over_at", lambda self: -math.inf)
+    monkeypatch.setattr(GenerationState, "over_at", lambda *_, **__: -math.inf)
 
 
 def never_evict(monkeypatch):

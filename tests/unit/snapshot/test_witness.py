@@ -24,14 +24,14 @@ def announce(folder, names, number=1, run="run", job="job"):
         witness.announce(str(folder), node)
 
 
-def request_of(coordinator, *also_known, is_outvoted=True):
-    proposal = voter_set(2, f"{coordinator}/1", coordinator)
-    known = [RUNNING, *also_known, proposal]
+def request_of(name, *also_known, is_outvoted=True):
+    proposal = voter_set(2, f"{name}/1", name)
     return {
         "run": "run",
+        "asker": {"id": name, "announced": 1},
         "proposal": proposal,
-        "known": known,
-        "outvoted_in": [RUNNING] * is_outvoted,
+        "known": [RUNNING, *also_known, proposal],
+        "outvoted_in": [RUNNING] if is_outvoted else [],
     }
 
 
@@ -52,6 +52,7 @@ def test_of_many_sides_that_claim_at_once_exactly_one_wins(tmp_path):
 
     (winner,) = [name for name, answer in answers.items() if not answer["refusal"]]
     lost = {"refusal": witness.TAKEN, "unknown": [request_of(winner)["proposal"]]}
+    lost["has_withdrawn"] = False
     assert [answers[name] for name in answers if name != winner] == [lost] * 3
     assert len(os.listdir(tmp_path / witness.FOLDER)) == 4 + 1
 
@@ -92,6 +93,31 @@ def test_a_filesystem_with_no_hard_links_admits_only_a_majority(tmp_path, monkey
 
     assert refusal_of(tmp_path, "a") == witness.NOT_SHARED
     assert refusal_of(tmp_path, "b", is_outvoted=False) == ""
+
+
+def test_a_majority_does_not_claim_under_a_mount_that_has_dropped(tmp_path):
+    announce(tmp_path / "real", "abcd")
+    (tmp_path / "mount point").mkdir()
+
+    assert refusal_of(tmp_path / "mount point", "a", is_outvoted=False) == witness.NOT_THE_SAME
+    announce(tmp_path / "mount point", "a", number=2)
+    assert refusal_of(tmp_path / "mount point", "a", is_outvoted=False) == witness.NOT_THE_SAME
+
+
+@pytest.mark.parametrize("has_rival", [False, True])
+def test_a_majority_goes_on_with_a_full_disk_unless_a_rival_has(tmp_path, monkeypatch, has_rival):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "full")
+
+    announce(tmp_path, "abcd")
+    if has_rival:
+        assert refusal_of(tmp_path, "d") == ""
+    with monkeypatch.context() as full:
+        full.setattr(os, "fsync", fail)
+        assert refusal_of(tmp_path, "a", is_outvoted=False) == witness.TAKEN * has_rival
+
+    announce(tmp_path, "a", number=2)
+    assert refusal_of(tmp_path, "c") == (witness.TAKEN if has_rival else witness.NOT_SHARED)
 
 
 def test_a_url_leads_to_the_job_and_admits_only_a_majority(tmp_path):

@@ -15,7 +15,14 @@ from elastic.rendezvous.client.participant import Participant
 from elastic.rendezvous.embedded import succession
 from elastic.rendezvous.embedded.peer_client import PeerSurvey, PeerWatcher
 from elastic.rendezvous.embedded.peer_server import PeerServer
-from elastic.rendezvous.protocol.messages import Directive, JobState, Peer, PeerReport, VoterSet
+from elastic.rendezvous.protocol.messages import (
+    Ballot,
+    Directive,
+    JobState,
+    Peer,
+    PeerReport,
+    VoterSet,
+)
 from tests.support.cluster import DEADLINE
 
 # Each line of input is a command.
@@ -169,8 +176,9 @@ def test_a_survey_brings_the_priority_of_a_launcher_that_could_host(security):
         participant = Participant()
         server = PeerServer("b", security, lambda: report)
         peers = (Peer("a", "a", "127.0.0.1", 1), Peer("b", "b", "127.0.0.1", server.port))
-        record = JobState("run", host_id="b", voter_sets=(VoterSet(1, "c/1", peers),))
-        participant.receive(Directive(record))
+        running = VoterSet(1, "c/1", peers, started=True)
+        record = JobState("run", host_id="b", voter_sets=(running,))
+        participant.receive(Directive(record, ballot=Ballot("c/2")))
         report = PeerReport("job", "run", priority=succession.own_priority("b", participant))
         survey = PeerSurvey(security)
 

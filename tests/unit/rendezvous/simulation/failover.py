@@ -96,6 +96,7 @@ class FailoverResolver(Resolver):
     async def find(self):
         self._server = None
         self._participant.unreachable = ()
+        self._participant.forget_run_if_outsider()
         server = self._next or await self._find()
         self._next = None
         self._server = server
@@ -207,7 +208,7 @@ class FailoverResolver(Resolver):
             if await self._should_hand_back(directive.record):
                 self._world.seen["job handed back"] += 1
                 self._next = self._simulation.server
-            elif succession.may_have_rival(directive):
+            elif not directive.is_training:
                 self._next = await self._reach_best(await self._ask_peers())
         self._world.tell(f"{self._node.name} moves to {self._next.process.name}")
         self._server = None

@@ -192,6 +192,7 @@ class Failover(Networked):
             self.world.cut(machine, other, away)
             self.world.cut(other, machine, away)
         if self.random.random() < 0.7:
+            self.world.fault_until(away)
             self.world.after(away, self.join, self.HEAD)
 
     def reset_watches(self):
