@@ -13,6 +13,7 @@ class Machine:
     def __init__(self, namespace: str, number: int) -> None:
         self.namespace = namespace
         self.address = f"10.77.0.{number}"
+        self.hardware_address = f"02:00:00:00:00:{number:02x}"
         self.address6 = f"fd77::{number}"
 
     def command(self, *words: str) -> list[str]:
@@ -41,6 +42,8 @@ class Machine:
     def take_address_of(self, other: "Machine") -> None:
         """Replaces a machine that is gone for good."""
         ip("-n", other.namespace, "link", "set", "eth0", "down")
+        # Or the others would need a minute to forget the old one.
+        ip("-n", self.namespace, "link", "set", "eth0", "address", other.hardware_address)
         ip("-n", self.namespace, "address", "flush", "dev", "eth0")
         ip("-n", self.namespace, "address", "add", f"{other.address}/24", "dev", "eth0")
         self.address = other.address
@@ -64,7 +67,18 @@ class Network:
         ip("netns", "add", name)
         self._namespaces.append(name)
         peer = ["peer", "name", port, "netns", self._switch]
-        ip("-n", name, "link", "add", "eth0", "type", "veth", *peer)
+        ip(
+            "-n",
+            name,
+            "link",
+            "add",
+            "eth0",
+            "address",
+            machine.hardware_address,
+            "type",
+            "veth",
+            *peer,
+        )
         ip("-n", self._switch, "link", "set", port, "master", "bridge0", "up")
         ip("-n", name, "address", "add", f"{machine.address}/24", "dev", "eth0")
         ip("-n", name, "address", "add", f"{machine.address6}/64", "dev", "eth0", "nodad")
