@@ -49,8 +49,9 @@ class _Note(NamedTuple):
     generation: int
     # Whether a restart can tell this call from others of the same line.
     is_distinct: bool
-    # The `dirpath` of each checkpoint callback.
+    # The `dirpath` of each checkpoint callback, made absolute, and as the callback has it.
     folders: list[str | None]
+    dirpaths: list[str]
     # The newest first.
     checkpoints: list[str]
     step: int = 0
@@ -82,12 +83,14 @@ class ResumableFit:
             found = self._resume_from(earlier) or found
         if found is None and _generation() > 1:
             self._say("no checkpoint of this fit is known, so it starts at step 0")
+        callbacks = self._trainer.checkpoint_callbacks
         self._keep(
             _Note(
                 self._launch,
                 _generation(),
                 is_distinct=self._is_distinct and self._is_first_use,
-                folders=[_folder_of(callback) for callback in self._trainer.checkpoint_callbacks],
+                folders=[_folder_of(callback) for callback in callbacks],
+                dirpaths=[str(getattr(callback, "dirpath", "")) for callback in callbacks],
                 checkpoints=[_absolute(found)] if found else [],
             )
         )
@@ -123,12 +126,13 @@ class ResumableFit:
             if not note.checkpoints or note.is_finished or note.launch != self._launch:
                 return None
             raise TrainingError(_describe_refusal(note.checkpoints[0], is_readable=bool(readable)))
-        for callback, folder in zip(trainer.checkpoint_callbacks, note.folders, strict=False):
+        noted = zip(trainer.checkpoint_callbacks, note.folders, note.dirpaths, strict=False)
+        for callback, folder, dirpath in noted:
             if folder and _folder_of(callback):
                 if trainer.is_global_zero:
                     _link(callback.dirpath, to=folder)
-                # In any other folder it would forget its best checkpoints.
-                callback.dirpath = folder
+                # Under any other name, even of the same folder, it forgets its best checkpoints.
+                callback.dirpath = dirpath if _absolute(dirpath) == folder else folder
         self._say(f"resuming from {readable[0]}, which this fit had saved before the restart")
         return readable[0]
 

@@ -40,6 +40,8 @@ SCRIPT = """
         root += os.environ["ELASTIC_GENERATION"] * ("renamed" in options)
         folder = f"{root}/{fold}" if "dirpath" in options else None
         saver = lightning.callbacks.ModelCheckpoint(folder, save_last="no-last" not in options)
+        if "best" in options:
+            saver = lightning.callbacks.ModelCheckpoint(monitor="step", mode="min", save_last=True)
         logger = lightning.loggers.CSVLogger(root)
         trainer = lightning.Trainer(
             max_epochs=3, callbacks=[saver], logger=logger, enable_progress_bar=False,
@@ -49,6 +51,7 @@ SCRIPT = """
         if fold == 0:
             trainer.validate(Model(), loader)
         trainer.fit(Model(), loader, ckpt_path="last")
+        print("best:", Path(saver.best_model_path).name)
         if folder and trainer.is_global_zero:
             assert Path(folder, "last.ckpt").exists()
 
@@ -93,6 +96,12 @@ def test_a_restart_goes_on_and_a_new_launch_begins_anew(cluster):
         node = run(cluster, "lightning.pytorch", flags=["--max-restarts", 1, "--rdzv-id", "same"])
 
         assert epochs_of(node) == EVERY_EPOCH
+
+
+def test_a_restart_keeps_the_best_checkpoint_in_a_relative_folder(cluster):
+    node = run(cluster, "lightning.pytorch", "best", flags=["--max-restarts", 1])
+
+    assert re.findall(r"best: (\S+)", node.stdout)[-1] == "epoch=0-step=1.ckpt"
 
 
 def test_a_requeued_job_that_skips_a_finished_fit_resumes_the_right_one(cluster):
