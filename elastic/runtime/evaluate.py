@@ -3,15 +3,14 @@
 import contextlib
 import itertools
 import json
-import math
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 from elastic.errors import TrainingError, check_count
 from elastic.formatting import listed
 from elastic.runtime.backend import Collate, Evaluator, LossFunction, WeightFunction
+from elastic.runtime.data import same_dataset
 from elastic.runtime.data.batches import host_seeded
-from elastic.runtime.data.fingerprint import fingerprint
 from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch, ceil_div, derive_seed
 from elastic.runtime.data.source import check_is_numbered
 from elastic.runtime.data.streams.hugging_face import is_split_by_node
@@ -22,9 +21,6 @@ from elastic.runtime.passes import micro_batch_weight
 # Of a stream, ranks read so many rounds and then compare, which drains a pipeline.
 _ROUNDS_AT_ONCE = 16
 _SEED = derive_seed(0, "evaluation")
-# As many hexadecimal digits as a float64 holds exactly.
-_HASH_DIGITS = 13
-_READS_TO_BE_SURE = 64
 
 # A key of the dict that `loss_fn` returns, or None for a lone number.
 _Metric = str | None
@@ -84,7 +80,9 @@ class _DatasetReader:
         self.samples = 0
 
     def read_indexed(self, dataset: Any, loaders: int) -> Generator[LoadedMicroBatch, None, None]:
-        self._check_same_samples(dataset)
+        # Of a stream, the first window stands for the rest.
+        if len(dataset) and not self.samples:
+            self._check_same_samples(dataset, loaders)
         specs = self._rounds(len(dataset), earlier_batches=self.samples // self._micro_batch)
         self.samples += len(dataset)
         rounds = self._mesh.backend.load(dataset, self._collate, specs, loaders)
@@ -103,39 +101,34 @@ class _DatasetReader:
 
     def check_same_count(self, samples: int) -> None:
         """Refuses a dataset of which the ranks have different numbers of samples."""
-        least, most = map(int, self._extremes(samples))
+        least, most = self._extremes(samples)
         if most != least:
             raise TrainingError(
                 f"job.evaluate has found {least} samples on one rank and {most} on another. "
                 "Give every rank the whole dataset, which is shared out here."
             )
 
-    def _check_same_samples(self, dataset: Any) -> None:
-        """Refuses equally long shares of a dataset, by the first and the last sample."""
-        if self._mesh.sizes.world_size == 1 or not len(dataset):
-            return
-        if self._differs(dataset, reads=1) and self._differs(dataset, reads=_READS_TO_BE_SURE):
+    def _check_same_samples(self, dataset: Any, loaders: int) -> None:
+        """Refuses equally long shares of a dataset, on every rank."""
+        requests = [[index] for index in same_dataset.spread(range(len(dataset)))]
+        problem = same_dataset.find_difference(
+            self._mesh, dataset, source=dataset, requests=requests, has_workers=loaders > 0
+        )
+        _, any_differs = self._extremes(int(problem is not None))
+        if any_differs:
+            same_dataset.forget(dataset)
             raise TrainingError(
-                "job.evaluate has found other samples on one rank than on another. Give every rank "
-                "the whole dataset in one order, which is shared out here, and seed a random split."
+                "job.evaluate has found other samples on one rank than on another. "
+                f"{same_dataset.FIX}"
             )
 
-    def _differs(self, dataset: Any, *, reads: int) -> bool:
-        """A rank whose reads vary has no say: its dataset draws from a generator of its own."""
-        ends = [MicroBatch([0, len(dataset) - 1], _SEED, False)] * reads
-        (loaded,) = self._mesh.backend.load(dataset, fingerprint, [ends], 0)
-        own, *others = {int(each.batch[:_HASH_DIGITS], 16) for each in loaded}
-        least, most = self._extremes(None if others else own)
-        return least < most
-
-    def _extremes(self, own: int | None) -> tuple[float, float]:
-        """Returns the least and the most of the ranks that have a number."""
-        terms = [-math.inf, -math.inf] if own is None else [-own, own]
-        if self._mesh.sizes.world_size > 1:
-            extremes = self._evaluator.float64_tensor(terms)
-            self._mesh.group().all_reduce(extremes, "max")
-            terms = extremes.tolist()
-        return -terms[0], terms[1]
+    def _extremes(self, own: int) -> tuple[int, int]:
+        """Returns the least and the most of the ranks' numbers."""
+        if self._mesh.sizes.world_size == 1:
+            return own, own
+        extremes = self._evaluator.float64_tensor([-own, own])
+        self._mesh.group().all_reduce(extremes, "max")
+        return -int(extremes[0]), int(extremes[1])
 
     def _rounds(self, length: int, earlier_batches: int) -> Iterator[list[MicroBatch]]:
         size = self._micro_batch

@@ -1,13 +1,15 @@
 """Refuses a dataset that differs between ranks, as `data[rank::size]` does.
 
 `job.steps` deals out indices, so each rank would train on only a part of its own share. Ranks
-compare a few samples, field by field. A field that varies from one read to the next has no say.
+compare a few samples, field by field. A field that varies from one read to the next has no say,
+and nor has one that only tells where a sample was read.
 """
 
 import contextlib
 import json
 import logging
 import math
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -35,17 +37,18 @@ _READS = 32
 _TOLERANCE = 1e-3
 _MAX_FIELDS = 64
 _SEED = derive_seed(0, "comparison")
-_FIX = (
-    "Give every rank the whole dataset in one order, since job.steps deals it out, and seed alike "
-    "whatever generates, shuffles or splits it."
+FIX = (
+    "Give every rank the whole dataset in one order, since the job deals it out. If it is "
+    "generated, shuffled or split at random, first set one seed on all ranks: "
+    "torch.manual_seed(0), paddle.seed(0), np.random.seed(0) or random.seed(0)."
 )
 
 # Of a text, its hash. Of numbers, their count, their norm and a random projection.
 Field = str | list[float]
 Sample = list[Field]
 
-# The dataset that was compared last, so that a loop for each epoch reads it only once.
-_last: Callable[[], object] | None = None
+# By id, the datasets that have been compared, so that a loop for each epoch reads them only once.
+_compared: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
 
 class _Outline(NamedTuple):
@@ -66,35 +69,46 @@ def spread(items: Sequence[Any]) -> list[Any]:
 def check_same_dataset(
     mesh: JobMesh, dataset: Any, *, source: Any, requests: list[list[Any]], has_workers: bool
 ) -> None:
+    """Raises on the ranks whose dataset is not rank 0's."""
+    problem = find_difference(
+        mesh, dataset, source=source, requests=requests, has_workers=has_workers
+    )
+    if problem:
+        raise TrainingError(f"{problem}. {FIX}")
+
+
+def find_difference(
+    mesh: JobMesh, dataset: Any, *, source: Any, requests: list[list[Any]], has_workers: bool
+) -> str | None:
     """Compares with rank 0's. `source` loads the dataset, by each of those lists of indices."""
-    global _last
     if mesh.sizes.world_size == 1:
-        return
+        return None
     read = partial(_read, mesh, source, requests)
-    is_new = _last is None or _last() is not dataset
+    is_new = id(dataset) not in _compared
     with contextlib.suppress(TypeError):
         # A list takes no weak reference, and is compared each time.
-        _last = weakref.ref(dataset)
+        _compared[id(dataset)] = dataset
     attempt = partial(_attempt, mesh, has_workers=has_workers)
     own = _Outline(
         length=len(dataset) if hasattr(dataset, "__len__") else None,
         subset=_fingerprint_subset(dataset),
         samples=attempt(read) if is_new and mesh.rank == 0 else None,
     )
-    first = _Outline(*json.loads(broadcast_text(mesh, json.dumps(own), "begun its steps")))
+    first = _Outline(*json.loads(broadcast_text(mesh, json.dumps(own), "come to its dataset")))
     if own.length != first.length:
-        raise TrainingError(
-            f"the dataset's length is {first.length} on rank 0 and {own.length} on rank "
-            f"{mesh.rank}. {_FIX}"
+        return (
+            f"the dataset's length is {first.length} on rank 0 and {own.length} on rank {mesh.rank}"
         )
     if own.subset != first.subset:
-        raise TrainingError(
-            f"the dataset is a Subset of other samples on rank {mesh.rank} than on rank 0. {_FIX}"
-        )
+        return f"the dataset is a Subset of other samples on rank {mesh.rank} than on rank 0"
     if mesh.rank and first.samples and attempt(partial(_differs, read, first.samples)):
-        raise TrainingError(
-            f"the dataset has other samples on rank {mesh.rank} than on rank 0. {_FIX}"
-        )
+        return f"the dataset has other samples on rank {mesh.rank} than on rank 0"
+    return None
+
+
+def forget(dataset: Any) -> None:
+    """Has a dataset that was refused compared again, should the script catch the error."""
+    _compared.pop(id(dataset), None)
 
 
 def _attempt(mesh: JobMesh, read: Callable[[], _Result], *, has_workers: bool) -> _Result | None:
@@ -112,7 +126,11 @@ def _attempt(mesh: JobMesh, read: Callable[[], _Result], *, has_workers: bool) -
 def _differs(read: Callable[[], list[Sample]], expected: list[Sample]) -> bool:
     """Returns whether most samples have a field that is fixed, and is not rank 0's."""
     own = read()
+    constant = _constant_scalars(own) & _constant_scalars(expected)
     suspects = [_unequal(*pair) for pair in zip(own, expected, strict=True)]
+    # They may name the host or the process, unless a sample has nothing else.
+    if len(constant) < len(own[0]):
+        suspects = [fields - constant for fields in suspects]
     for _ in range(_READS):
         if 2 * sum(map(bool, suspects)) <= len(suspects):
             return False
@@ -122,10 +140,23 @@ def _differs(read: Callable[[], list[Sample]], expected: list[Sample]) -> bool:
     return 2 * sum(map(bool, suspects)) > len(suspects)
 
 
+def _constant_scalars(samples: list[Sample]) -> set[int]:
+    """Returns the positions of the texts and single numbers that are the same in all samples."""
+    return {
+        position
+        for position, (field, *others) in enumerate(zip(*samples, strict=False))
+        if not _is_array(field) and others and all(other == field for other in others)
+    }
+
+
+def _is_array(field: Field) -> bool:
+    return isinstance(field, list) and field[0] > 1
+
+
 def _unequal(own: Sample, expected: Sample) -> set[int]:
     """Returns the positions of the fields that differ."""
     # Beside numbers, a text may be the path of a machine's own copy.
-    has_numbers = any(isinstance(field, list) and field[0] > 1 for field in own)
+    has_numbers = any(map(_is_array, own))
     return {
         position
         for position, (field, other) in enumerate(zip(own, expected, strict=False))
@@ -149,7 +180,10 @@ def _read(mesh: JobMesh, source: Any, requests: list[list[Any]]) -> list[Sample]
 
 
 def _fields(value: Any) -> Iterator[Field]:
-    if isinstance(value, str | bytes):
+    if isinstance(value, str) and os.path.isabs(value) and "\n" not in value:
+        # Each machine may keep its copy of the files in another folder.
+        yield fingerprint(os.path.basename(value))
+    elif isinstance(value, str | bytes):
         yield fingerprint(value)
     elif isinstance(value, Mapping):
         for key in sorted(value, key=str):

@@ -6,6 +6,7 @@ import importlib
 import io
 import itertools
 import json
+import logging
 import os
 import queue
 import sys
@@ -178,6 +179,8 @@ def refusal_on_two_ranks(habit):
         if habit == "counts":
             script.note("total", EPOCHS * len(loader))
         print(len(loader), file=sys.stderr)
+        assert len(loader) > 0
+        logging.getLogger(__name__).debug("%d batches", len(loader))
         for _ in job.steps(loader, state):
             script.note("mean", 1 / len(loader))
         job.steps(loader, state)

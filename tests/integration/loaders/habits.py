@@ -46,6 +46,9 @@ DATASETS = {
     "texts": lambda rank: [f"line {index}" for index in range(rank, 18, 2)],
     "augmented and strided": lambda rank: Augmented(SAMPLES[rank::2], rank),
     "augmented": lambda rank: Augmented(SAMPLES, rank),
+    "local files": lambda rank: [(f"/cache/{rank}/{index}.png", index) for index in range(18)],
+    "strided files": lambda rank: [f"/cache/{index}.png" for index in range(rank, 18, 2)],
+    "stamped": lambda rank: [(inputs, target, rank) for inputs, target, _ in SAMPLES],
     "rounded": lambda rank: INPUTS * (1 + rank * 1e-6),
 }
 

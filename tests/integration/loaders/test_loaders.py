@@ -301,6 +301,7 @@ def habit(ask, request):
         ("strided", False, "other samples on rank 1"),
         ("augmented and strided", True, "other samples on rank 1"),
         pytest.param("texts", False, "other samples on rank 1", marks=pytest.mark.long),
+        pytest.param("strided files", False, "torch.manual_seed(0)", marks=pytest.mark.long),
         pytest.param("uneven", False, "9 on rank 0 and 8 on rank 1", marks=pytest.mark.long),
     ],
 )
@@ -311,8 +312,8 @@ def test_a_dataset_that_is_divided_by_rank_is_refused(habit, kind, as_loader, wo
     assert found["steps"] == 0
 
 
-@pytest.mark.parametrize("kind", ["augmented", "rounded"])
-def test_samples_may_differ_by_augmentation_and_rounding(habit, kind):
+@pytest.mark.parametrize("kind", ["augmented", "rounded", "local files", "stamped"])
+def test_samples_may_differ_by_augmentation_rounding_and_where_they_are_read(habit, kind):
     assert len(habit("steps_over", kind)) > 2
 
 

@@ -111,6 +111,12 @@ class Noise:
         return self.generator.normal(size=4)
 
 
+def of_local_files(mesh):
+    job = job_on(mesh)
+    dataset = [(torch.full((4,), 2.0), f"/cache/{job.rank}/{index}") for index in range(4)]
+    return job.evaluate(nn.Identity(), dataset, squared, micro_batch=2)
+
+
 def of_noise(mesh):
     return job_on(mesh).evaluate(nn.Identity(), Noise(), squared, micro_batch=2)
 

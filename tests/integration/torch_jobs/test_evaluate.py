@@ -47,6 +47,10 @@ def test_batch_statistics_are_the_first_ranks(ask):
     assert abs(of_first - of_second) > 0.01
 
 
+def test_samples_may_name_each_machines_own_files(ask):
+    assert ask("of_local_files", "dp=2") == [4, 4]
+
+
 def test_a_dataset_may_draw_from_a_generator_of_its_own(ask):
     first, second = ask("of_noise", "dp=2")
 

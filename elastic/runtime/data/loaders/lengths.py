@@ -3,8 +3,8 @@
 `job.steps` gives a distributed sampler all samples, so a schedule of that length would end early.
 """
 
+import ast
 import functools
-import linecache
 import re
 import sys
 import weakref
@@ -13,9 +13,10 @@ from typing import Any
 
 from elastic.errors import TrainingError
 from elastic.runtime.data.loaders.adapter import LoaderAdapter, length_of
-from elastic.runtime.script_code import is_script_module
+from elastic.runtime.script_code import is_script_module, parse
 
-_ONLY_SHOWS = re.compile(r"""\s*(print\(|[\w.]*log\w*\.\w+\(|f["'])""")
+# Functions that print or log.
+_SHOWS = re.compile(r"(^|\.)(\w*print\w*|write|debug|info|warning)$|^[\w.]*log\w*\.\w+$")
 # By loader, where the script has first asked for its length, or None once that has been checked.
 _asked: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
 
@@ -30,13 +31,34 @@ def watch_lengths(kind: Any) -> None:
         caller = sys._getframe(1)
         if isinstance(original, Hashable) and is_script_module(caller.f_globals.get("__name__")):
             file = caller.f_code.co_filename
-            line = linecache.getline(file, caller.f_lineno)
-            # `list(loader)` asks too.
-            if not line or ("len(" in line and not _ONLY_SHOWS.match(line)):
+            if _may_count_steps(file, caller.f_lineno):
                 _asked.setdefault(original, f"{file}:{caller.f_lineno}")
         return own_len(original)
 
     kind.__len__ = watched
+
+
+@functools.cache
+def _may_count_steps(file: str, line: int) -> bool:
+    """Returns False if that line only shows a length, or only asks as `list(loader)` does."""
+    tree = parse(file)
+    pending: list[ast.AST] = [tree]
+    while pending:
+        node = pending.pop()
+        match node:
+            case ast.JoinedStr() | ast.Assert():
+                continue
+            case ast.Call(function) if _SHOWS.search(ast.unparse(function)):
+                continue
+            case ast.Call(function, arguments) if ast.unparse(function).endswith("tqdm"):
+                # What a progress bar iterates over may count, unlike its `total=`.
+                pending += arguments
+                continue
+            case ast.Call(ast.Name("len"), lineno=number) if number == line:
+                return True
+        pending += ast.iter_child_nodes(node)
+    # With no source, it cannot be told.
+    return not tree.body
 
 
 def check_length_was_not_used(loader: LoaderAdapter, *, batches: int, steps: int) -> None:
