@@ -289,7 +289,8 @@ class SnapshotServer:
         """Saves as `save_last` does for a job that was stopped, and tells the user of it."""
         generation = self._node.group.generation
         error = await self.save_last(Outcome.STOPPED)
-        if self._node.group.generation == generation:
+        # A node that leaves reports as it exits.
+        if self._node.group.generation == generation and not self.is_leaving:
             if error:
                 self._say(f"the state could not be saved from here: {error}")
             self._report_rescue()
