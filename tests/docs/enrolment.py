@@ -55,6 +55,7 @@ NOT_RUN = {
         "--check",
     ): "it is a transcript; tests/e2e/launcher/test_check.py runs the command",
     ("daemon.md", "systemctl"): "tests/e2e/schedulers/test_systemd.py runs the unit's command",
+    ("failover.md", ""): "tests/e2e/rendezvous/test_failover.py runs the command as it is printed",
     ("slurm.md", ""): "tests/e2e/schedulers/test_slurm.py submits it to a real Slurm",
     ("kubernetes.md", ""): "it needs a cluster; tests/e2e/schedulers/ runs the manifests' commands",
     ("spot.md", ""): "tests/e2e/schedulers/test_spot.py runs the recipes against a stand-in",

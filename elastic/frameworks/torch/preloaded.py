@@ -6,6 +6,7 @@ import elastic.frameworks.torch.backend
 import elastic.frameworks.torch.distributed.flight_recorder
 import elastic.frameworks.torch.distributed.groups
 import elastic.frameworks.torch.distributed.process_group
+import elastic.frameworks.torch.distributed.store
 import elastic.frameworks.torch.optim.sharded_state
 import elastic.frameworks.torch.state.access
 import elastic.frameworks.torch.state.contents

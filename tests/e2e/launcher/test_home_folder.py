@@ -55,7 +55,8 @@ def test_every_argument_is_expanded_or_known_to_be_no_path(home, program):
         assert all(action.nargs == 0 for action in parser._actions if action.option_strings)
         return
     free = [action for action in parser._actions if action.nargs != 0 and not action.choices]
-    free = [action for action in free if action.type is not float]
+    # These would refuse a path.
+    free = [action for action in free if action.type is not float and action.dest != "fused_parts"]
 
     flags = parse_with_tildes(parser, free)
 

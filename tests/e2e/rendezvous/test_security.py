@@ -90,7 +90,7 @@ def bearer(token):
 def test_only_those_with_the_token_join_see_or_steer(cluster, backend):
     job = Guarded(cluster, backend, "--token-file", cluster.write("token", f"{TOKEN}\n"))
 
-    assert "it has another token. Give the job's token in --token-file" in job.rejection()
+    assert "(it has another token). Give the job's token in --token-file" in job.rejection()
     assert "it wants a token. Leave out --insecure" in job.rejection("--insecure")
     assert "it has another token" in job.rejection(env={"ELASTIC_TOKEN": TOKEN[:-1]})
     assert "it has another token" in job.operate("stop", "job", code=3).stderr
@@ -366,4 +366,6 @@ def test_a_launcher_does_not_warn_with_a_token_or_on_loopback(network, cluster, 
 
     assert node.wait() == 0
     assert WARNING not in node.stderr
-    assert ports == {(case == "loopback", 29400)}
+    peer_ports = {(False, port) for _, port in ports if port != 29400}
+    assert ports == {(case == "loopback", 29400), *peer_ports}
+    assert len(peer_ports) == (0 if case == "loopback" else 1)
