@@ -17,8 +17,9 @@ from elastic.rendezvous.coordinator.assignment import RankAssignment, assign_ran
 from elastic.rendezvous.coordinator.directives import DirectiveSender, ProposedGeneration
 from elastic.rendezvous.coordinator.generation import GenerationState
 from elastic.rendezvous.coordinator.membership import Node, NodeTable
-from elastic.rendezvous.coordinator.quorum import Quorum
+from elastic.rendezvous.coordinator.quorum import Poll, Quorum
 from elastic.rendezvous.coordinator.scheduling import Candidate, Deferral
+from elastic.rendezvous.coordinator.takeover import Takeover
 from elastic.rendezvous.protocol.messages import (
     STOP_ORDER,
     Generation,
@@ -46,13 +47,12 @@ from elastic.rendezvous.protocol.messages import (
     Wait,
     WorkerGroupStatus,
 )
+from elastic.rendezvous.protocol.voters import generation_number
 
 _log = logging.getLogger(__name__)
 
 # Further losses go only to the event logs.
 LOUD_LOSSES_PER_GENERATION = 8
-# Spares reach a new coordinator just after the members, and one that is late costs a restart.
-_SPARES_TIMEOUT = 0.5
 
 
 class Coordinator:
@@ -83,22 +83,13 @@ class Coordinator:
         # If so, settling and forming are left to the next host, which would only have to redo them.
         self._host_is_leaving = False
 
-        # How new a record must be to replace ours: its generation's number, and its version.
-        self._inherited = (0, 0.0)
-        # The generation number that storage had, if it had the job.
-        self._restored_number: int | None = None
-        # The ids of the members that our host could not reach, by the ticket of their generation.
-        self._unreachable: dict[str, tuple[str, ...]] = {}
+        self._takeover = Takeover(identity, has_storage)
         # Fields of the record that an operator has set here, which no inherited record knows of.
         self._admin_changes: dict[str, object] = {}
 
         self._proposed: ProposedGeneration | None = None
         self._highest_number = 0
-        self._has_started_one = False
-        self._form_after = -math.inf
         self._wants_last_call = True
-        # The ids of an earlier coordinator's spares.
-        self._known_spares: set[str] = set()
 
     @property
     def spec(self) -> JobSpec:
@@ -164,7 +155,7 @@ class Coordinator:
     def restore(self, record: JobState, last_host_is_dead: bool, now: float) -> None:
         """Carries on from storage. Call it before any node's hello."""
         self._inherit(record, last_host_is_dead, now)
-        self._restored_number = self._highest_number
+        self._takeover.restored_number = self._highest_number
 
     def is_other_run(self, record: JobState | None) -> bool:
         """Whether a node's record is of a run that may be going on beside ours, elsewhere."""
@@ -187,7 +178,7 @@ class Coordinator:
             if len(nodes) >= membership.MAX_NODES:
                 return f"job {hello.job} has {membership.MAX_NODES} nodes, which is the limit."
             # A node that only follows the job to a new coordinator has not joined anew.
-            announce = self._has_started_one or not is_from_predecessor
+            announce = self._takeover.has_started_one or not is_from_predecessor
             node = self.table.add(hello.node, announce, now)
             _log.debug("admitted %s", hello.node.name)
         node.last_directive = None
@@ -204,7 +195,7 @@ class Coordinator:
                 self._keep_blameless_halt(record, now)
             self._learn(record.voter_sets)
             if record.generation and hello.node.id == self._host_id:
-                self._unreachable = {record.generation.ticket: hello.unreachable}
+                self._takeover.unreachable = {record.generation.ticket: hello.unreachable}
         self.update(hello.node.id, hello.status, now)
         return None
 
@@ -373,41 +364,26 @@ class Coordinator:
 
     def _inherit(self, record: JobState, last_host_is_dead: bool, now: float) -> None:
         """Adopts an earlier coordinator's record, if it is the newest that we have seen."""
-        generation = record.generation
-        number = generation.number if generation else 0
-        age = (number, record.version)
+        number = generation_number(record)
         self._highest_number = max(self._highest_number, number)
-        if age <= self._inherited or record.outcome:
+        adopted = self._takeover.adopt(
+            record, own=self.record, reconnect_time=self.spec.heartbeat_interval, now=now
+        )
+        if adopted is None:
             return
-        # Only with voters can a job have gone on under another coordinator while we lived.
-        if self._has_started_one and not (record.voter_sets and record.run == self.record.run):
-            return
-        if self._restored_number is not None:
-            # Nodes hear only what was saved, so they know better only if storage has gone back.
-            if record.run != self.record.run or number <= self._restored_number:
-                return
-            record = replace(record, version=max(record.version, self.record.version + 1))
+        _log.debug("carrying on from generation %d, version %d", number, adopted.version)
+        if self.current or self._takeover.restored_number is not None:
+            # They are those of an earlier generation.
             self.members = ()
-        if not (self._has_storage or generation):
-            # That run may have started elsewhere since, and nothing here would keep us from it.
-            record = replace(record, run=self._identity)
-        if self._has_started_one:
-            self.members = ()
-        _log.debug("carrying on from generation %d, version %d", number, record.version)
-        self._inherited = age
-        self.record = record
+        self.record = adopted
         self._proposed = None
         if self._admin_changes:
             self._amend(**self._admin_changes)
-        if generation is None:
+        if number == 0:
             return
 
-        current = GenerationState.resume(self.spec, record, now)
+        current = GenerationState.resume(self.spec, adopted, now)
         self.current = current
-        self._known_spares = {spare.id for spare in record.spares}
-        if record.settled:
-            # Survivors, and nodes that know of a later generation, need a moment to reconnect.
-            self._form_after = now + self.spec.heartbeat_interval
         if last_host_is_dead and record.host_id != self._host_id:
             if record.host_name:
                 how = "was lost (connection closed)"
@@ -466,34 +442,16 @@ class Coordinator:
         else:
             proposed.votes_awaited.discard(node_id)
 
-    def _drop_lost_voters(self, running: GenerationState, now: float) -> None:
-        """Waits no longer for the members that their peers have seen exit, or fall silent."""
-        voter_set = self._quorum.of(running.generation.ticket)
-        if voter_set is None:
-            return
-        unreachable = self._unreachable.get(voter_set.ticket, ())
-        for voter in voter_set.voters:
-            has_exited = voter.id in voter_set.gone and voter.id not in self.table.nodes
-            if voter.group_rank in running.unheard and (has_exited or voter.id in unreachable):
-                how = "was lost (connection closed)" if has_exited else "was lost (no answer)"
-                self._announce_leave(
-                    voter.name, voter.group_rank, how=how, urgency=Urgency.BROKEN, now=now
-                )
-                running.mark_gone(voter.group_rank, silently=not has_exited, now=now)
-            if has_exited:
-                running.mark_dead(voter.group_rank, now)
-
     # The running generation
 
     def _supervise(self, running: GenerationState, now: float) -> Deferral:
         """Halts the generation if it has to stop, and settles it once it has."""
-        self._drop_lost_voters(running, now)
+        wake_at = self._give_up_on_unheard(running, now)
         if running.halt is None and self._quorum.highest_number > running.generation.number:
             # A member that has voted for that one must not train in this.
             reason = "another coordinator has proposed a later generation"
             running.order_halt(Halt(reason, Urgency.BROKEN, blameless=True), now)
-        wake_at = running.halt_on_failure(now)
-        wake_at = min(wake_at, self._give_up_on_unheard(running, now))
+        wake_at = min(wake_at, running.halt_on_failure(now))
         if running.succeeded:
             _log.debug("all workers have exited 0")
             self._amend(outcome=Outcome.FINISHED, tally=self.totals)
@@ -552,20 +510,15 @@ class Coordinator:
 
     def _give_up_on_unheard(self, running: GenerationState, now: float) -> float:
         """Drops the members that have not come to a new coordinator. Returns when to look again."""
-        if not running.unheard:
-            return math.inf
         deadline = running.started + self.launched_spec.heartbeat_timeout
-        if now < deadline:
-            return deadline
-        names = {group_rank: member.name for group_rank, member in enumerate(self.members)}
-        if voter_set := self._quorum.of(running.generation.ticket):
-            names |= {voter.group_rank: voter.name for voter in voter_set.voters}
-        for group_rank in sorted(running.unheard):
-            name = names.get(group_rank, f"the node of group rank {group_rank}")
-            how = "was lost (it did not reconnect)"
+        voter_set = self._quorum.of(running.generation.ticket)
+        for name, group_rank, why in self._takeover.find_lost(
+            running, voter_set=voter_set, members=self.members, is_overdue=now >= deadline
+        ):
+            how = f"was lost ({why})"
             self._announce_leave(name, group_rank, how=how, urgency=Urgency.BROKEN, now=now)
             running.mark_gone(group_rank, silently=True, now=now)
-        return math.inf
+        return deadline if running.unheard else math.inf
 
     def _consider_growth(self, running: GenerationState, now: float) -> Deferral:
         """Halts the generation if the spares make a larger one possible."""
@@ -627,8 +580,9 @@ class Coordinator:
             return Deferral()
         if self._host_is_leaving:
             return Deferral()
-        if now < self._form_after:
-            return Deferral(until=self._form_after)
+        ready_at = self._takeover.ready_at(self.table.nodes)
+        if now < ready_at:
+            return Deferral(until=ready_at)
         proposed = self._proposed
         if proposed and proposed.number > self._highest_number:
             if proposed.awaited or proposed.votes_awaited:
@@ -637,9 +591,6 @@ class Coordinator:
             return Deferral(until=now)
 
         self._proposed = None
-        spares_due = self.current.started + _SPARES_TIMEOUT if self.current else -math.inf
-        if now < spares_due and self._known_spares - self.table.nodes.keys():
-            return Deferral(until=spares_due)
         poll = self._quorum.plan_poll(now)
         if isinstance(poll, Deferral):
             return poll
@@ -653,6 +604,10 @@ class Coordinator:
                 return plan
             wait = self._quorum.explain_shortfall(plan.wait, poll)
             return self._retry_sizes(replace(plan, wait=wait), now)
+        self._propose(plan, poll)
+        return Deferral(self._quorum.wait)
+
+    def _propose(self, plan: RankAssignment, poll: Poll) -> None:
         assignments = plan.by_node()
         number = self._highest_number + 1
         ticket = self.table.new_id()
@@ -671,7 +626,6 @@ class Coordinator:
             votes_awaited=set(ballots),
         )
         _log.debug("proposing generation %d on %d nodes", number, len(assignments))
-        return Deferral(self._quorum.wait)
 
     def _plan_next(self, now: float, with_quarantined: bool) -> RankAssignment | Deferral:
         return scheduling.plan_generation(
@@ -728,9 +682,7 @@ class Coordinator:
         )
         self._highest_number = proposed.number
         self._proposed = None
-        self._has_started_one = True
-        self._known_spares = set()
-        self._inherited = (proposed.number, math.inf)
+        self._takeover.on_start(proposed.number)
         if proposed.voter_set:
             self._quorum.start(proposed.voter_set)
         self.established = True

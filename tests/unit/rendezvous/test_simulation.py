@@ -188,9 +188,9 @@ def publish_before_saving(monkeypatch):
 # Where to begin the search for a bug that few schedules show. This only saves time.
 LIKELY_SEEDS = {
     ("etcd", start_while_silent_nodes_may_train): 769,
-    ("failover", forget_open_proposals): 271,
-    ("failover", take_an_exit_without_its_votes): 130,
-    ("failover", let_a_majority_skip_the_witness): 128,
+    ("failover", forget_open_proposals): 76,
+    ("failover", take_an_exit_without_its_votes): 269,
+    ("failover", let_a_majority_skip_the_witness): 21,
     ("failover", take_any_folder_for_a_witness): 72,
 }
 

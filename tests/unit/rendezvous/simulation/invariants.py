@@ -155,6 +155,17 @@ class Invariants:
 class QuorumInvariants(Invariants):
     """With voters, nothing excuses a rival but an operator's `force-quorum`, which ends an era."""
 
+    # Called once, as the next generation starts and before any node hears of it.
+    before_start = None
+
+    def published(self, record, registry):
+        is_new = record.generation and record.generation.ticket not in self.started
+        super().published(record, registry)
+        if is_new and self.before_start:
+            fault = self.before_start
+            self.before_start = None
+            fault(registry.process)
+
     def launched(self, node, launch):
         super().launched(node, launch)
         started = self.started[launch.generation.ticket]

@@ -120,6 +120,7 @@ class Failover(Networked):
         return super().faults() | {
             self.partition: 7,
             self.kill_host: 4,
+            self.partition_at_a_start: 4,
             self.cut_off_host: 4,
             self.freeze_node: 1.5,
             self.freeze_machine: 2,
@@ -163,6 +164,23 @@ class Failover(Networked):
     def cut_off_host(self):
         if hosts := self.hosts():
             self.isolate([self.random.choice(hosts).machine])
+
+    def partition_at_a_start(self):
+        """One side knows that the generation has started, and the other only of its proposal."""
+
+        def partition(host):
+            others = [machine for machine in self.machines() if machine != host.machine]
+            self.isolate([host.machine, *self.random.sample(others, len(others) // 3)])
+            if self.random.random() < 0.3:
+                self.world.after(self.world.some_time(0.5), self.crash)
+
+        self.invariants.before_start = partition
+        for change in self.random.choices([self.join, self.resize, self.fail_worker], k=2):
+            change()
+
+    def calm_down(self):
+        self.invariants.before_start = None
+        super().calm_down()
 
     def _on(self, machine):
         servers = [s for s in self.servers if s.process.alive and s.process.machine == machine]
