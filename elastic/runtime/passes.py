@@ -21,6 +21,7 @@ from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.objective import Objective
 from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.parallel.framework import Framework, tensors_in
+from elastic.runtime.recovery.state.metrics import uncounted_by_metrics
 from elastic.runtime.review.loop_norms import LoopNorms
 from elastic.runtime.review.repeats import unreduced
 
@@ -78,7 +79,10 @@ class EvaluationRunner(ModelRunner):
 
     def measure(self, loaded: LoadedMicroBatch, counts: bool) -> tuple[Any] | None:
         batch = self._begin_pass(loaded.batch)
-        with self._framework.seeded(seed_on(self._mesh, loaded.spec.seed)):
+        with (
+            self._framework.seeded(seed_on(self._mesh, loaded.spec.seed)),
+            uncounted_by_metrics(loaded.spec.is_padding),
+        ):
             output = self._forward_only(batch, counts=counts)
             if self._pipeline and self._mesh.next_stage is not None:
                 return None
@@ -157,7 +161,11 @@ class MicroBatchRunner(ModelRunner):
         if self._review:
             self._review.begin_micro_batch(spec.is_padding)
         batch = self._begin_pass(batch)
-        with self._framework.seeded(seed_on(self._mesh, spec.seed)), self._changing_buffers(number):
+        with (
+            self._framework.seeded(seed_on(self._mesh, spec.seed)),
+            self._changing_buffers(number),
+            uncounted_by_metrics(spec.is_padding),
+        ):
             return finish(number, self._objective.run(self._model, batch), batch)
 
     def loss(self, number: int, output: Any, batch: Any) -> Tensor:

@@ -17,6 +17,7 @@ from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.analysis.criterion_state import CriterionWatch
+from elastic.runtime.recovery.state.metrics import uncounted_by_metrics
 from elastic.runtime.review.bare_models import BareModels
 from elastic.runtime.review.forward_changes import is_thorough
 from elastic.runtime.review.loop_norms import LoopNorms
@@ -138,6 +139,7 @@ class StepBatches:
             with (
                 norms.statistics.recording(number, is_padding=loaded.spec.is_padding),
                 host_seeded(loaded.spec.seed),
+                uncounted_by_metrics(loaded.spec.is_padding),
                 self._mesh.backend.own_pass(self._mesh, loaded) as batch,
             ):
                 yield batch

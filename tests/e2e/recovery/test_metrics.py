@@ -139,6 +139,47 @@ PADDLE = """
         results = [*sums.tolist(), *(metric.tp for metric in of_batch)]
         Path(name).write_text(json.dumps([results, auc.accumulate()]))
 """
+PADDED = """
+    import os, sys
+    import numpy as np
+    import elastic
+
+    framework = __import__(sys.argv[1])
+    job = elastic.init()
+    if sys.argv[1] == "torch":
+        import torchmetrics as tm
+
+        total, listed = tm.SumMetric(), tm.CatMetric()
+    else:
+        precision = framework.metric.Precision()
+    model = elastic.parallelize(framework.nn.Linear(1, 1), job.mesh)
+    dataset = np.ones((18, 1), "float32")
+
+    def loss_fn(output, batch):
+        if sys.argv[1] == "torch":
+            total.update(batch)
+            listed.update(batch.flatten())
+        else:
+            precision.update(batch, batch)
+        return output.mean()
+
+    # Three micro-batches for two ranks, and then nine.
+    for step in job.steps(3, {"model": model}, dataset=dataset, global_batch=6, micro_batch=2):
+        if (step.index, job.generation, job.rank) == (2, 1, 0):
+            os.kill(os.getpid(), 9)
+        if step.index:
+            step.forward_backward(model, loss_fn)
+        else:
+            for batch in step.batches:
+                loss_fn(model(batch), batch).backward()
+    job.evaluate(model, dataset, loss_fn, micro_batch=2)
+    if sys.argv[1] == "torch":
+        counts = [total.compute(), len(listed.compute())]
+    else:
+        counts = framework.to_tensor([precision.tp] * 2)
+        job.mesh.group().all_reduce(counts)
+    print("counted", *map(int, counts))
+"""
 
 
 def test_they_end_as_in_one_undisturbed_process(cluster):
@@ -195,3 +236,13 @@ def test_paddles_end_as_in_one_undisturbed_process(cluster):
     assert "from memory" in killed.stderr
     assert read("killed")[0] == pytest.approx(results)
     assert read("resized") == [pytest.approx(results), pytest.approx(auc)]
+
+
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_a_metric_counts_no_padding(cluster, framework):
+    script = cluster.write("train.py", PADDED)
+    flags = ["--standalone", "--nproc-per-node", 2, "--max-restarts", 1, *EVERY_STEP]
+
+    node = cluster.run(*flags, script, framework)
+
+    assert node.stdout.count("counted 36 36") == 2

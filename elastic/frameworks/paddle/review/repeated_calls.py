@@ -14,6 +14,7 @@ from elastic.frameworks.paddle.training import nested, seeds
 from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.parallel.check.object_state import ObjectState
+from elastic.runtime.recovery.state.metrics import uncounted_by_metrics
 from elastic.runtime.review.repeats import unreduced
 
 
@@ -58,7 +59,7 @@ def model_kept(model: nn.Layer, device: str, beside: object) -> Iterator[None]:
     """Undoes changes to its buffers, and to the script's objects that it or `beside` can reach."""
     # Such as a list of features, which a hook fills and the loss function empties.
     objects = ObjectState(PaddleFramework(device), {"model": model, "beside": beside})
-    with buffers_restored(model):
+    with buffers_restored(model), uncounted_by_metrics():
         yield
     objects.restore()
 

@@ -4,6 +4,8 @@ The module implements `runtime.recovery.state.metrics.Metrics`, which documents 
 Such a metric declares no states, so its sums are those attributes that have been seen to change.
 """
 
+import contextlib
+import copy
 import json
 import weakref
 import zlib
@@ -89,6 +91,28 @@ def _is_count(value: object) -> bool:
     if isinstance(value, list):
         return len(value) <= _MAX_COUNTS and all(map(_is_count, value))
     return isinstance(value, int | float | np.number) and not isinstance(value, bool)
+
+
+@contextlib.contextmanager
+def updates_dropped(metric: Any) -> Iterator[None]:
+    attributes = dict(vars(metric))
+    # Copies, since an update works in place.
+    vars(metric).update(_copied(attributes))
+    try:
+        yield
+    finally:
+        vars(metric).clear()
+        vars(metric).update(attributes)
+
+
+def _copied(value: Any) -> Any:
+    if not isinstance(value, dict | list | set | np.ndarray):
+        return value
+    copied = copy.copy(value)
+    if isinstance(copied, dict):
+        for key, item in copied.items():
+            copied[key] = _copied(item)
+    return copied
 
 
 def dump(metrics: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 The module implements `runtime.recovery.state.metrics.Metrics`, which documents each function.
 """
 
+import contextlib
+import copy
 import json
 import sys
 from collections import deque
@@ -121,6 +123,32 @@ def _check_can_shrink(name: str, metric: Any) -> None:
 def _is_loaded_by_state(name: str, metric: Any) -> bool:
     """Returns whether the state has it, as a value that all ranks share."""
     return name.startswith(IN_STATE) and _compat.is_persistent(metric)
+
+
+@contextlib.contextmanager
+def updates_dropped(metric: Any) -> Iterator[None]:
+    states = metric.metric_state if isinstance(metric, torchmetrics.Metric) else {}
+    attributes = dict(vars(metric)) if states else {}
+    # Copies, since an update works in place.
+    for name, value in states.items():
+        copied = value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
+        setattr(metric, name, copied)
+    try:
+        yield
+    finally:
+        for name, value in states.items():
+            if isinstance(value, list):
+                # `compute` may gather item by item, so all ranks need as many, of the same dtypes.
+                value += _emptied(getattr(metric, name)[len(value) :])
+        vars(metric).update(attributes)
+
+
+def _emptied(items: list[Any]) -> Iterator[Any]:
+    for item in items:
+        if isinstance(item, tuple | list):
+            yield item[:0]
+        elif isinstance(item, torch.Tensor) and item.ndim:
+            yield item.new_empty((0, *item.shape[1:]))
 
 
 def dump(metrics: Mapping[str, Any]) -> dict[str, Any]:

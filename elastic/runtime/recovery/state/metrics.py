@@ -3,9 +3,11 @@
 It finds them in the state and in the script's variables, so the script need not list them.
 """
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, cast
 
 from elastic.collectives.group import Group
@@ -28,6 +30,9 @@ class Metrics(Protocol):
     def end_step(self, metrics: Mapping[str, Any], ranks: Group) -> None:
         """Notes what the step has done to each. All ranks call it."""
 
+    def updates_dropped(self, metric: Any) -> AbstractContextManager[None]:
+        """Lets it be updated, and afterwards gives it its present sums again."""
+
     def dump(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         """Returns what this rank saves."""
 
@@ -47,6 +52,16 @@ class _MetricsPlugin(Protocol):
 def find_metrics(state: object) -> list[object]:
     """Returns the metrics that a restart restores."""
     return [metric for name in _frameworks() for metric in _find(name, state).values()]
+
+
+@contextlib.contextmanager
+def uncounted_by_metrics(applies: bool = True) -> Iterator[None]:
+    """Wraps a pass that one process would not run, such as padding, which no metric may count."""
+    with contextlib.ExitStack() as stack:
+        for framework in _frameworks() if applies else ():
+            for metric in _find(framework, None).values():
+                stack.enter_context(_metrics(framework).updates_dropped(metric))
+        yield
 
 
 class MetricState:
