@@ -1,5 +1,6 @@
 """What a script's own subclass of `Trainer` does around the loop."""
 
+import re
 import textwrap
 from pathlib import Path
 
@@ -234,6 +235,32 @@ OWN_OBJECTS = """
     trainer.train()
     write_outcome(trainer, name)
 """
+TABLES = """
+    import array, os, signal, sys
+    import pandas as pd
+    from tuning import GENERATION, TrainerCallback, llama, trainer_of
+
+    class Recording(TrainerCallback):
+        def __init__(self):
+            self.rows, self.cache = pd.DataFrame(), array.array("i")
+            self.counts = pd.Series(0, index=["even", "odd"], name="steps")
+
+        def on_step_end(self, args, state, control, **_):
+            step = state.global_step
+            if (name, GENERATION, step) == ("killed", 1, 4):
+                os.kill(os.getpid(), signal.SIGKILL)
+            row = {"step": step, "note": f"at {step}", "day": pd.Timestamp(2020, 1, step)}
+            self.rows = pd.concat([self.rows, pd.DataFrame([row])], ignore_index=True)
+            self.counts.iloc[step % 2] += 1
+            self.cache.append(step)
+            shared.loc[len(shared)] = [step, step / 3]
+
+    name, callback = sys.argv[1], Recording()
+    shared = alias = pd.DataFrame(columns=["step", "third"])
+    trainer_of(llama(), name, name != "oracle", given={"callbacks": [callback]}).train()
+    for table in (callback.rows, callback.counts, alias):
+        print("table", repr(table.to_csv()), repr(str(table.dtypes)))
+"""
 CURRICULA = """
     import random
 
@@ -335,6 +362,20 @@ def test_generators_optimizers_and_deep_counts_of_the_scripts_own_outlast_kills(
     assert_same(outcome(cluster, "killed"), outcome(cluster, "oracle"))
     late = cluster.run(script, "late", env=HERE, code=1)
     assert "late_pace, a Pace that is made during the training" in late.output
+
+
+def test_a_callbacks_tables_outlast_a_kill_and_another_container_is_reported(cluster):
+    pytest.importorskip("pandas")
+    script = cluster.write("train.py", TABLES)
+
+    oracle = cluster.run(script, "oracle", env=HERE)
+    node = cluster.run("--snapshot-every", 1, "--max-restarts", 1, script, "killed", env=HERE)
+
+    expected = re.findall("table .*", oracle.stdout)
+    assert len(expected) == 3
+    assert "from memory" in node.stderr
+    assert re.findall("table .*", node.stdout) == expected
+    assert "Recording.cache (array) changes during the training" in node.stderr
 
 
 @pytest.mark.long

@@ -6,14 +6,16 @@ weights, such as an average of the model's, as tensors.
 """
 
 import ast
+import contextlib
 import ctypes
 import functools
 import itertools
 import json
+import logging
 import random
 from collections import deque
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sized
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -22,7 +24,7 @@ from elastic.checkpoint.state import values
 from elastic.checkpoint.state.tensors import Frameworks
 from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face import _compat
-from elastic.frameworks.hugging_face.script_state import tracing
+from elastic.frameworks.hugging_face.script_state import tables, tracing
 from elastic.frameworks.hugging_face.script_state.positions import Positions, shared_memory_of
 from elastic.frameworks.hugging_face.script_state.tracing import VARIABLES, Path
 from elastic.frameworks.hugging_face.script_state.variables import (
@@ -31,12 +33,15 @@ from elastic.frameworks.hugging_face.script_state.variables import (
     is_data,
     is_followed,
     is_library_state,
+    is_other_container,
     is_stateful,
 )
 from elastic.frameworks.hugging_face.validation import refuse
 from elastic.runtime.loop.analysis.unsaved_objects import samples_of
 from elastic.runtime.loop.analysis.variable_flow import is_random_generator
 from elastic.runtime.recovery.context import can_keep_state
+
+log = logging.getLogger(__name__)
 
 # From this depth on only a value that is not data is followed.
 _DATA_DEPTH = 5
@@ -92,6 +97,8 @@ class SavedAttributes:
         self._late_objects: dict[Path, tuple[object, list[str | None]]] = {}
         # Of each model that is not a copy of the trainer's: a few of its first weights.
         self._first_samples: dict[Path, list[object]] = {}
+        # The containers of which the user has been told that they are not saved.
+        self._unsaved: set[Path] = set()
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what is saved. It is empty until something changes, as in older checkpoints."""
@@ -163,6 +170,8 @@ class SavedAttributes:
             if has_own_state and isinstance(fingerprint, str):
                 self._check_is_rebuilt(path, value)
             is_resource_flag = isinstance(value, bool) and _owner_of(path) in with_resources
+            if isinstance(fingerprint, _Opaque) and fingerprint.is_resized(before):
+                self._report_unsaved(path, value)
             if is_resource_flag or isinstance(fingerprint, _Opaque):
                 continue
             has_tensors = isinstance(fingerprint, str) and _TENSOR_KEY in fingerprint
@@ -234,6 +243,8 @@ class SavedAttributes:
                 fingerprints[path] = _ListEnd(value)
             elif is_long and isinstance(value, set):
                 fingerprints[path] = len(value)
+            elif tables.is_table(value):
+                fingerprints[path] = tables.digest_of(value)
             else:
                 fingerprints[path] = self._text_of(path, value, weights) or _Opaque(value)
         return fingerprints
@@ -250,7 +261,20 @@ class SavedAttributes:
             is_addition = True
             value = value[before.length :]
         text = self._text_of(path, value, None)
+        if not text and tables.is_table(value):
+            self._report_unsaved(path, value)
         return [Edit(key, text, is_addition, _as_text(before))] if text else []
+
+    def _report_unsaved(self, path: Path, container: object) -> None:
+        """Only warns, since it may be a cache, which a restart is free to reset."""
+        if self._rank == 0 and path not in self._unsaved and can_keep_state():
+            self._unsaved.add(path)
+            log.warning(
+                "%s (%s) changes during the training and cannot be saved, so a restart would "
+                "lose those changes. Keep them in a list or dict of numbers and texts.",
+                ".".join(map(str, path)).removeprefix(f"{VARIABLES}."),
+                type(container).__name__,
+            )
 
     def _check_iterators(self) -> None:
         for path, moved in self._positions.moved():
@@ -320,6 +344,8 @@ class SavedAttributes:
                 return {"__count__": repr(leaf).removeprefix("count(").removesuffix(")")}
             if (memory := shared_memory_of(leaf)) is not None:
                 return {"__shared__": bytes(memory)}
+            if tables.is_table(leaf):
+                return {"__table__": tracing.map_leaves(tables.as_plain(leaf), as_plain)}
             if isinstance(leaf, deque):
                 return tracing.map_leaves(list(leaf), as_plain)
             return _array_as_plain(leaf) if tracing.is_array(leaf) else leaf
@@ -395,6 +421,8 @@ class SavedAttributes:
                 state = self._filled(None, saved["__state_dict__"])
                 current.load_state_dict(current.state_dict() | state)
             return current
+        if isinstance(saved, dict) and "__table__" in saved:
+            return tables.filled(current, self._filled(None, saved["__table__"]))
         if isinstance(saved, dict) and "__count__" in saved:
             return itertools.count(*ast.literal_eval(f"[{saved['__count__']}]"))
         if isinstance(saved, dict) and "__shared__" in saved:
@@ -437,6 +465,14 @@ class _Opaque:
     def __init__(self, value: object) -> None:
         # Not the identity, since a bound method is a new object each time.
         self._kind = type(value)
+        self._length = None
+        # Some refuse to tell, as a sparse matrix or a closed shelf does.
+        with contextlib.suppress(TypeError, ValueError, OSError):
+            self._length = len(cast(Sized, value)) if is_other_container(value) else None
+
+    def is_resized(self, before: object) -> bool:
+        """Returns whether it is a container that has gained or lost items since."""
+        return isinstance(before, _Opaque) and self == before and self._length != before._length
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Opaque) and self._kind is other._kind

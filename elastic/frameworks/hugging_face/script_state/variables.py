@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, MutableMapping
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from elastic.frameworks.hugging_face.script_state import meters, tracing
@@ -218,6 +219,7 @@ class ScriptVariables(MutableMapping[str, Any]):
         is_kept_model = self._is_in_callback and isinstance(value, torch.nn.Module)
         may_change = is_assigned or is_mutable or is_kept_model or is_followed(value)
         may_change = may_change or is_stateful(value) or is_library_state(value)
+        may_change = may_change or (self._is_in_callback and is_other_container(value))
         if may_change or self._with_constants:
             self._add(name, owner, attribute)
         self._visit(name, value)
@@ -345,6 +347,13 @@ def is_stateful(value: object) -> bool:
 def is_library_state(value: object) -> bool:
     """Returns whether it is a library's object that only its attributes can bring back."""
     return meters.is_plain_object(value) and not (is_followed(value) or is_stateful(value))
+
+
+def is_other_container(value: object) -> bool:
+    """Returns whether items can be assigned in it, as in a DataFrame, but it is no plain value."""
+    if isinstance(value, dict | list | deque | np.ndarray | torch.Tensor | torch.nn.Module):
+        return False
+    return hasattr(type(value), "__setitem__") and hasattr(type(value), "__len__")
 
 
 def is_data(value: object, seen: set[int]) -> bool:
