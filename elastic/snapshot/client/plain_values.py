@@ -90,8 +90,10 @@ class ValueCheck:
                     raise TrainingError(
                         f"{name or 'the state'} differs between ranks {first} and {ranks[0]}: "
                         f"{_shown(first_value)} and {_shown(value)}. A restart would give all "
-                        "ranks one of them. Compute it from what all ranks have, such as a reduced "
-                        "loss, or change it only on rank 0, or wrap it in elastic.PerRank."
+                        "ranks one of them. Compute it from what all ranks have, such as what "
+                        "job.evaluate returns: a sum of your own covers one rank's samples. If "
+                        "it is meant to differ, change it only on rank 0, or wrap it in "
+                        "elastic.PerRank."
                     )
                 if is_own:
                     replacements[own[name][0]] = first_value
