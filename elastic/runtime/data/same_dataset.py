@@ -2,14 +2,17 @@
 
 `job.steps` deals out indices, so each rank would train on only a part of its own share. Ranks
 compare a few samples, field by field. A field that varies from one read to the next has no say,
-and nor has one that only tells where a sample was read.
+and nor has one that only tells where a sample was read. Of data that is in memory they then compare
+the rest, in blocks.
 """
 
 import contextlib
+import itertools
 import json
 import logging
 import math
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -19,6 +22,7 @@ import numpy as np
 
 from elastic.dtypes import Array
 from elastic.errors import TrainingError
+from elastic.framework import FRAMEWORKS
 from elastic.runtime.barrier import broadcast_text
 from elastic.runtime.data.fingerprint import fingerprint
 from elastic.runtime.data.prefetch import try_in_child
@@ -36,6 +40,9 @@ _READS = 32
 # Relative. Machines may round or decode differently.
 _TOLERANCE = 1e-3
 _MAX_FIELDS = 64
+# For the rest of data that is in memory. In a larger block one sample would pass for rounding.
+_BLOCK_SECONDS = 0.5
+_BLOCK_NUMBERS = 4096
 _SEED = derive_seed(0, "comparison")
 FIX = (
     "Give every rank the whole dataset in one order, since the job deals it out. If it is "
@@ -49,6 +56,8 @@ Sample = list[Field]
 
 # By id, the datasets that have been compared, so that a loop for each epoch reads them only once.
 _compared: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+# The id and length of each list that has been compared in blocks, which is too slow to repeat.
+_compared_in_blocks: set[tuple[int, int]] = set()
 
 
 class _Outline(NamedTuple):
@@ -58,6 +67,8 @@ class _Outline(NamedTuple):
     subset: str | None
     # None if they have been compared before, or cannot be read outside a loader's worker.
     samples: list[Sample] | None
+    # Of data that is in memory, as `_blocks` yields them, until the time was up.
+    blocks: list[Sample] | None
 
 
 def spread(items: Sequence[Any]) -> list[Any]:
@@ -89,10 +100,15 @@ def find_difference(
         # A list takes no weak reference, and is compared each time.
         _compared[id(dataset)] = dataset
     attempt = partial(_attempt, mesh, has_workers=has_workers)
+    has_blocks = is_new and _is_in_memory(dataset)
+    if has_blocks and id(dataset) not in _compared:
+        has_blocks = (id(dataset), len(dataset)) not in _compared_in_blocks
+        _compared_in_blocks.add((id(dataset), len(dataset)))
     own = _Outline(
         length=len(dataset) if hasattr(dataset, "__len__") else None,
         subset=_fingerprint_subset(dataset),
         samples=attempt(read) if is_new and mesh.rank == 0 else None,
+        blocks=attempt(partial(_first_blocks, dataset)) if has_blocks and mesh.rank == 0 else None,
     )
     first = _Outline(*json.loads(broadcast_text(mesh, json.dumps(own), "come to its dataset")))
     if own.length != first.length:
@@ -101,14 +117,18 @@ def find_difference(
         )
     if own.subset != first.subset:
         return f"the dataset is a Subset of other samples on rank {mesh.rank} than on rank 0"
+    other_samples = f"the dataset has other samples on rank {mesh.rank} than on rank 0"
     if mesh.rank and first.samples and attempt(partial(_differs, read, first.samples)):
-        return f"the dataset has other samples on rank {mesh.rank} than on rank 0"
+        return other_samples
+    if mesh.rank and first.blocks and attempt(partial(_differs_in_blocks, dataset, first.blocks)):
+        return other_samples
     return None
 
 
 def forget(dataset: Any) -> None:
     """Has a dataset that was refused compared again, should the script catch the error."""
     _compared.pop(id(dataset), None)
+    _compared_in_blocks.discard((id(dataset), len(dataset)))
 
 
 def _attempt(mesh: JobMesh, read: Callable[[], _Result], *, has_workers: bool) -> _Result | None:
@@ -179,7 +199,81 @@ def _read(mesh: JobMesh, source: Any, requests: list[list[Any]]) -> list[Sample]
     return [each.batch[:_MAX_FIELDS] for each in loaded]
 
 
+def _is_in_memory(dataset: Any) -> bool:
+    """Returns whether its samples are only looked up. A subclass may compute them."""
+    if _is_frameworks(dataset, "Subset"):
+        return _is_in_memory(dataset.dataset)
+    return type(dataset) in (list, tuple, np.ndarray) or _is_frameworks(dataset, "TensorDataset")
+
+
+def _is_frameworks(dataset: Any, name: str) -> bool:
+    kind = type(dataset)
+    return kind.__name__ == name and kind.__module__.partition(".")[0] in FRAMEWORKS
+
+
+def _first_blocks(dataset: Any) -> list[Sample]:
+    deadline = time.monotonic() + _BLOCK_SECONDS
+    return list(itertools.takewhile(lambda _: time.monotonic() < deadline, _blocks(dataset)))
+
+
+def _differs_in_blocks(dataset: Any, expected: list[Sample]) -> bool:
+    if not _is_in_memory(dataset):
+        return False
+    unequal = [
+        {
+            position
+            for position, pair in enumerate(zip(block, other, strict=False))
+            if not _is_close(*pair)
+        }
+        for other, block in zip(expected, _blocks(dataset), strict=False)
+    ]
+    # `_differs` has judged a field that differs in every single sample, such as a host's name.
+    judged = set.intersection(*unequal[: len(spread(range(len(dataset))))])
+    if any(map(_is_array, expected[0])):
+        # As in `_unequal`, a text beside numbers has no say.
+        judged |= {position for position, field in enumerate(expected[0]) if isinstance(field, str)}
+    return any(fields - judged for fields in unequal)
+
+
+def _blocks(dataset: Any) -> Iterator[Sample]:
+    """Yields the fields of a few single samples, and then of each run of samples."""
+    indices = range(len(dataset))
+    singles = [_block(dataset, [index]) for index in spread(indices)]
+    yield from singles
+    widths = (field[0] for single in singles for field in single if isinstance(field, list))
+    size = max(1, _BLOCK_NUMBERS // int(max([_MAX_FIELDS, *widths])))
+    for start in indices[::size]:
+        yield _block(dataset, list(indices[start : start + size]))
+
+
+def _block(dataset: Any, indices: list[int]) -> Sample:
+    """Returns each field, over all of those samples."""
+    if _is_frameworks(dataset, "Subset"):
+        return _block(dataset.dataset, [int(dataset.indices[index]) for index in indices])
+    if _is_frameworks(dataset, "TensorDataset"):
+        return list(_fields(tuple(tensor[indices] for tensor in dataset.tensors)))
+    samples = (itertools.islice(_leaves(dataset[index]), _MAX_FIELDS) for index in indices)
+    fields: Sample = []
+    for column in itertools.zip_longest(*samples, fillvalue=""):
+        texts = [leaf for leaf in column if isinstance(leaf, str)]
+        numbers = [leaf for leaf in column if not isinstance(leaf, str)]
+        fields.append(_summary(np.concatenate(numbers)) if numbers else fingerprint(texts))
+    return fields
+
+
 def _fields(value: Any) -> Iterator[Field]:
+    for leaf in _leaves(value):
+        yield leaf if isinstance(leaf, str) else _summary(leaf)
+
+
+def _summary(numbers: Array) -> list[float]:
+    weights = np.random.default_rng(0).standard_normal(numbers.size)
+    # Not `@`, whose threads have not survived the fork.
+    return [numbers.size, math.sqrt((numbers**2).sum()), float((numbers * weights).sum())]
+
+
+def _leaves(value: Any) -> Iterator[str | Array]:
+    """Yields a sample's arrays of numbers, and a hash of each other part."""
     if isinstance(value, str) and os.path.isabs(value) and "\n" not in value:
         # Each machine may keep its copy of the files in another folder.
         yield fingerprint(os.path.basename(value))
@@ -187,14 +281,12 @@ def _fields(value: Any) -> Iterator[Field]:
         yield fingerprint(value)
     elif isinstance(value, Mapping):
         for key in sorted(value, key=str):
-            yield from _fields(value[key])
+            yield from _leaves(value[key])
     elif isinstance(value, tuple) or (isinstance(value, list) and not _are_numbers(value)):
         for item in value:
-            yield from _fields(item)
+            yield from _leaves(item)
     elif (numbers := _as_numbers(value)) is not None:
-        weights = np.random.default_rng(0).standard_normal(numbers.size)
-        # Not `@`, whose threads have not survived the fork.
-        yield [numbers.size, math.sqrt((numbers**2).sum()), float((numbers * weights).sum())]
+        yield numbers
     else:
         yield fingerprint(value)
 

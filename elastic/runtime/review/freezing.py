@@ -1,12 +1,13 @@
-"""Refuses parameters that have been frozen by their position, after `pp` has removed the others'.
+"""Refuses parameters that have been frozen by their position, in a list that lacks other ranks'.
 
 `list(model.parameters())[:k]` then means each stage's first `k`. That shows as the same cut through
-the lists of several stages, which a script that goes by names does not make.
+the lists of several stages, which a script that goes by names does not make. Likewise `ep` removes
+other ranks' experts, and the same cut then parts each rank's own.
 """
 
 import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import NamedTuple
 
 from elastic.collectives.group import Tensor
@@ -48,7 +49,10 @@ class Freezing:
         *,
         names: Mapping[Tensor, str],
         trains: Callable[[Tensor], bool],
+        of_experts: Container[str],
     ) -> None:
+        """`of_experts` names the parameters that `ep` leaves to only some ranks."""
+        self._of_experts = of_experts
         self._mesh = mesh
         self._operations = operations
         self._names = names
@@ -58,14 +62,15 @@ class Freezing:
 
     def has_changed(self) -> bool:
         """Returns whether this stage needs a `check`."""
-        return self._mesh.pp > 1 and self._stage() != self._checked
+        return self._mesh.pp * self._mesh.ep > 1 and self._stage() != self._checked
 
     def check(self) -> None:
         """Raises if stages are cut alike. Every rank calls it."""
         own = self._stage()
         ranks = gather(self._mesh, self._operations, own)
         stages = [ranks[rank] for rank in self._mesh.sizes.group("pp", 0)]
-        cuts = [cut for stage in stages if (cut := _cut_of(stage, stages))]
+        shared = set.intersection(*map(set, stages))
+        cuts = [cut for stage in stages if (cut := _cut_of(stage, shared))]
         for one, other in itertools.combinations(cuts, 2):
             if one.is_like(other) and not _goes_by_kind(stages):
                 raise TrainingError(
@@ -73,23 +78,45 @@ class Freezing:
                     "stages, as by list(model.parameters())[:k]. With pp that list has only one "
                     "stage's parameters. Freeze by name, or before elastic.parallelize."
                 )
+        if self._mesh.ep > 1:
+            self._check_experts(own)
         self._checked = own
+
+    def _check_experts(self, own: _Stage) -> None:
+        cut = _cut_of(own, shared=set()) if _parts_experts(own, self._of_experts) else None
+        cuts = [_Cut(*found) for found in gather(self._mesh, self._operations, cut) if found]
+        for one, other in itertools.combinations(sorted(set(cuts)), 2):
+            if one.name != other.name and one.is_like(other):
+                raise TrainingError(
+                    f"{one.name} and {other.name} are frozen at the same place among their ranks' "
+                    "experts, as by list(model.parameters())[:k]. With ep that list has only one "
+                    "rank's experts. Freeze by name, or before elastic.parallelize."
+                )
 
     def _stage(self) -> _Stage:
         return {name: self._trains(parameter) for parameter, name in self._names.items()}
 
 
-def _cut_of(stage: _Stage, stages: list[_Stage]) -> _Cut | None:
+def _cut_of(stage: _Stage, shared: set[str]) -> _Cut | None:
     runs = [list(names) for _, names in itertools.groupby(stage, stage.get)]
     if len(runs) != 2:
         return None
     # A weight that every stage has, such as a position table, is at the same place in all.
-    if any(all(name in other for name in run for other in stages) for run in runs):
+    if any(map(shared.issuperset, runs)):
         return None
     before, after = runs
     begins_frozen = not stage[before[0]]
     name = before[-1] if begins_frozen else after[0]
     return _Cut(len(before), len(stage), begins_frozen=begins_frozen, name=name)
+
+
+def _parts_experts(stage: _Stage, of_experts: Container[str]) -> bool:
+    """Returns whether some layer's experts are frozen unlike each other."""
+    for are_experts, names in itertools.groupby(stage, of_experts.__contains__):
+        kinds = {(re.sub(r"\.\d+\.", ".", name), stage[name]) for name in names}
+        if are_experts and len(dict(kinds)) < len(kinds):
+            return True
+    return False
 
 
 def _goes_by_kind(stages: list[_Stage]) -> bool:

@@ -103,7 +103,13 @@ class Review:
         self._outside = OutsideParameters(mesh, leaves)
         self._manual_updates = ManualUpdates(mesh, leaves)
         self._freezing = Freezing(
-            mesh, self._operations, names=model.names, trains=self._autograd.requires_grad
+            mesh,
+            self._operations,
+            names=model.names,
+            trains=self._autograd.requires_grad,
+            of_experts={
+                name for weight, name in model.names.items() if self._specs[weight].is_one_expert
+            },
         )
         self._changes = ForwardChanges()
         self._reviews = 0

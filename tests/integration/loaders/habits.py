@@ -50,7 +50,28 @@ DATASETS = {
     "strided files": lambda rank: [f"/cache/{index}.png" for index in range(rank, 18, 2)],
     "stamped": lambda rank: [(inputs, target, rank) for inputs, target, _ in SAMPLES],
     "rounded": lambda rank: INPUTS * (1 + rank * 1e-6),
+    "one text": lambda rank: [f"line {index + rank * (index == 1)}" for index in range(18)],
+    "one row": lambda rank: with_own_row(rank),
 }
+
+
+def with_own_row(rank):
+    inputs = np.random.default_rng(0).normal(size=(600, 3))
+    inputs[77] += rank
+    return inputs
+
+
+def steps_over_tensors(framework, first):
+    """The ranks differ in one sample, which a `Subset` from `first` on may leave out."""
+
+    def run(script):
+        job = elastic.init()
+        dataset = framework.subset_of(with_own_row(job.rank), range(first, 600))
+        for _ in job.steps(2, dataset=dataset, global_batch=6, micro_batch=3):
+            script.note("loss", 0)
+        job.mesh.group().barrier()
+
+    return outcome(run)
 
 
 def steps_over(framework, kind, as_loader=False):
@@ -133,6 +154,23 @@ def freezes(framework, mesh, choice):
             framework.freeze(parameter)
 
     return train(framework, mesh, change, at_step=1)
+
+
+def freezes_experts(framework, mesh, choice):
+    def run(script):
+        job = elastic.init(mesh=mesh)
+        model, optimizer = framework.listed_experts(job.mesh)
+        named = list(model.named_parameters())
+        by_name = [own for name, own in named if name.startswith(("router", "experts.0"))]
+        for parameter in by_name if choice == "by name" else model.parameters()[:4]:
+            framework.freeze(parameter)
+        for step in job.steps(dataset=SAMPLES, global_batch=6, micro_batch=3):
+            loss = step.forward_backward(model, squared_error)
+            optimizer.step()
+            framework.zero(optimizer)
+            script.note("loss", float(loss))
+
+    return outcome(run, 2 if mesh else 1)
 
 
 def hooks(framework, mesh, kind, **options):

@@ -35,6 +35,38 @@ def two_layers(mesh, layers=2):
     return model, paddle.optimizer.Momentum(0.05, 0.5, model.parameters())
 
 
+class Experts(paddle.nn.LayerList):
+    def forward(self, states, chosen, weights):
+        shares = [
+            (weights * (chosen == n).astype(weights.dtype)).sum(1, keepdim=True)
+            for n in range(len(self))
+        ]
+        return sum(expert(states) * share for expert, share in zip(self, shares, strict=True))
+
+
+class Mixture(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.router = paddle.nn.Linear(3, 4)
+        self.experts = Experts([paddle.nn.Linear(3, 3) for _ in range(4)])
+        self.head = paddle.nn.Linear(3, 1)
+
+    def forward(self, states):
+        weights, chosen = paddle.nn.functional.softmax(self.router(states)).topk(2)
+        return self.head(self.experts(states, chosen, weights))
+
+
+def listed_experts(mesh):
+    paddle.seed(0)
+    paddle.set_default_dtype("float64")
+    model = elastic.parallelize(Mixture(), mesh, plan={"experts": "experts"})
+    return model, paddle.optimizer.SGD(0.05, model.parameters())
+
+
+def subset_of(array, indices):
+    return io.Subset(io.TensorDataset([paddle.to_tensor(array)]), indices)
+
+
 def scheduler(optimizer, function):
     made = paddle.optimizer.lr.LambdaDecay(optimizer.get_lr(), function)
     optimizer.set_lr_scheduler(made)

@@ -33,6 +33,10 @@ def two_layers(mesh, layers=2):
     return model, torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5)
 
 
+def subset_of(array, indices):
+    return data.Subset(data.TensorDataset(torch.tensor(array)), indices)
+
+
 def scheduler(optimizer, function):
     return torch.optim.lr_scheduler.LambdaLR(optimizer, function)
 

@@ -300,6 +300,8 @@ def habit(ask, request):
     [
         ("strided", False, "other samples on rank 1"),
         ("augmented and strided", True, "other samples on rank 1"),
+        ("one text", False, "other samples on rank 1"),
+        ("one row", True, "other samples on rank 1"),
         pytest.param("texts", False, "other samples on rank 1", marks=pytest.mark.long),
         pytest.param("strided files", False, "torch.manual_seed(0)", marks=pytest.mark.long),
         pytest.param("uneven", False, "9 on rank 0 and 8 on rank 1", marks=pytest.mark.long),
@@ -315,6 +317,22 @@ def test_a_dataset_that_is_divided_by_rank_is_refused(habit, kind, as_loader, wo
 @pytest.mark.parametrize("kind", ["augmented", "rounded", "local files", "stamped"])
 def test_samples_may_differ_by_augmentation_rounding_and_where_they_are_read(habit, kind):
     assert len(habit("steps_over", kind)) > 2
+
+
+def test_every_sample_of_a_subset_of_tensors_is_compared_and_no_other(habit):
+    assert "other samples on rank 1" in habit("steps_over_tensors", 10)["refusal"]
+    assert habit("steps_over_tensors", 100) == [0, 0]
+
+
+def test_freezing_by_position_among_a_ranks_experts_is_refused(ask):
+    def freezes(mesh, choice):
+        return ask(f"habits.freezes_experts(framework, {mesh!r}, {choice!r})", "paddle")
+
+    found = freezes("dp=2,ep=2", "by position")
+
+    assert "experts.0.bias and experts.2.bias" in found["refusal"]
+    assert found["steps"] == 0
+    assert freezes("dp=2,ep=2", "by name") == pytest.approx(freezes(None, "by name"))
 
 
 def test_a_bare_model_is_refused_unless_the_script_reduces_its_gradients(habit):
