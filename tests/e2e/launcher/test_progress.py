@@ -1,5 +1,6 @@
 """Steps, goodput and slow nodes, as the log and the status show them."""
 
+import json
 import re
 import sqlite3
 import time
@@ -44,17 +45,18 @@ def past(step):
 
 def saved(daemon):
     with closing(sqlite3.connect(daemon.data_dir / "jobs.sqlite")) as database:
-        return database.execute("SELECT record FROM jobs").fetchall()
+        ((text,),) = database.execute("SELECT record FROM jobs").fetchall()
+    return json.loads(text)
 
 
 @pytest.mark.long
-def test_a_slow_node_is_named_and_no_step_is_saved(cluster):
+def test_a_slow_node_is_named_and_steps_are_saved_only_every_ten_seconds(cluster):
     daemon = Daemon(cluster)
     script = STEPPER, FOR_EVER, "early=time.sleep(0.3 if rank == 1 else 0.05)"
     flags = "--rdzv-backend=daemon", "--hang-timeout=off"
     nodes = cluster.start(2, 2, *flags, script=script)
     daemon.wait_for_job("job", past(0))
-    record = saved(daemon)
+    before = saved(daemon)
 
     for node in nodes:
         node.wait_for_event("straggler", node=nodes[1].name)
@@ -63,7 +65,9 @@ def test_a_slow_node_is_named_and_no_step_is_saved(cluster):
     assert [node["slow"] for node in job["nodes"]] == [False, True]
     # It is the slow node's, though a rank that wakes late shifts some of it out of the window.
     assert job["training"]["step_time"] > 0.2 and 0 < job["training"]["goodput"] < 1
-    assert saved(daemon) == record
+    after = saved(daemon)
+    assert after["record"] == before["record"]
+    assert after == before or after["updated"] > before["updated"] + 9.9
     table = daemon.operate("status").stdout
     assert re.search(rf"GOODPUT.*\n.*\d%\n(.*\n)*.*{nodes[1].name} .* slow: it works", table)
     assert 'elastic_job_slow_nodes{elastic_job="job"} 1' in daemon.get("/metrics")

@@ -42,11 +42,9 @@ class Job:
 
     def add_node(self, machine=None, *flags):
         machine = machine or self.network.machine()
-        events = f"--events=events-{len(self.cluster.nodes)}.jsonl"
+        words = [*self._command, "--events=events-{node}.jsonl", *flags]
         return self.cluster.add_node(
-            *self._command,
-            events,
-            *flags,
+            *(str(word).format(node=len(self.cluster.nodes)) for word in words),
             program=machine.command(*self.cluster.program),
             env={"GLOO_SOCKET_IFNAME": None},
             **self._options,
@@ -199,12 +197,11 @@ def test_a_head_that_is_outnumbered_saves_and_waits_and_joins_again(network, clu
 @pytest.mark.parametrize("folder", ["none", "shared", "one each"])
 @pytest.mark.long_except("shared")
 def test_of_two_equal_halves_only_one_goes_on(network, cluster, folder):
-    job = Job(network, cluster, 2, "1:2", *(() if folder == "none" else FOLDER))
-    head, other = job.nodes
+    flags = {"none": (), "shared": FOLDER, "one each": ("--checkpoint-dir=saved-{node}",)}
+    job = Job(network, cluster, 2, "1:2", *flags[folder])
+    _, other = job.nodes
     if folder != "none":
         wait_for_announcements(cluster, 2)
-    if folder == "one each":
-        announce_elsewhere(cluster, head)
 
     job.split(0)
 
@@ -220,16 +217,9 @@ def test_of_two_equal_halves_only_one_goes_on(network, cluster, folder):
 
 def wait_for_announcements(cluster, count):
     def announced():
-        return len(list(cluster.folder.glob("saved/.nodes/*.node"))) == count
+        return len(list(cluster.folder.glob("saved*/.nodes/*.node"))) == count
 
     cluster.wait_until(announced, "the nodes' files", recheck=0.01)
-
-
-def announce_elsewhere(cluster, node):
-    """As if its folder were on another disk."""
-    for file in cluster.folder.glob("saved/.nodes/*.node"):
-        if node.name in file.read_text():
-            file.unlink()
 
 
 def test_the_witness_stands_in_for_a_majority_and_leads_a_new_node_to_the_job(network, cluster):

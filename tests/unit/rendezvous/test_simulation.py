@@ -28,7 +28,10 @@ REACHED = {
     "generation started after a size was given up": 10,
     "node trained again after its cool-down": 3,
 }
-REACHED_WITH_FAILOVER = REACHED | {
+REACHED_WITH_FAILOVER = {
+    "generation started after a failover": 200,
+    "node set aside": 15,
+    "generation started after a size was given up": 10,
     "coordinator moved": 200,
     "job handed back": 150,
     "witness stood in for a majority": 5,
