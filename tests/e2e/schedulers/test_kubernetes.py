@@ -22,7 +22,7 @@ from elastic.launcher.config.command_line import parse_flags
 from tests.e2e.schedulers.hosts import first_process
 from tests.e2e.schedulers.pods import MANIFESTS, ROOT, manifest, pods_of
 from tests.support.certificates import Certificates
-from tests.support.cluster import DEADLINE, ELASTIC_RUN, PUPPET
+from tests.support.cluster import DEADLINE, ELASTIC_RUN, PUPPET, read_events
 from tests.support.learning import finish, learner, no_step_was_repeated, step_in, train
 
 in_containers = pytest.mark.root("namespaces")
@@ -253,6 +253,11 @@ def test_a_kubeflow_job_needs_no_flags_and_outlives_its_first_pod(cluster, hosts
         variables["PET_EVENTS"] = "events.jsonl"
         return hosts.launch(f"pod-{index}", ELASTIC_RUN, *learner(), env=variables)
 
+    def has_both_again():
+        events = read_events(cluster.folder / "events.jsonl")
+        sizes = [event["world_size"] for event in events if event["event"] == "generation"]
+        return 2 in sizes[1:]
+
     hosts.add("pod-0"), hosts.add("pod-1")
     first = start(0)
     second = start(1)
@@ -266,6 +271,8 @@ def test_a_kubeflow_job_needs_no_flags_and_outlives_its_first_pod(cluster, hosts
     again = start(0)
 
     assert cluster.wait_for_event("events.jsonl", "resume")["step"] > 0
+    # The other pod may have gone on alone meanwhile.
+    cluster.wait_until(has_both_again, "a later generation of both pods", recheck=0.01)
     finish(cluster, again, second)
     assert no_step_was_repeated(cluster)
 
