@@ -37,7 +37,7 @@ class NetworkJob(ExampleJob):
             self._start(machine.command(*command), GLOO_SOCKET_IFNAME="eth0")
 
 
-def measure(case: str, timeout: float) -> dict[str, float]:
+def measure(case: str, *, delay: float, timeout: float) -> dict[str, float]:
     """Loses the last node of a new job, and then its first. Returns the seconds of each."""
     times = {}
     with contextlib.closing(Network()) as network:
@@ -45,6 +45,7 @@ def measure(case: str, timeout: float) -> dict[str, float]:
         with NetworkJob(machines, timeout) as job:
             for victim, index in [(_ANOTHER, -1), (_HOST, 0)]:
                 job.wait_until_steady()
+                job.follow_until(time.monotonic() + delay)
                 if case == "silent":
                     machines[index].block()
                 lost_at = time.monotonic()
@@ -70,8 +71,10 @@ def main() -> None:
     rows = []
     for case in args.cases:
         series = defaultdict(list)
-        for _ in range(args.repeats):
-            for victim, seconds in measure(case, args.deadline).items():
+        for repeat in range(args.repeats):
+            # So that the faults fall on all parts of the second between two heartbeats.
+            delay = repeat / args.repeats
+            for victim, seconds in measure(case, delay=delay, timeout=args.deadline).items():
                 series[victim].append(seconds)
         for victim, times in series.items():
             figures = (statistics.median(times), min(times), max(times))
