@@ -188,6 +188,11 @@ class Checkpointer:
                 self._exit_snapshot = snapshot
             return self._exit_error
 
+    def forget_failure(self) -> None:
+        """Lets `save_for_exit` try a snapshot again. One that it has saved costs it nothing."""
+        # Without the lock, which a write may hold for long.
+        self._exit_snapshot = NO_SNAPSHOT
+
     def begin_exit(self) -> None:
         """From now on gives up on storage that hangs."""
         with self._lock:

@@ -157,6 +157,12 @@ class Rescuer:
         with self._lock:
             self._outcome = self._outcome._replace(error=error)
 
+    def forget_failure(self) -> None:
+        """Lets a rescue that has failed be tried again."""
+        with self._lock:
+            if self._outcome.error:
+                self._outcome = self._outcome._replace(tried=NO_SNAPSHOT, error="")
+
     def on_outcome(self, outcome: RescueOutcome) -> None:
         """Takes in what another node's `lead` has come to."""
         with self._lock:

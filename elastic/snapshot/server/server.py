@@ -80,6 +80,7 @@ class SnapshotServer:
         self._rescuer = self._node.rescuer
         self._claim: ClaimProcess | None = None
         self._last_halted_generation = 0
+        self._has_saved_while_waiting = False
         self._earlier_rescues = self._node.advise("earlier rescue", self._rescuer.mention_earlier)
 
     @property
@@ -142,6 +143,11 @@ class SnapshotServer:
         job = directive.record
         group = self._node.group
         self._node.peers.set_holders([AgentAddress(**vars(held)) for held in directive.holders])
+        if self._has_saved_while_waiting and not (directive.wait and directive.wait.lacks_quorum):
+            # The nodes that were out of reach may be back, with the rest of the state.
+            self._has_saved_while_waiting = False
+            self._checkpointer.forget_failure()
+            self._rescuer.forget_failure()
         if job.generation and job.generation.number > group.generation:
             # The job has gone on, so how this node's last workers ended says nothing of its end.
             group.forget_ending()
@@ -289,6 +295,7 @@ class SnapshotServer:
         """Saves as `save_last` does for a job that was stopped, and tells the user of it."""
         generation = self._node.group.generation
         error = await self.save_last(Outcome.STOPPED)
+        self._has_saved_while_waiting = True
         # A node that leaves reports as it exits.
         if self._node.group.generation == generation and not self.is_leaving:
             if error:

@@ -258,6 +258,29 @@ def test_after_an_outage_of_the_whole_network_the_job_goes_on_from_memory(networ
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("where", ["--checkpoint-dir", "--rescue-dir"])
+def test_a_save_that_failed_in_a_partition_is_tried_again_at_the_exit(network, cluster, where):
+    job = Job(network, cluster, 3, "3", f"{where}=saved", *EVERY_STEP, script=learner())
+    *left, lost = job.nodes
+    reached = max(steps_done(cluster))
+    for machine in job.machines:
+        machine.block()
+    for node in left:
+        node.wait_for("could not be saved from here|no rescue checkpoint could be written")
+    kill_machine(lost)
+
+    job.heal()
+    for node in left:
+        node.wait_for(r"(?s)out of reach.*2 of the 3 needed are here \(")
+    for node in left:
+        node.signal(signal.SIGTERM)
+
+    assert [node.wait() for node in left] == [128 + signal.SIGTERM] * 2
+    (checkpoint,) = (cluster.folder / "saved").rglob("step-*")
+    assert learning.step_in(checkpoint) >= reached - 2
+
+
+@pytest.mark.long
 def test_a_node_that_alone_is_left_falls_back_to_a_checkpoint_in_the_end(network, cluster):
     flags = (*FOLDER, *EVERY_STEP, "--checkpoint-every=5")
     job = Job(network, cluster, 4, "1:4", *flags, conf=f"{QUICK},join_timeout=60", script=learner())
