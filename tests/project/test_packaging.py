@@ -28,6 +28,7 @@ EXTRAS_BY_FOLDER = {
     "frameworks/torch": ["torch"],
     "frameworks/paddle": ["paddle"],
     "frameworks/hugging_face": ["torch", "hugging-face"],
+    "frameworks/lightning": ["torch"],
 }
 
 

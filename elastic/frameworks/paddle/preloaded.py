@@ -7,4 +7,5 @@ import elastic.frameworks.paddle.distributed.groups
 import elastic.frameworks.paddle.optim.sharded
 import elastic.frameworks.paddle.state.access
 import elastic.frameworks.paddle.state.contents
+import elastic.frameworks.paddle.state.metrics
 import elastic.frameworks.paddle.state.rng  # noqa: F401

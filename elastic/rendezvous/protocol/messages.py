@@ -459,10 +459,10 @@ class Status:
     # Once it has held a part of a snapshot.
     holder: SnapshotHolder | None = None
     vote: Vote | None = None
-    # It has seen this run go on, or has voted in it. If not, it only follows its coordinator.
-    has_taken_part: bool = False
     # What it has learnt from peers that have exited and from the witness, and its record lacks.
     voter_sets: tuple[VoterSet, ...] = ()
+    # It has seen this run go on, or has voted in it. If not, it only follows its coordinator.
+    has_taken_part: bool = False
 
 
 @dataclass(frozen=True)
