@@ -403,9 +403,8 @@ class Agent:
         security = self._config.rendezvous.security
         if isinstance(endpoint, DaemonEndpoint):
             return DaemonResolver(endpoint)
-        spans_machines = isinstance(endpoint, NetworkEndpoint) and not endpoint.private
-        if spans_machines and self._config.flags.role != CHECK_ROLE:
-            assert isinstance(endpoint, NetworkEndpoint)
+        is_check = self._config.flags.role == CHECK_ROLE
+        if isinstance(endpoint, NetworkEndpoint) and not (endpoint.private or is_check):
             return FailoverResolver(
                 endpoint,
                 job=self._config.rendezvous.job,

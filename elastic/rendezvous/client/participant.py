@@ -93,6 +93,7 @@ class Participant:
     def receive(self, directive: Directive) -> None:
         self.directive = directive
         if self.status.voter_sets:
+            # The new record may have all that this node was still reporting.
             self.learn(())
         has_voters = voters.started_number(directive.record.voter_sets) > 0
         if has_voters and (directive.is_leading or directive.assignment or directive.ballot):
