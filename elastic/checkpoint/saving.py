@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Container, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn, overload
 
 import numpy as np
@@ -17,7 +18,7 @@ from elastic.checkpoint.save_plan import Description
 from elastic.checkpoint.state import entries, values
 from elastic.checkpoint.state.entries import SPREAD, Entries, TensorEntry, Value
 from elastic.checkpoint.state.flatten import FlatState, StateTable, gc_paused
-from elastic.checkpoint.state.tensors import Share, ranks_of_call
+from elastic.checkpoint.state.tensors import Share, TensorAccess, ranks_of_call
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.storage import directory
 from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
@@ -26,7 +27,6 @@ from elastic.checkpoint.sync import DEFAULT_TIMEOUT, ByteGather, RankSync
 from elastic.checkpoint.writer import StagedCheckpoint
 from elastic.dtypes import Array, as_bytes
 from elastic.formatting import name_ranks
-from elastic.sharding.box import Box
 from elastic.sharding.layout import Layout
 
 log = logging.getLogger(__name__)
@@ -195,16 +195,17 @@ class SaveOperation:
         if key in self._copies:
             return self._copies[key]
         entry = self._to_write[key]
-        local = self._table.tensors[key].memory.read()
+        memory = self._table.tensors[key].memory
         if entry.replica != SPREAD:
-            return local
+            return memory.read()
         # Each replica writes some of the rows.
         assert entry.layout is not None
         by_rows = Layout(entry.layout.grid, entries.spreading(entry.layout))
-        rows = by_rows.shard(local.shape, self._rank)
+        rows = by_rows.shard(memory.shape, self._rank)
         if not (rows and rows.pieces):
-            return local[:0]
-        return local[rows.pieces[0].box.slices_in(Box.whole(local.shape))]
+            return memory.read_rows(0, 0)
+        box = rows.pieces[0].box
+        return memory.read_rows(box.offsets[0], box.offsets[0] + box.shape[0])
 
     def _write(self) -> FileDigest | None:
         if self._copy_error:
@@ -269,7 +270,7 @@ def compare_replicas(sync: RankSync, table: StateTable, merged: Entries, keys: l
     # For each set of replicas that this rank is in: each tensor's digest, by its index in `keys`.
     tensor_digests: dict[str, dict[int, str]] = {}
 
-    def digest_by_replica_set() -> dict[str, str]:
+    def digest_by_replica_set(digest_of: Callable[[TensorAccess], str]) -> dict[str, str]:
         layout_numbers: dict[Layout, int] = {}
         for number, key in enumerate(keys):
             entry = merged[key]
@@ -278,8 +279,8 @@ def compare_replicas(sync: RankSync, table: StateTable, merged: Entries, keys: l
             layout_number = layout_numbers.setdefault(layout, len(layout_numbers))
             if sync.rank in layout.grid:
                 replica_set = f"{layout_number}/{layout.first_replica(sync.rank)}"
-                data = as_bytes(table.tensors[key].memory.read())
-                tensor_digests.setdefault(replica_set, {})[number] = xxh3_64_hexdigest(data)
+                memory = table.tensors[key].memory
+                tensor_digests.setdefault(replica_set, {})[number] = digest_of(memory)
         return {
             replica_set: xxh3_64_hexdigest("".join(digests.values()).encode())
             for replica_set, digests in tensor_digests.items()
@@ -291,9 +292,18 @@ def compare_replicas(sync: RankSync, table: StateTable, merged: Entries, keys: l
         number = next(n for n in gathered[one] if gathered[one][n] != gathered[other][n])
         save_plan.refuse(keys[int(number)], one, other)
 
-    first_seen: dict[str, tuple[int, str]] = {}
-    for rank, digests in enumerate(sync.gather(digest_by_replica_set)):
-        for replica_set, digest in digests.items():
-            first_rank, expected = first_seen.setdefault(replica_set, (rank, digest))
-            if digest != expected:
-                refuse(replica_set, first_rank, rank)
+    def find_difference(digest_of: Callable[[TensorAccess], str]) -> tuple[str, int, int] | None:
+        first_seen: dict[str, tuple[int, str]] = {}
+        for rank, digests in enumerate(sync.gather(partial(digest_by_replica_set, digest_of))):
+            for replica_set, digest in digests.items():
+                first_rank, expected = first_seen.setdefault(replica_set, (rank, digest))
+                if digest != expected:
+                    return replica_set, first_rank, rank
+        return None
+
+    if not find_difference(lambda memory: memory.digest().hex()):
+        return
+    # That digest leaves a tensor on its device, but differs between kinds of device.
+    difference = find_difference(lambda memory: xxh3_64_hexdigest(as_bytes(memory.read())))
+    if difference:
+        refuse(*difference)

@@ -36,6 +36,9 @@ class TensorAccess(Protocol):
     def read(self) -> Array:
         """Returns its elements on the host, with any strides, and as a view if it can."""
 
+    def read_rows(self, start: int, stop: int) -> Array:
+        """Returns `read()[start:stop]`. Only those rows leave the device."""
+
     def copy_to(self, out: Array, address: int) -> bool:
         """Copies it to `out`, which is contiguous, of its shape and dtype, and at `address`.
 
@@ -276,6 +279,9 @@ class _NumPyAccess(NamedTuple):
 
     def read(self) -> Array:
         return np.asarray(self.array, self.dtype.numpy)
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        return self.read()[start:stop]
 
     def copy_to(self, out: Array, address: int) -> bool:
         np.copyto(out, self.array)

@@ -1,6 +1,7 @@
 """Paddle's tensors, as a checkpoint sees them."""
 
 from collections.abc import Hashable
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +46,17 @@ class _PaddleAccess(NamedTuple):
 
     def read(self) -> Array:
         return to_numpy(on_host(self.tensor), self.dtype)
+
+    def read_rows(self, start: int, stop: int) -> Array:
+        tensor = self.tensor
+        shape = (stop - start, *self.shape[1:])
+        if 0 in shape:
+            return np.empty(shape, self.dtype.numpy)
+        if tensor.place.is_cpu_place() or not tensor.is_contiguous():
+            return self.read()[start:stop]
+        # A window, since a device may have no kernel that slices.
+        rows = _compat.window(tensor, start * prod(shape[1:]), shape)
+        return to_numpy(on_host(rows), self.dtype)
 
     def copy_to(self, out: Array, address: int) -> bool:
         if out.size and is_packed_on_host(self.tensor):

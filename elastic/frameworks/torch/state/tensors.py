@@ -60,6 +60,9 @@ class _TorchAccess:
             tensor = tensor.resolve_conj().resolve_neg()
         return to_numpy(tensor, self.dtype)
 
+    def read_rows(self, start: int, stop: int) -> Array:
+        return _TorchAccess(self.tensor.detach()[start:stop], self.dtype).read()
+
     def copy_to(self, out: Array, address: int) -> bool:
         source = self.tensor.data_ptr() if is_packed_on_host(self.tensor) else 0
         if source:
