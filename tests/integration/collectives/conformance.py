@@ -64,7 +64,8 @@ def make_world(backend, device, mesh=None, timeout=TIMEOUT):
 
 def run(case, backend, device):
     """For the test: what went wrong, or what the case returns."""
-    if device != "cpu":
+    # Ranks share a device that has an index already.
+    if device != "cpu" and ":" not in device:
         device = f"{device}:{os.environ['LOCAL_RANK']}"
     world = None
     try:

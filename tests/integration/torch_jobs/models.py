@@ -135,7 +135,8 @@ class Own(nn.Module):
         self.blocks[0].norm.bias.requires_grad_(False)
 
     def forward(self, input_ids, attention_mask=None):
-        states = self.words(input_ids) + self.places(torch.arange(input_ids.shape[1]))
+        places = torch.arange(input_ids.shape[1], device=input_ids.device)
+        states = self.words(input_ids) + self.places(places)
         for block in self.blocks:
             states = block(states)
         return self.head(states)

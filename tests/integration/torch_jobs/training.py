@@ -27,6 +27,8 @@ class Recipe:
     steps: int = 20
     ordinary_loss: bool = False
     recomputes: bool = False
+    # Of the one process. Ranks take theirs from TEST_DEVICE.
+    device: str = "cpu"
 
     def model(self, seed=0):
         torch.manual_seed(seed)
@@ -67,7 +69,7 @@ def schedule(optimizer):
 
 def in_one_process(recipe):
     """Of ours, this uses only the order of the samples."""
-    model = recipe.model()
+    model = recipe.model().to(recipe.device)
     data = models.Sentences()
     optimizers = recipe.optimizers(model)
     losses = []
@@ -78,6 +80,7 @@ def in_one_process(recipe):
     for step in range(recipe.steps):
         samples = [data[index] for index in order.samples(step)]
         batches = [models.pad(samples[at : at + size]) for at in range(0, len(samples), size)]
+        batches = [{name: part.to(recipe.device) for name, part in b.items()} for b in batches]
         total = sum(map(models.tokens, batches))
         loss = 0
         for batch in filter(models.tokens, batches):
@@ -95,7 +98,8 @@ def in_one_process(recipe):
             optimizer.zero_grad()
             scheduler.step()
         losses.append(loss.item())
-    return {"losses": losses, "norms": norms, "weights": model.state_dict()}
+    weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
+    return {"losses": losses, "norms": norms, "weights": weights}
 
 
 def job_on(mesh):
@@ -105,7 +109,9 @@ def job_on(mesh):
         job._job = None
     # So that even these models have several.
     buckets.BUCKET_ELEMENTS = 3000
-    return elastic.init(mesh=mesh, backend=os.environ.get("TEST_BACKEND", "auto"), timeout=DEADLINE)
+    backend = os.environ.get("TEST_BACKEND", "auto")
+    device = os.environ.get("TEST_DEVICE")
+    return elastic.init(mesh=mesh, backend=backend, device=device, timeout=DEADLINE)
 
 
 def state_on(mesh, recipe, stage=2, **options):
