@@ -58,8 +58,10 @@ TENSORS = {
 }
 DTENSORS = {
     **attributes("torch.distributed.tensor:DTensor", "_local_tensor", "_spec"),
+    **attributes("torch.distributed.tensor:DTensor", "_op_dispatcher._custom_op_handlers"),
     **attributes("torch.distributed.tensor.placement_types", "_StridedShard"),
     **attributes("torch.distributed._functional_collectives:AsyncCollectiveTensor", "trigger_wait"),
+    "torch._fused_, as in _fused_adamw_": lambda: torch.ops.aten._fused_adamw_,
 }
 
 
@@ -133,6 +135,27 @@ def local_tensor(tensor: Tensor) -> Tensor:
 def spec_of(dtensor: Any) -> Any:
     """Returns a DTensor's `mesh` and `placements`, in one value that is quick to compare."""
     return dtensor._spec
+
+
+def dtensor_handlers() -> dict[Any, Callable[..., Any]]:
+    """Returns the table, by operator, of functions that run in place of DTensor's own dispatch.
+
+    Each takes the operator, its arguments and its keywords.
+    """
+    return _torch.distributed.tensor.DTensor._op_dispatcher._custom_op_handlers
+
+
+def dtensor_like(dtensor: Any, shard: Tensor) -> Tensor:
+    """Returns a DTensor around `shard`, which has the shape and dtype of the other's own shard."""
+    return type(dtensor)(shard, dtensor._spec, requires_grad=False)
+
+
+def list_operators(foreach: Collection[str], fused: Collection[str]) -> list[Any]:
+    """Returns every form of those foreach operations and fused optimizers that this torch has."""
+    stems = [FOREACH_PREFIX + name for name in foreach] + [f"_fused_{name}" for name in fused]
+    names = [stem + ending for stem in stems for ending in ("", "_")]
+    packets = filter(None, (getattr(torch.ops.aten, name, None) for name in names))
+    return [getattr(packet, form) for packet in packets for form in packet.overloads()]
 
 
 def strided_shard(dim: int, parts: int) -> Any:

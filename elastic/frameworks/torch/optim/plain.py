@@ -1,29 +1,21 @@
 """Lets a plain optimizer step a sharded model, or refuses if its result would be wrong."""
 
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
-from torch import Tensor, optim
+from torch import optim
 
 from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.grad import tracked
 from elastic.frameworks.torch.optim import step_hooks
-from elastic.frameworks.torch.optim.probe import ELEMENTWISE, update_dependence
+from elastic.frameworks.torch.optim.probe import update_dependence
 from elastic.runtime.grad.model_norms import LocalGradient
 from elastic.runtime.optim.probe import UpdateDependence, check_may_step_subset
 from elastic.runtime.optim.sharded import ShardedOptimizerBase
 
-Group = dict[str, Any]
-
 # Of each optimizer that has stepped a sharded model.
 _dependences: weakref.WeakKeyDictionary[optim.Optimizer, UpdateDependence] = (
-    weakref.WeakKeyDictionary()
-)
-# The script's own groups, of an optimizer whose step is running on split ones.
-_original_groups: weakref.WeakKeyDictionary[optim.Optimizer, list[Group]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -49,35 +41,13 @@ def _before_step(optimizer: optim.Optimizer, *_: object) -> None:
     # One that takes norms across parameters needs them tracked, to get plain scalars.
     if _dependences[optimizer] is not UpdateDependence.ALL_PARAMETERS:
         tracked.suspend()
-    if type(optimizer) in ELEMENTWISE:
-        groups = _original_groups.setdefault(optimizer, optimizer.param_groups)
-        optimizer.param_groups = [
-            part for group in groups for part in _split_by_device_mesh(group, optimizer)
-        ]
 
 
 @_compat.never_compiled
 def _after_step(optimizer: optim.Optimizer, *_: object) -> None:
-    if optimizer in _original_groups:
-        optimizer.param_groups = _original_groups.pop(optimizer)
     if optimizer in _dependences:
         tracked.release_copies()
         tracked.resume()
-
-
-def _split_by_device_mesh(group: Group, optimizer: optim.Optimizer) -> list[Group]:
-    """Splits a group for torch's foreach and fused steps, which take tensors of only one kind."""
-    by_mesh: dict[object, list[Tensor]] = defaultdict(list)
-    for parameter in group["params"]:
-        by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
-    parts = []
-    for device_mesh, parameters in by_mesh.items():
-        part = group | {"params": parameters}
-        # Only Adam's fused step knows DTensors.
-        if device_mesh is not None and isinstance(optimizer, optim.SGD | optim.Adagrad):
-            part["fused"] = False
-        parts.append(part)
-    return parts
 
 
 def _local_gradients(optimizer: optim.Optimizer) -> Iterator[LocalGradient]:
@@ -104,6 +74,11 @@ def _check(optimizer: optim.Optimizer, gradients: list[LocalGradient]) -> Update
             f"{name} must see whole parameters, and {mesh} has sharded some. Wrap it in "
             "elastic.ShardedOptimizer, which gathers each for its step."
         )
+    if has_sharded:
+        # For the script's own FSDP2. Late, since other scripts need not import DTensor.
+        from elastic.frameworks.torch.optim import foreach
+
+        foreach.run_on_local_shards()
     dependence = update_dependence(optimizer)
     if model_norms.lacks_parameters:
         check_may_step_subset(optimizer, dependence, mesh)

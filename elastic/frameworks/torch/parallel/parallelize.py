@@ -11,6 +11,7 @@ from torch import nn
 from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.grad.sync import TorchGradSync
+from elastic.frameworks.torch.optim import foreach
 from elastic.frameworks.torch.parallel import parameters, plans, transformers4
 from elastic.frameworks.torch.parallel.framework import TorchFramework
 from elastic.frameworks.torch.parallel.init import WeightInitializer
@@ -103,6 +104,7 @@ def parallelize(
     grad_sync = TorchGradSync(model, mesh, specs, len(placements), absent=absent)
     grad_sync.parallel_context = partitioner.context
     registry.report_to(grad_sync.review)
+    foreach.run_on_local_shards()
 
     if mesh.tp * mesh.sp * mesh.pp * mesh.ep > 1:
         expert_lists = [module for module in model.modules() if isinstance(module, ExpertList)]
