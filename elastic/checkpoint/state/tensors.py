@@ -10,6 +10,7 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from elastic import dtypes
+from elastic.checkpoint.state.devices import Device
 from elastic.checkpoint.state.numbered import Groups
 from elastic.checkpoint.state.values import UnsupportedError, type_name
 from elastic.checkpoint.sync import ByteGather, SingleRank
@@ -30,6 +31,10 @@ class TensorAccess(Protocol):
     @property
     def shape(self) -> Shape: ...
 
+    @property
+    def device(self) -> Device | None:
+        """Its accelerator, which does the work below for many tensors at once. None on the host."""
+
     def identity(self) -> Hashable:
         """Returns a value that is equal for tensors that are the same elements in memory."""
 
@@ -42,7 +47,8 @@ class TensorAccess(Protocol):
     def copy_to(self, out: Array, address: int) -> bool:
         """Copies it to `out`, which is contiguous, of its shape and dtype, and at `address`.
 
-        Returns whether it has seen on the way that all elements are finite.
+        Returns whether it has seen on the way that all elements are finite. It is called only for
+        a tensor with no `device`.
         """
 
     def digest(self) -> bytes:
@@ -52,7 +58,7 @@ class TensorAccess(Protocol):
         """Returns a few elements, quickly. Replicas give the same ones."""
 
     def write(self, fill: Fill) -> None:
-        """Sets its elements to what `fill` writes."""
+        """Sets its elements to what `fill` writes. A device may get them behind its other work."""
 
 
 @dataclass(slots=True)
@@ -109,8 +115,8 @@ class Fingerprint(NamedTuple):
 
     # Quick to get, and different after most changes.
     stamp: Hashable
-    # Reads every byte, on any thread.
-    digest: Callable[[], bytes]
+    # Its digest, which any thread may take, is different after all of them.
+    memory: TensorAccess
     nbytes: int
 
 
@@ -271,6 +277,10 @@ class _NumPyAccess(NamedTuple):
     @property
     def shape(self) -> Shape:
         return self.array.shape
+
+    @property
+    def device(self) -> None:
+        return None
 
     def identity(self) -> Hashable:
         array = self.array

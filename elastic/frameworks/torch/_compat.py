@@ -88,6 +88,11 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def norms(tensors: list[Tensor], order: float, dtype: torch.dtype) -> list[Tensor]:
+    """Returns each tensor's norm, summed in that dtype. A device does many in one kernel."""
+    return list(_torch._foreach_norm(tensors, order, dtype=dtype))
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """Returns the tensor that this one is a view of, or None."""
     return tensor._base

@@ -6,6 +6,7 @@ class behave as before.
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from elastic.frameworks.torch.state.tensors import identity_of, local_of
 _SHARDED_NAME = "_elastic_sharded_name"
 _IS_COUNTED = "_elastic_counts_changes"
 _TORCHS_DATA: Any = Tensor.data
+
+_access_hooks: set[Callable[[], None]] = set()
 
 
 def refuse_assignment(parameter: Tensor, name: str) -> None:
@@ -42,6 +45,12 @@ def count_changes_on_meta() -> None:
     _patch(torch.nn.Parameter)
 
 
+def before_access(hook: Callable[[], None]) -> None:
+    """Calls the hook whenever a parameter's `data` is taken, from now on."""
+    _access_hooks.add(hook)
+    _patch(torch.nn.Parameter)
+
+
 class _DataProperty(property):
     # As torch's own has, by which `__torch_function__` tells what is being read.
     __name__ = "data"
@@ -53,6 +62,8 @@ def _patch(tensor_class: Any) -> None:
 
 
 def _get_data(tensor: Tensor) -> Any:
+    for hook in _access_hooks:
+        hook()
     is_counted = tensor.is_meta or _IS_COUNTED in vars(tensor)
     if is_counted and not torch.nn.parameter.is_lazy(tensor):
         # The same as `data`, except that it shares the tensor's version.

@@ -10,4 +10,5 @@ import elastic.frameworks.torch.distributed.store
 import elastic.frameworks.torch.optim.sharded_state
 import elastic.frameworks.torch.state.access
 import elastic.frameworks.torch.state.contents
+import elastic.frameworks.torch.state.device_copy
 import elastic.frameworks.torch.state.rng  # noqa: F401

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Hashable
 
 from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.state.devices import samples_of
 from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import UnsupportedError
 from elastic.runtime.job_mesh import JobMesh
@@ -52,8 +53,8 @@ class UpdateDetector:
         """Samples the state, for a script whose updates show in no optimizer's hook."""
         try:
             flat = FlatState(self._state, self._mesh.rank, self._mesh.sizes.world_size)
-            tensors = list(flat.tensors.values())[-_SAMPLED_TENSORS:]
-            return tuple(tensor.sample() for tensor in tensors) or repr(flat.values)
+            tensors = dict(list(flat.tensors.items())[-_SAMPLED_TENSORS:])
+            return tuple(samples_of(tensors).values()) or repr(flat.values)
         except (CheckpointError, UnsupportedError) as error:
             # A lazy module has no values yet, and a snapshot names whatever else is wrong.
             log.debug("the state cannot be sampled: %s", error)

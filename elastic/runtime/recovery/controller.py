@@ -27,6 +27,10 @@ from elastic.snapshot.protocol.messages import AgentStatus
 
 _Result = TypeVar("_Result")
 
+# Checking and replicating take no time from a device. They count a little all the same, or they
+# would keep a core and the network busy for good.
+_BACKGROUND_WEIGHT_ON_DEVICE = 0.1
+
 
 class SnapshotController:
     """Performs the actions of one loop's state machine on this rank."""
@@ -201,13 +205,13 @@ class SnapshotController:
             replication_failed=status.replication_failed,
             short_of_memory=status.short_of_memory,
             not_finite=bool(checked and checked.not_finite),
-            stale_base=bool(checked and checked.is_stale),
+            stale=bool(checked and checked.is_stale),
             saving=status.saving,
             negated_sync_cost=-self._sync_cost,
             failure_rate=status.failure_rate,
         )
         if checked and action.has_uncommitted and not flags.in_flight:
-            flags = flags._replace(snapshot_cost=self._pause + checked.work + status.snapshot_cost)
+            flags = flags._replace(snapshot_cost=self._snapshot_cost(checked, status))
         self._flat = None
         if self._snapshotter:
             self._snapshotter.is_leaving = bool(flags.leaving)
@@ -220,6 +224,13 @@ class SnapshotController:
             return actions.Observation(flags)
         has_save_file = self._watcher.take_request(action.position)
         return actions.Observation(flags, self._watcher.status, has_save_file)
+
+    def _snapshot_cost(self, checked: FiniteResult, status: AgentStatus) -> float:
+        """Returns the seconds of training that the last snapshot has cost."""
+        background = checked.work + status.snapshot_cost
+        if self._snapshotter and self._snapshotter.writer.is_from_device:
+            background *= _BACKGROUND_WEIGHT_ON_DEVICE
+        return self._pause + checked.stall + background
 
     def _result_of_check(self, action: actions.Observe) -> FiniteResult | None:
         """Returns what the check of the last snapshot has found, or None while that runs."""

@@ -67,7 +67,10 @@ class Snapshotter:
             self._plans_made += 1
             if self._plans_made <= _UNTIMED_SETUPS:
                 began = time.monotonic()
+        # Comparing waits for the step's own work on a device, which is no cost of a snapshot.
+        waited = _seconds_waited(flat)
         self.writer.compare_replicas(flat, context.replica_check, hash_all=action.is_hashed)
+        began += _seconds_waited(flat) - waited
 
         if flags.frozen_changed:
             self._frozen.rename(flat, bool(flags.has_frozen), action.progress)
@@ -82,7 +85,7 @@ class Snapshotter:
                 began = time.monotonic()
 
         snapshot = context.next_snapshot_id()
-        self.writer.check = None
+        self.writer.forget_last_part()
         setup_seconds = None
         if has_memory:
             # Renaming the frozen weights has hashed them too.
@@ -94,6 +97,7 @@ class Snapshotter:
                 progress=progress,
                 to_save=action.to_save,
                 base=base,
+                may_be_retaken=not action.is_hashed,
                 is_base_current=None if is_hashed else self._frozen.background_check(flat),
             )
         self.pause = flat.seconds + time.monotonic() - began - (setup_seconds or 0.0)
@@ -154,3 +158,8 @@ class Snapshotter:
             weights, generators=b"", snapshot=base, progress=progress, to_save=False, base=base
         )
         return setup_seconds is not None
+
+
+def _seconds_waited(flat: FlatState) -> float:
+    devices = {tensor.device for tensor in flat.tensors.values()}
+    return sum(device.waited_seconds for device in devices if device)

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh32_intdigest
 
-from elastic.checkpoint.state import values
+from elastic.checkpoint.state import devices, values
 from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.sync import RankSync
 from elastic.concurrency.threads import SerialExecutor
 from elastic.dtypes import INFINITY, Array
+from elastic.snapshot.client.buffer import StateCopy, TensorSpan
 
 log = logging.getLogger(__name__)
 
@@ -24,21 +25,18 @@ _CHUNK_BYTES = 1 << 20
 _WORTH_A_THREAD = 4 << 20
 
 
-class TensorSpan(NamedTuple):
-    """Tensors of one dtype that lie side by side, so that one pass serves for all."""
-
-    whole: Array
-    tensors: list[tuple[Key, Array]]
-
-
 class FiniteResult(NamedTuple):
     """What the check of a part has found."""
 
     not_finite: list[Key]
     # Seconds of a core, beside the training.
     work: float = 0.0
-    # The frozen weights are no longer those that the snapshot refers to.
+    # Whether the part must be taken again: the frozen weights are no longer those that it refers
+    # to, or some of its tensors have `changed` while a device was reading them.
     is_stale: bool = False
+    changed: frozenset[Key] = frozenset()
+    # Seconds for which training's work has waited on a device.
+    stall: float = 0.0
 
 
 class FiniteChecker:
@@ -79,35 +77,40 @@ class FiniteChecker:
     def not_finite(self, state: FlatState) -> list[Key]:
         """Checks the live tensors at once, and returns those that have NaN or infinity."""
         watched = self.watched(state)
-        return [
-            key
-            for key, tensor in state.tensors.items()
-            if key in watched and not is_finite(tensor.read())
-        ]
+        tensors = {key: tensor for key, tensor in state.tensors.items() if key in watched}
+        finite = devices.seen_finite(tensors)
+        return [key for key in tensors if key not in finite and not is_finite(tensors[key].read())]
 
     def check(
         self,
-        copy: Future[list[TensorSpan]],
+        copy: StateCopy,
         if_good: Callable[[], None],
         is_base_current: Callable[[], bool] | None,
     ) -> Future[FiniteResult]:
         """Checks a copy once it has ended, and calls `if_good` if it is finite and not stale.
 
-        Training waits only for a small one that has no frozen weights to hash.
+        Training waits only for a small one from the host that has no frozen weights to hash.
         """
 
         def run_check() -> FiniteResult:
-            spans = copy.result()
+            spans, changed, stall = copy.result()
             began = time.thread_time()
-            not_finite = _not_finite(spans)
-            is_stale = is_base_current is not None and not is_base_current()
+            not_finite = [] if changed else _not_finite(spans)
+            is_stale = bool(changed) or (is_base_current is not None and not is_base_current())
             if not_finite or is_stale:
                 log.debug("a part is not kept: not finite: %s, stale: %s", not_finite, is_stale)
             else:
                 if_good()
-            return FiniteResult(not_finite, time.thread_time() - began, is_stale)
+            return FiniteResult(
+                not_finite,
+                work=time.thread_time() - began,
+                is_stale=is_stale,
+                changed=frozenset(changed),
+                stall=stall,
+            )
 
-        if is_base_current or not copy.done() or _nbytes(copy.result()) >= _WORTH_A_THREAD:
+        is_slow = is_base_current is not None or copy.is_from_device
+        if is_slow or _nbytes(copy.result().unchecked) >= _WORTH_A_THREAD:
             return self._executor.submit(run_check)
         done = Future[FiniteResult]()
         done.set_result(run_check()._replace(work=0.0))

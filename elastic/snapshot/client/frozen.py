@@ -3,11 +3,12 @@
 They are a state of their own: one dict, in which each has the name of its key in the whole.
 """
 
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Container, Hashable, Iterable
 
 from xxhash import xxh3_64_hexdigest
 
 from elastic.checkpoint.state import values
+from elastic.checkpoint.state.devices import digests_of
 from elastic.checkpoint.state.entries import Entries, Value
 from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import Key
@@ -48,16 +49,19 @@ class FrozenWeights:
         if _stamps_of(flat) != self._stamps:
             return True
         keys = [key for key in flat.frozen if hash_all or key in self._hashed_first]
-        return any(flat.fingerprints[key].digest() != self._digests[key] for key in keys)
+        return bool(_digests_of(flat, keys).items() - self._digests.items())
 
     def background_check(self, flat: FlatState) -> Callable[[], bool] | None:
         """Returns a function that says whether the rest are unchanged, if there is a rest."""
         digests = self._digests
-        fingerprints = flat.fingerprints
-        rest = [key for key in fingerprints if key not in self._hashed_first]
+        rest = {
+            key: fingerprint.memory
+            for key, fingerprint in flat.fingerprints.items()
+            if key not in self._hashed_first
+        }
 
         def are_unchanged() -> bool:
-            changed = {key for key in rest if fingerprints[key].digest() != digests[key]}
+            changed = {key for key, digest in digests_of(rest).items() if digest != digests[key]}
             # So that a weight which changes in every step does not spoil every snapshot.
             self._hashed_first = self._hashed_first | changed
             return not changed
@@ -73,13 +77,17 @@ class FrozenWeights:
     def _remember(self, flat: FlatState) -> None:
         fingerprints = flat.fingerprints
         self._stamps = _stamps_of(flat)
-        self._digests = {key: fingerprint.digest() for key, fingerprint in fingerprints.items()}
+        self._digests = _digests_of(flat, fingerprints)
         if sum(fingerprint.nbytes for fingerprint in fingerprints.values()) < _WORTH_A_THREAD:
             self._hashed_first = set(fingerprints)
 
 
 def _stamps_of(flat: FlatState) -> dict[Key, Hashable]:
     return {key: fingerprint.stamp for key, fingerprint in flat.fingerprints.items()}
+
+
+def _digests_of(flat: FlatState, keys: Iterable[Key]) -> dict[Key, bytes]:
+    return digests_of({key: flat.fingerprints[key].memory for key in keys})
 
 
 def state_of(flat: FlatState) -> dict[str, object]:

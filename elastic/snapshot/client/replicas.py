@@ -15,6 +15,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from elastic.checkpoint import save_plan
 from elastic.checkpoint.state import entries
+from elastic.checkpoint.state.devices import digests_of, samples_of
 from elastic.checkpoint.state.entries import Entries, TensorEntry
 from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import Key
@@ -84,7 +85,7 @@ class ReplicaCheck:
         digests = quick
         if hash_all or is_first:
             trained = set(flat.trained).intersection(own)
-            digests = quick | {key: flat.tensors[key].digest() for key in trained}
+            digests = quick | digests_of({key: flat.tensors[key] for key in trained})
         if not self._are_equal(replicas, digests):
             self._explain_differences(replicas, quick=quick, digests=digests)
         self._earlier |= quick
@@ -149,5 +150,7 @@ def from_first_rank(table: Entries, keys: Container[Key]) -> Entries:
 def _quick_digests(flat: FlatState, keys: Iterable[Key]) -> dict[Key, bytes]:
     """Hashes tensors. Weights and moments are large and change all over, so a sample serves."""
     trained = set(flat.trained)
-    tensors = flat.tensors
-    return {key: tensors[key].sample() if key in trained else tensors[key].digest() for key in keys}
+    tensors = {key: flat.tensors[key] for key in keys}
+    sampled = {key: tensor for key, tensor in tensors.items() if key in trained}
+    hashed = {key: tensor for key, tensor in tensors.items() if key not in trained}
+    return samples_of(sampled) | digests_of(hashed)

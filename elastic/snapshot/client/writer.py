@@ -1,80 +1,28 @@
 """Copies one rank's state into a buffer of its agent's, as that rank's part of a snapshot."""
 
-import itertools
 import json
 import logging
-import mmap
-import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import NamedTuple
-
-import numpy as np
 
 from elastic.checkpoint import save_plan
 from elastic.checkpoint.saving import compare_replicas
 from elastic.checkpoint.state import entries
 from elastic.checkpoint.state.entries import Entries, Entry, TensorEntry, Value
 from elastic.checkpoint.state.flatten import FlatState
-from elastic.checkpoint.state.tensors import TensorAccess
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.sync import RankSync
-from elastic.dtypes import Array
 from elastic.net.address import AgentAddress
 from elastic.snapshot.client.agent import AgentClient
-from elastic.snapshot.client.finite import FiniteChecker, FiniteResult, TensorSpan
+from elastic.snapshot.client.buffer import MappedBuffer, StateCopy
+from elastic.snapshot.client.finite import FiniteChecker, FiniteResult
 from elastic.snapshot.client.placement import PlacementPlan
 from elastic.snapshot.client.replicas import ReplicaCheck, Replicas, from_first_rank
 from elastic.snapshot.metadata import Location, PartMetadata, SnapshotId, TrainingProgress
 
 log = logging.getLogger(__name__)
-
-
-class _Slot(NamedTuple):
-    """One tensor's room in a buffer."""
-
-    key: Key
-    array: Array
-    # Kept, since asking the array for it is slow.
-    address: int
-
-
-class MappedBuffer:
-    """One of the agent's buffers. It is mapped once, and laid out once for each plan."""
-
-    def __init__(self, fd: int) -> None:
-        try:
-            self.memory = mmap.mmap(fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        finally:
-            os.close(fd)
-        # Or every data loader would start by copying its page tables.
-        self.memory.madvise(mmap.MADV_DONTFORK)
-        self.plan: PlacementPlan | None = None
-        self.slots: list[_Slot] = []
-        # Of the slots that must be finite.
-        self.spans: list[TensorSpan] = []
-
-
-def begin_copy(
-    tensors: Mapping[Key, TensorAccess], buffer: MappedBuffer
-) -> Future[list[TensorSpan]]:
-    """Begins to copy the whole state's tensors into their slots.
-
-    The future ends with the copy, and gives the spans that were not seen to be finite on the way.
-    The part is checked and sealed only then. Today every copy has ended when this returns; one
-    from a device could instead run on a side stream.
-    """
-    unchecked = set()
-    for key, array, address in buffer.slots:
-        is_seen_finite = tensors[key].copy_to(array, address)
-        if not is_seen_finite:
-            unchecked.add(key)
-    spans = [span for span in buffer.spans if any(key in unchecked for key, _ in span.tensors)]
-    copy = Future[list[TensorSpan]]()
-    copy.set_result(spans)
-    return copy
 
 
 class SnapshotWriter:
@@ -103,6 +51,12 @@ class SnapshotWriter:
         self._checker = guard
         # Of the last part, which is sealed only once it is known to be finite.
         self.check: Future[FiniteResult] | None = None
+        # Whether any of that part's tensors are on an accelerator.
+        self.is_from_device = False
+        # The tensors that only an optimizer's step is expected to change, and those of them that
+        # the script has been found to change otherwise.
+        self._steady: set[Key] = set()
+        self._unsteady: set[Key] = set()
         # By the agent's numbers for them.
         self._buffers: dict[int, MappedBuffer] = {}
 
@@ -163,6 +117,8 @@ class SnapshotWriter:
             for key, entry in (own.shared | own.own).items()
             if isinstance(entry, TensorEntry) and entry.tied
         ]
+        self._steady = {key for key in state.trained if not own.tensors[key].is_buffer}
+        self._steady -= self._unsteady
         self._entry_numbers = {key: number for number, key in enumerate(merged)}
         self._value_numbers = {}
         for shared_table in shared_tables:
@@ -184,6 +140,13 @@ class SnapshotWriter:
             others = [key for key in self._assumed.keys if key not in differing]
             self._assumed = Replicas(self.plan.entries, others, self._rank)
 
+    def forget_last_part(self) -> None:
+        """Drops `check`. What the script has changed under that copy is copied in order now."""
+        if self.check and self.check.done() and not self.check.exception():
+            self._unsteady |= self.check.result().changed
+            self._steady -= self._unsteady
+        self.check = None
+
     def take(
         self,
         state: FlatState,
@@ -193,9 +156,13 @@ class SnapshotWriter:
         progress: TrainingProgress,
         to_save: bool,
         base: SnapshotId | None,
+        may_be_retaken: bool = False,
         is_base_current: Callable[[], bool] | None = None,
     ) -> float | None:
         """Writes this rank's part, and has it sealed once `check` has found it good.
+
+        Only one that `may_be_retaken` is read from a device while training goes on, since the
+        script may change it meanwhile.
 
         Returns the seconds that it took to set a new buffer up, which later snapshots save. If the
         agent has no memory for the part, it returns None, and the agent's next status says so.
@@ -220,18 +187,19 @@ class SnapshotWriter:
         )
 
         began = time.monotonic()
-        self.check = None
         buffer = self._acquire(part)
         if buffer is None:
             return None
         set_up_seconds = 0.0
         if buffer.plan is not plan:
-            self._lay_out(buffer, state)
+            watched = self._checker.watched(state) if self._checker else set()
+            buffer.lay_out(plan, rank=self._rank, tensors=state.tensors, watched=watched)
             set_up_seconds = time.monotonic() - began
 
         buffer.memory[:plan_size] = plan.text
         buffer.memory[values_at : part.size] = values + generators
-        copy = begin_copy(state.tensors, buffer)
+        copy = StateCopy(state.tensors, buffer, self._steady if may_be_retaken else ())
+        self.is_from_device = copy.is_from_device
 
         seal = partial(self._agent.seal, part, plan.receivers(self._nodes[self._rank]))
         if self._checker:
@@ -253,38 +221,6 @@ class SnapshotWriter:
         if grant.fd is not None:
             self._buffers[grant.number] = MappedBuffer(grant.fd)
         return self._buffers[grant.number]
-
-    def _lay_out(self, buffer: MappedBuffer, state: FlatState) -> None:
-        plan = self.plan
-        plan_size = len(plan.text)
-        offsets = {key: plan_size + at for key, at in plan.slots(self._rank).offsets.items()}
-        buffer.plan = plan
-        buffer.slots = []
-        for key, offset in offsets.items():
-            dtype = plan.tensors[key].dtype.numpy
-            array: Array = np.ndarray(state.tensors[key].shape, dtype, buffer.memory, offset)
-            buffer.slots.append(_Slot(key, array, array.ctypes.data))
-
-        watched = self._checker.watched(state) if self._checker else set()
-        buffer.spans = []
-        runs = itertools.groupby(buffer.slots, lambda slot: (slot.key in watched, slot.array.dtype))
-        for (is_watched, _), slots in runs:
-            if is_watched:
-                buffer.spans.append(_span_of(list(slots), buffer.memory, offsets))
-
-
-def _span_of(slots: list[_Slot], memory: mmap.mmap, offsets: dict[Key, int]) -> TensorSpan:
-    """Joins neighbouring slots of one dtype, and clears the padding between them."""
-    start = offsets[slots[0].key]
-    end = start
-    for slot in slots:
-        # What an earlier part has left there could pass for a NaN.
-        offset = offsets[slot.key]
-        memory[end:offset] = bytes(offset - end)
-        end = offset + slot.array.nbytes
-    dtype = slots[0].array.dtype
-    whole: Array = np.ndarray((end - start) // dtype.itemsize, dtype, memory, start)
-    return TensorSpan(whole, [(slot.key, slot.array) for slot in slots])
 
 
 def _without_values(table: Entries) -> Entries:

@@ -115,6 +115,12 @@ class BufferPool:
         with self._lock:
             buffer.users -= 1
 
+    def retire(self, buffer: Buffer) -> None:
+        """Gives up an acquired buffer that must never be used again."""
+        with self._lock:
+            del self._buffers[buffer.number]
+            buffer.close()
+
     def commit(self, snapshot: SnapshotId, step: int) -> None:
         """Records that a snapshot is whole, and drops the older ones."""
         with self._lock:

@@ -101,7 +101,11 @@ class RequestHandler:
     def _clean_up(self) -> None:
         for buffer in self._opened.values():
             self._pool.release(buffer)
-        self._release_acquired()
+        if self._acquired and self._connection.is_local:
+            # A dead worker's device may go on writing to it for a moment.
+            self._pool.retire(self._acquired)
+        else:
+            self._release_acquired()
         self._replicator.close()
         self._group.unsubscribe(self)
         if self._group.is_in_loop(self):

@@ -177,7 +177,7 @@ def test_a_change_to_one_element_through_data_is_kept(cluster, width, last):
 def test_a_devices_sums_show_a_change_to_any_one_element():
     import torch
 
-    from elastic.frameworks.torch.state.tensors import sums_of_bits
+    from elastic.frameworks.torch.state.device import sums_of_bits
 
     weights = torch.randn(20_001).bfloat16()[1:]
     before = torch.cat(sums_of_bits(weights))

@@ -97,9 +97,19 @@ def gradient_status(parameter: Tensor) -> GradientStatus:
     is_spent = _step_log().is_spent(parameter)
     if gradient.is_selected_rows():
         return GradientStatus.NONE if is_spent else GradientStatus.PENDING
-    if is_spent or not gradient.size or not gradient.astype("bool").any():
-        return GradientStatus.SPENT
-    return GradientStatus.PENDING
+    return GradientStatus.SPENT if is_spent or not gradient.size else GradientStatus.PENDING
+
+
+def have_zero_gradients(parameters: list[Tensor]) -> list[bool]:
+    flags = {}
+    for index, parameter in enumerate(parameters):
+        gradient = _compat.gradient_of(parameter)
+        assert gradient is not None
+        if not gradient.is_selected_rows():
+            flags[index] = gradient.astype("bool").any()
+    values = paddle.stack(list(flags.values())).tolist() if flags else []
+    is_used = dict(zip(flags, values, strict=True))
+    return [not is_used.get(index, True) for index in range(len(parameters))]
 
 
 def sparse_rows(parameter: Tensor) -> list[int] | None:

@@ -41,6 +41,10 @@ class _PaddleAccess(NamedTuple):
     def shape(self) -> Shape:
         return tuple(self.tensor.shape)
 
+    @property
+    def device(self) -> None:
+        return None
+
     def identity(self) -> Hashable:
         return identity_of(self.tensor)
 

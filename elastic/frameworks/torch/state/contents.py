@@ -70,7 +70,21 @@ def gradient_status(parameter: Tensor) -> GradientStatus:
         if gradient.is_sparse:
             is_empty = is_spent or not gradient.coalesce().values().numel()
             return GradientStatus.NONE if is_empty else GradientStatus.PENDING
-        return GradientStatus.SPENT if is_spent or not local.any() else GradientStatus.PENDING
+        return GradientStatus.SPENT if is_spent else GradientStatus.PENDING
+
+
+def have_zero_gradients(parameters: list[Tensor]) -> list[bool]:
+    flags: dict[torch.device, dict[int, Tensor]] = {}
+    with _compat.without_subclass_functions():
+        for index, parameter in enumerate(parameters):
+            assert parameter.grad is not None
+            local = local_of(parameter.grad)
+            if not local.is_sparse:
+                flags.setdefault(local.device, {})[index] = local.any()
+        is_used: dict[int, bool] = {}
+        for own in flags.values():
+            is_used.update(zip(own, torch.stack(list(own.values())).tolist(), strict=True))
+    return [not is_used.get(index, True) for index in range(len(parameters))]
 
 
 def own_gradient(parameter: Tensor) -> Tensor:

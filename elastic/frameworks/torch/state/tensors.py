@@ -1,15 +1,16 @@
 """torch's tensors and DTensors, as a checkpoint sees them."""
 
+import contextlib
 import ctypes
 from collections.abc import Container, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from xxhash import xxh3_128
+from xxhash import xxh3_128_digest
 
 from elastic.checkpoint.state.tensors import (
     Fill,
@@ -27,6 +28,7 @@ from elastic.frameworks.torch.arrays import (
     is_packed_on_host,
     to_numpy,
 )
+from elastic.frameworks.torch.state.device import TorchDevice, device_at
 from elastic.sharding.box import Shape
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
@@ -35,17 +37,20 @@ from elastic.snapshot.client import copy
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-# On a device, a tensor's bits are summed by rows and columns, as a table this wide.
-_DIGEST_COLUMNS = 4096
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 @dataclass(slots=True, eq=False)
-class _TorchAccess:
+class TorchAccess:
     """The `TensorAccess` of a local tensor."""
 
     tensor: torch.Tensor
     dtype: DType
+    # The DTensor of which it is the shard, or else itself.
+    whole: torch.Tensor
+    device: TorchDevice | None
+    # For `write`, which may run on another thread: the stream on which the script uses it.
+    stream: torch.Stream | None = None
 
     @property
     def shape(self) -> Shape:
@@ -61,7 +66,7 @@ class _TorchAccess:
         return to_numpy(tensor, self.dtype)
 
     def read_rows(self, start: int, stop: int) -> Array:
-        return _TorchAccess(self.tensor.detach()[start:stop], self.dtype).read()
+        return replace(self, tensor=self.tensor.detach()[start:stop]).read()
 
     def copy_to(self, out: Array, address: int) -> bool:
         source = self.tensor.data_ptr() if is_packed_on_host(self.tensor) else 0
@@ -71,16 +76,13 @@ class _TorchAccess:
         return not out.size
 
     def digest(self) -> bytes:
-        """Hashes all elements. On a device only sums of them come to the host."""
-        digest = xxh3_128()
-        if self.tensor.is_cpu:
-            digest.update(as_bytes(self.read()))
-        else:
-            for sums in sums_of_bits(self.tensor):
-                digest.update(as_bytes(sums.cpu().numpy()))
-        return digest.digest()
+        if self.device:
+            return self.device.digests([self])[0]
+        return xxh3_128_digest(as_bytes(self.read()))
 
     def sample(self) -> bytes:
+        if self.device:
+            return self.device.samples([self])[0]
         return _sample(self.tensor, self.dtype) if self.tensor.numel() else b""
 
     def write(self, fill: Fill) -> None:
@@ -89,10 +91,13 @@ class _TorchAccess:
             fill(to_numpy(tensor, self.dtype))
             # So that autograd notices, as it would after `copy_`.
             torch.autograd.graph.increment_version(tensor)
-        else:
-            staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            fill(to_numpy(staged, self.dtype))
-            tensor.copy_(staged)
+            return
+        # torch reuses a pinned block once the device has read it, so the next fill need not wait.
+        is_async = self.stream is not None
+        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=is_async)
+        fill(to_numpy(staged, self.dtype))
+        with self.stream or contextlib.nullcontext():
+            tensor.copy_(staged, non_blocking=is_async)
 
 
 def local_tensor(tensor: torch.Tensor, is_buffer: bool) -> LocalTensor:
@@ -110,7 +115,9 @@ def local_tensor(tensor: torch.Tensor, is_buffer: bool) -> LocalTensor:
         raise UnsupportedError(f"tensor of {local.dtype} and {local.layout}")
     if hasattr(local, "__tensor_flatten__") or hasattr(local, "local_shards"):
         raise UnsupportedError(type(local).__name__)
-    memory = _TorchAccess(local, dtype)
+    memory = TorchAccess(local, dtype, whole=tensor, device=_accelerator_of(local))
+    if memory.device:
+        memory.stream = torch.accelerator.current_stream(local.device)
     return LocalTensor(dtype, shape, layout, memory=memory, framework="torch", is_buffer=is_buffer)
 
 
@@ -122,31 +129,27 @@ def probe(adapted: Container[int], tensor: torch.Tensor) -> TensorProbe:
         raise UnsupportedError(f"tensor of {local.dtype}")
     spec = None if local is tensor else _compat.spec_of(tensor)
     signature = (dtype, local.shape, local.layout, spec)
-    memory = _TorchAccess(local, dtype)
+    memory = TorchAccess(local, dtype, tensor, None if local.is_cpu else _accelerator_of(local))
     is_trained = tensor.requires_grad
     if is_trained or id(tensor) not in adapted:
         return signature, memory, is_trained, None
-    # Writing through `.data`, as merging an adapter does, shows only in the elements.
-    stamp = signature, _compat.version_of(tensor), _sample(local, dtype)
-    return signature, memory, False, Fingerprint(stamp, memory.digest, local.nbytes)
+    # Writing through `.data`, as merging an adapter does, shows only in the elements. A device is
+    # not waited for, since the digest finds such a change before the snapshot counts.
+    elements = b"" if memory.device else _sample(local, dtype)
+    stamp = signature, _compat.version_of(tensor), elements
+    return signature, memory, False, Fingerprint(stamp, memory, local.nbytes)
 
 
-def sums_of_bits(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Sums its bytes as a table of integers. Changes would have to cancel in rows and columns."""
-    flat = tensor.detach().reshape(-1).contiguous().view(torch.uint8)
-    end = len(flat) - len(flat) % (4 * _DIGEST_COLUMNS)
-    # A tensor may begin anywhere in its storage, and only an aligned one has a view as integers.
-    aligned = flat[:end].clone() if flat.storage_offset() % 4 else flat[:end]
-    table = aligned.view(torch.int32).view(-1, _DIGEST_COLUMNS)
-    return [table.sum(0, dtype=torch.int32), table.sum(1, dtype=torch.int32), flat[end:]]
+def _accelerator_of(tensor: torch.Tensor) -> TorchDevice | None:
+    return None if tensor.is_cpu or tensor.is_meta else device_at(tensor.device)
 
 
 def _sample(tensor: torch.Tensor, dtype: DType) -> bytes:
-    address = tensor.data_ptr() if tensor.is_cpu and tensor.is_contiguous() else 0
+    address = tensor.data_ptr() if tensor.is_contiguous() else 0
     if address:
         return _sampling_view(address, tensor.numel(), dtype.size).tobytes()
     some = tensor.detach().reshape(-1)[:: sampling_step(tensor.numel())]
-    return some.cpu().contiguous().view(torch.uint8).numpy().tobytes()
+    return some.contiguous().view(torch.uint8).numpy().tobytes()
 
 
 @lru_cache(maxsize=1 << 14)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from elastic.checkpoint.state import devices
 from elastic.checkpoint.state.tensors import Frameworks
 from elastic.errors import TrainingError
 from elastic.runtime.loop.analysis.variable_flow import find_running_loop
@@ -267,12 +268,12 @@ def _is_saved_elsewhere(owner: object, suffix: str) -> bool:
 def samples_of(tensors: list[Any]) -> list[object]:
     """Returns a few bytes of each tensor that can be read."""
     frameworks = Frameworks()
-    samples: list[object] = []
-    for tensor in tensors:
+    readable = {}
+    for index, tensor in enumerate(tensors):
         try:
             if held := frameworks.local_tensor(tensor):
-                samples.append(held.memory.sample())
+                readable[index] = held.memory
         except Exception as error:
             # As on the meta device, or in a lazy module.
             log.debug("a tensor outside the state cannot be read: %s", error)
-    return samples
+    return list(devices.samples_of(readable).values())

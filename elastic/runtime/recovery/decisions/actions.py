@@ -39,8 +39,8 @@ class StepSyncFlags(NamedTuple):
     replication_failed: float = 0
     short_of_memory: float = 0
     not_finite: float = 0
-    # It refers to frozen weights that have turned out to be changed.
-    stale_base: float = 0
+    # Its frozen weights have turned out to be changed, or others changed while they were copied.
+    stale: float = 0
 
     # The state has another structure than the placement plan.
     structure_changed: float = 0
@@ -177,7 +177,8 @@ class TakeSnapshot(Action[SnapshotTaken]):
     # Frozen weights that need not be copied again.
     base: SnapshotId | None
     to_save: bool
-    # All frozen weights have just been hashed, and all replicas are to be.
+    # It cannot be taken again. So all frozen weights have just been hashed, all replicas are to
+    # be, and training's work on a device waits for the copy.
     is_hashed: bool
 
 

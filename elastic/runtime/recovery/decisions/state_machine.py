@@ -319,8 +319,8 @@ class SnapshotStateMachine:
         if flags.not_finite:
             yield from self._discard(uncommitted, "it has NaN or inf")
             yield from RefuseNotFinite(uncommitted.step)
-        elif flags.stale_base:
-            yield from self._discard(uncommitted, "the frozen weights have changed")
+        elif flags.stale:
+            yield from self._discard(uncommitted, "the script has changed its weights meanwhile")
             return (yield from self._sync(inspect_state=True, wait=True, hash_all=hash_all))
         elif not flags.in_flight:
             yield from self._conclude(uncommitted, flags)

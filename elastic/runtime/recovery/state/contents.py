@@ -59,7 +59,10 @@ class Framework(Protocol):
         """Lets `gradient_status` know from now on which gradients have been stepped with."""
 
     def gradient_status(self, parameter: Tensor) -> GradientStatus:
-        """Returns NONE for a `ShardedOptimizer`'s placeholder too."""
+        """Returns NONE for a `ShardedOptimizer`'s placeholder too. It reads no dense gradient."""
+
+    def have_zero_gradients(self, parameters: list[Tensor]) -> list[bool]:
+        """Returns which of their pending gradients are dense and all zero, with one wait."""
 
     def own_gradient(self, parameter: Tensor) -> Tensor:
         """Returns this rank's shard of the gradient, as a plain dense tensor."""

@@ -4,11 +4,13 @@ Only pending ones are copied. Of the others it is kept that they exist, since an
 idle parameter whose gradient has been zeroed, and leaves one alone that has none.
 """
 
+import itertools
 from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.loading import fill_tensor
+from elastic.checkpoint.state.devices import digests_of
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.tensors import Frameworks, LocalTensor, Sharded
 from elastic.checkpoint.state.values import Names
@@ -18,7 +20,12 @@ from elastic.runtime.grad.sharded import ShardedGradient, ShardedGradients
 from elastic.runtime.grad.views import ZERO
 from elastic.runtime.optim.param_shards import ParamShard
 from elastic.runtime.optim.sharded import ShardedOptimizerBase
-from elastic.runtime.recovery.state.contents import GradientStatus, Parameter, StateContents
+from elastic.runtime.recovery.state.contents import (
+    Framework,
+    GradientStatus,
+    Parameter,
+    StateContents,
+)
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout
 
@@ -58,8 +65,7 @@ class GradientState:
         """Returns what is kept of those that are not pending, and whether any is."""
         zeroed = Names()
         used_up = Names()
-        for parameter in self._unsharded:
-            status = parameter.framework.gradient_status(parameter.tensor)
+        for parameter, status in zip(self._unsharded, _statuses_of(self._unsharded), strict=True):
             if status is GradientStatus.PENDING:
                 self._pending.add(parameter.names[0])
             elif status is GradientStatus.SPENT:
@@ -115,11 +121,12 @@ class GradientState:
 
         It gives the same next step.
         """
-        digests = {
-            name: self._local_tensor(tensor).memory.digest().hex()
+        whole = {
+            name: self._local_tensor(tensor).memory
             for name, tensor in tensors.items()
             if not isinstance(tensor, Sharded)
         }
+        digests = {name: digest.hex() for name, digest in digests_of(whole).items()}
         holders: dict[str, list[int]] = {name: [] for name in digests}
         differing = set()
         for same_ranks, theirs in ranks.gather_distinct(lambda: digests):
@@ -211,6 +218,20 @@ class GradientState:
         local_tensor = self._frameworks.local_tensor(tensor)
         assert local_tensor is not None
         return local_tensor
+
+
+def _statuses_of(parameters: list[Parameter]) -> list[GradientStatus]:
+    """Returns their gradients' statuses. One that is all zero has been spent."""
+    statuses = [own.framework.gradient_status(own.tensor) for own in parameters]
+    pending: dict[Framework, list[int]] = {}
+    for index, status in enumerate(statuses):
+        if status is GradientStatus.PENDING:
+            pending.setdefault(parameters[index].framework, []).append(index)
+    for framework, indices in pending.items():
+        are_zero = framework.have_zero_gradients([parameters[index].tensor for index in indices])
+        for index in itertools.compress(indices, are_zero):
+            statuses[index] = GradientStatus.SPENT
+    return statuses
 
 
 def _sharded_grads_in(contents: StateContents) -> Iterator[_ShardedGrads]:

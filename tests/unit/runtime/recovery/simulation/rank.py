@@ -143,7 +143,7 @@ class Rank:
             yield self._in_flight
         flags = self._in_flight.value or StepSyncFlags(in_flight=True)
         if not action.has_uncommitted:
-            flags = flags._replace(not_finite=False, stale_base=False, snapshot_cost=0)
+            flags = flags._replace(not_finite=False, stale=False, snapshot_cost=0)
         if action.inspect_state and not flags.in_flight and self._script.has_frozen:
             version = self._script.frozen_version(self._step)
             sees_change = action.hash_all and version != self._frozen_version
@@ -229,7 +229,7 @@ class Rank:
             world.fire(self._in_flight, StepSyncFlags(not_finite=True))
         elif is_stale:
             world.tell("stale base")
-            world.fire(self._in_flight, StepSyncFlags(stale_base=True))
+            world.fire(self._in_flight, StepSyncFlags(stale=True))
         elif not all(map(self._agent.store, parts)):
             world.fire(self._in_flight, StepSyncFlags(short_of_memory=True))
         else:

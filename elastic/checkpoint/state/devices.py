@@ -1,0 +1,102 @@
+"""What snapshots ask of an accelerator: work on many tensors at once, and not a wait for each."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+
+from elastic.checkpoint.state.values import Key
+from elastic.dtypes import Array
+
+if TYPE_CHECKING:
+    from elastic.checkpoint.state.tensors import TensorAccess
+
+_Name = TypeVar("_Name")
+
+
+class Transfer(NamedTuple):
+    """One tensor that is to be copied from its device to the host."""
+
+    source: "TensorAccess"
+    # Contiguous, of the source's shape and dtype, and in memory that `Device.pin` has been given.
+    target: Array
+    # Whether it is expected to stay as it is until the next step of an optimizer, so that it can be
+    # read while training goes on. Training queues behind the copy of any other.
+    may_overlap: bool
+
+
+class CopyReport(NamedTuple):
+    """What a device has found while it copied."""
+
+    # Those that it has seen to be finite.
+    finite: set[Key]
+    # Those that training may have changed while they were read. Their targets are of no use.
+    changed: set[Key]
+    # The seconds for which the copy has held training's work up on the device.
+    stall: float
+
+
+class DeviceCopy(Protocol):
+    """A copy that is under way. Any thread may ask about it."""
+
+    def is_done(self) -> bool:
+        """Does not wait. Raises the framework's error if the device has failed."""
+
+    def finish(self) -> CopyReport:
+        """Lets go of the tensors. Call it once, when `is_done`."""
+
+
+class Device(Protocol):
+    """One accelerator of this process. The tensors that it is given are its own."""
+
+    # How long the host has waited for it in the methods below, mostly for training's own work.
+    waited_seconds: float
+
+    def pin(self, address: int, size: int) -> Callable[[], None]:
+        """Page-locks host memory, if it can. Returns what undoes that, before it is unmapped."""
+
+    def begin_copy(self, transfers: Mapping[Key, Transfer]) -> DeviceCopy:
+        """Queues copies of the tensors as all work so far leaves them. It does not wait."""
+
+    def samples(self, tensors: Sequence["TensorAccess"]) -> list[bytes]:
+        """Returns each one's `sample`, with one wait."""
+
+    def digests(self, tensors: Sequence["TensorAccess"]) -> list[bytes]:
+        """Returns each one's `digest`, with one wait."""
+
+    def see_finite(self, tensors: Sequence["TensorAccess"]) -> list[bool]:
+        """Returns which are sure to be finite, with one wait. The others need reading."""
+
+
+def _grouped(
+    tensors: Mapping[_Name, "TensorAccess"],
+) -> dict[Device, dict[_Name, "TensorAccess"]]:
+    """Groups those that are not in host memory."""
+    groups: dict[Device, dict[_Name, TensorAccess]] = {}
+    for key, tensor in tensors.items():
+        if tensor.device:
+            groups.setdefault(tensor.device, {})[key] = tensor
+    return groups
+
+
+def samples_of(tensors: Mapping[_Name, "TensorAccess"]) -> dict[_Name, bytes]:
+    """Returns each tensor's `sample`, with one wait for each device."""
+    found = {key: tensor.sample() for key, tensor in tensors.items() if not tensor.device}
+    for device, own in _grouped(tensors).items():
+        found.update(zip(own, device.samples(list(own.values())), strict=True))
+    return found
+
+
+def digests_of(tensors: Mapping[_Name, "TensorAccess"]) -> dict[_Name, bytes]:
+    """Returns each tensor's `digest`, with one wait for each device."""
+    found = {key: tensor.digest() for key, tensor in tensors.items() if not tensor.device}
+    for device, own in _grouped(tensors).items():
+        found.update(zip(own, device.digests(list(own.values())), strict=True))
+    return found
+
+
+def seen_finite(tensors: Mapping[_Name, "TensorAccess"]) -> set[_Name]:
+    """Returns those that their devices find finite, without bringing them to the host."""
+    found: set[_Name] = set()
+    for device, own in _grouped(tensors).items():
+        answers = device.see_finite(list(own.values()))
+        found.update(key for key, is_finite in zip(own, answers, strict=True) if is_finite)
+    return found
