@@ -42,6 +42,9 @@ def it_is_the_accelerator():
     assert torch.accelerator.current_accelerator(check_available=True).type == DEVICE
     with torch.accelerator.device_index(3):
         assert ones(1).device == torch.device("strict:3")
+    layer = nn.Linear(1, 1)
+    weight = layer.weight
+    assert layer.to(DEVICE).weight is weight
     file = io.BytesIO()
     torch.save(ones(2), file)
     file.seek(0)

@@ -894,6 +894,14 @@ void record_stream(Tensor& tensor, Stream stream) {
   device_allocator.recordStream(tensor.storage().data_ptr(), stream);
 }
 
+// `parameter.data = ...` may move it between the host and a GPU, and torch lists those by name.
+bool may_share_data(const Tensor& tensor, const Tensor& other) {
+  auto is_dense = [](const Tensor& own) {
+    return own.layout() == at::kStrided && (own.is_cpu() || is_on_device(own));
+  };
+  return is_dense(tensor) && is_dense(other);
+}
+
 // Autocast, with CUDA's policies
 
 enum Policy { LOWER_PRECISION, FLOAT32, FLOAT32_UNLESS_GIVEN, PROMOTE };
@@ -941,6 +949,9 @@ void register_kernels() {
   aten.impl("copy_", copy);
   aten.impl("set_", set_empty);
   aten.impl("record_stream", record_stream);
+  aten.impl("_has_compatible_shallow_copy_type", may_share_data);
+  library("aten", DispatchKey::AutogradPrivateUse1)
+      .impl("_has_compatible_shallow_copy_type", may_share_data);
   aten.impl("resize_", boxed<resize>());
   for (const char* name :
        {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex",
