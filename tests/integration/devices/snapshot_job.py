@@ -29,7 +29,7 @@ def build():
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["0", "3"]))
     if habit == "bfloat16":
         model = model.bfloat16()
-    model = elastic.parallelize(model, job.mesh)
+    model = elastic.parallelize(model.to(job.device), job.mesh)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, 0.01, fused=habit == "fused" or None)
     if job.mesh.sharding > 1:

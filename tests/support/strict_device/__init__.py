@@ -40,8 +40,9 @@ _records = []
 def environment(devices=8, fault=""):
     """Returns the variables that give a program the device. A process may change the last two.
 
-    The fault is `missing` (there is no device), `allocation` (there is, but allocating raises) or
-    `registration` (`cudaHostRegister` fails).
+    The fault is `missing` (there is no device), `allocation` (there is, but allocating raises),
+    `registration` (`cudaHostRegister` fails), `slow` (`query()` takes 200 calls) or `races` (slow,
+    and a race between streams spoils the copies to the host that it hits, in place of raising).
     """
     path = [str(built_folder()), str(ROOT), os.environ.get("PYTHONPATH")]
     return {

@@ -45,6 +45,7 @@ constexpr uintptr_t DEVICE_BIT = uintptr_t{1} << 54;
 // NaN in every floating-point type, and -1 in the signed integers.
 constexpr int POISON = 0xFF;
 constexpr int POLLS_UNTIL_DONE = 3;
+constexpr int SLOW_POLLS_UNTIL_DONE = 200;
 
 // State
 
@@ -88,6 +89,7 @@ struct PendingCopy {
   // What the host will get, or what it had when the copy began.
   std::string bytes;
   std::shared_ptr<void> memory;
+  const Block* block;
 };
 
 struct StreamState {
@@ -228,7 +230,8 @@ bool poll(Polled& polled, const char* what) {
   {
     Lock lock(state.mutex);
     if (is_done(polled.clock)) return true;
-    if (++polled.polls < POLLS_UNTIL_DONE) return false;
+    bool is_slow = has_fault("slow") || has_fault("races");
+    if (++polled.polls < (is_slow ? SLOW_POLLS_UNTIL_DONE : POLLS_UNTIL_DONE)) return false;
     polled.polls = 0;
     finish(polled.clock);
   }
@@ -302,6 +305,15 @@ bool overlap(const Access& a, const Access& b) {
   return a_holds_b || b_holds_a || a.begin == b.begin;
 }
 
+// What a copy reads while another stream writes it is undefined. Here it is finite, and wrong.
+void spoil_copies_of(const Block* block, int64_t stream) {
+  for (PendingCopy& copy : state.copies) {
+    if (copy.is_to_host && copy.block == block && !is_before(copy.time, stream)) {
+      std::fill(copy.bytes.begin(), copy.bytes.end(), 0);
+    }
+  }
+}
+
 // Notes that an op on the current stream uses the tensor. Fails if it races with another stream.
 void note_access(const Tensor& tensor, bool is_write, std::string op) {
   if (!tensor.numel()) return;
@@ -318,6 +330,10 @@ void note_access(const Tensor& tensor, bool is_write, std::string op) {
   Access access{next_time(stream), begin, end, tensor.is_non_overlapping_and_dense(), is_write, op};
   for (const Access& earlier : block->accesses) {
     bool conflicts = (is_write || earlier.is_write) && overlap(access, earlier);
+    if (conflicts && has_fault("races")) {
+      spoil_copies_of(block, stream);
+      continue;
+    }
     TORCH_CHECK(
         !conflicts || is_before(earlier.time, stream), "strict: ", op,
         is_write ? " writes" : " reads", " on stream ", stream, " what ", earlier.op,
@@ -805,7 +821,9 @@ void copy_late(const Tensor& host, const Tensor& device, bool is_to_host) {
     }
     if (!is_rewritten) {
       auto memory = find_pinned(pointer)->memory;
-      state.copies.push_back({next_time(stream), is_to_host, pointer, std::move(bytes), memory});
+      const Block* block = find_block(device.storage().data());
+      state.copies.push_back(
+          {next_time(stream), is_to_host, pointer, std::move(bytes), memory, block});
     }
   }
   if (!is_to_host) host_alias(device).copy_(staged);
