@@ -56,11 +56,10 @@ class Device(Protocol):
     def begin_copy(self, transfers: Mapping[Key, Transfer]) -> DeviceCopy:
         """Queues copies of the tensors as all work so far leaves them. It does not wait."""
 
-    def samples(self, tensors: Sequence["TensorAccess"]) -> list[bytes]:
-        """Returns each one's `sample`, with one wait."""
-
-    def digests(self, tensors: Sequence["TensorAccess"]) -> list[bytes]:
-        """Returns each one's `digest`, with one wait."""
+    def summarize(
+        self, sampled: Sequence["TensorAccess"], hashed: Sequence["TensorAccess"]
+    ) -> list[bytes]:
+        """Returns the `sample` of the first ones and the `digest` of the rest, with one wait."""
 
     def see_finite(self, tensors: Sequence["TensorAccess"]) -> list[bool]:
         """Returns which are sure to be finite, with one wait. The others need reading."""
@@ -77,20 +76,28 @@ def _grouped(
     return groups
 
 
-def samples_of(tensors: Mapping[_Name, "TensorAccess"]) -> dict[_Name, bytes]:
-    """Returns each tensor's `sample`, with one wait for each device."""
-    found = {key: tensor.sample() for key, tensor in tensors.items() if not tensor.device}
-    for device, own in _grouped(tensors).items():
-        found.update(zip(own, device.samples(list(own.values())), strict=True))
+def summaries_of(
+    sampled: Mapping[_Name, "TensorAccess"], hashed: Mapping[_Name, "TensorAccess"]
+) -> dict[_Name, bytes]:
+    """Returns some tensors' `sample` and the others' `digest`, with one wait for each device."""
+    found = {key: tensor.sample() for key, tensor in sampled.items() if not tensor.device}
+    found |= {key: tensor.digest() for key, tensor in hashed.items() if not tensor.device}
+    sampled_on = _grouped(sampled)
+    hashed_on = _grouped(hashed)
+    for device in sampled_on | hashed_on:
+        to_sample = sampled_on.get(device, {})
+        to_hash = hashed_on.get(device, {})
+        summaries = device.summarize(list(to_sample.values()), list(to_hash.values()))
+        found.update(zip([*to_sample, *to_hash], summaries, strict=True))
     return found
+
+
+def samples_of(tensors: Mapping[_Name, "TensorAccess"]) -> dict[_Name, bytes]:
+    return summaries_of(tensors, {})
 
 
 def digests_of(tensors: Mapping[_Name, "TensorAccess"]) -> dict[_Name, bytes]:
-    """Returns each tensor's `digest`, with one wait for each device."""
-    found = {key: tensor.digest() for key, tensor in tensors.items() if not tensor.device}
-    for device, own in _grouped(tensors).items():
-        found.update(zip(own, device.digests(list(own.values())), strict=True))
-    return found
+    return summaries_of({}, tensors)
 
 
 def seen_finite(tensors: Mapping[_Name, "TensorAccess"]) -> set[_Name]:

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from elastic.checkpoint import save_plan
 from elastic.checkpoint.state import entries
-from elastic.checkpoint.state.devices import digests_of, samples_of
+from elastic.checkpoint.state.devices import digests_of, summaries_of
 from elastic.checkpoint.state.entries import Entries, TensorEntry
 from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.values import Key
@@ -153,4 +153,4 @@ def _quick_digests(flat: FlatState, keys: Iterable[Key]) -> dict[Key, bytes]:
     tensors = {key: flat.tensors[key] for key in keys}
     sampled = {key: tensor for key, tensor in tensors.items() if key in trained}
     hashed = {key: tensor for key, tensor in tensors.items() if key not in trained}
-    return samples_of(sampled) | digests_of(hashed)
+    return summaries_of(sampled, hashed)

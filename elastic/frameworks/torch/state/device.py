@@ -53,12 +53,12 @@ class TorchDevice:
 
         return TorchDeviceCopy(transfers, self._side_stream)
 
-    def samples(self, tensors: Sequence[Any]) -> list[bytes]:
-        return self._fetch([[_some_elements(access.tensor)] for access in tensors])
-
-    def digests(self, tensors: Sequence[Any]) -> list[bytes]:
-        sums = self._fetch([sums_of_bits(access.tensor) for access in tensors])
-        return [xxh3_128_digest(own) for own in sums]
+    def summarize(self, sampled: Sequence[Any], hashed: Sequence[Any]) -> list[bytes]:
+        samples = [[_some_elements(access.tensor)] for access in sampled]
+        sums = [sums_of_bits(access.tensor) for access in hashed]
+        fetched = self._fetch(samples + sums)
+        digests = [xxh3_128_digest(own) for own in fetched[len(samples) :]]
+        return fetched[: len(samples)] + digests
 
     def see_finite(self, tensors: Sequence[Any]) -> list[bool]:
         flags = self._fetch([_finite_flags(access.tensor.detach()) for access in tensors])

@@ -77,12 +77,12 @@ class TorchAccess:
 
     def digest(self) -> bytes:
         if self.device:
-            return self.device.digests([self])[0]
+            return self.device.summarize([], [self])[0]
         return xxh3_128_digest(as_bytes(self.read()))
 
     def sample(self) -> bytes:
         if self.device:
-            return self.device.samples([self])[0]
+            return self.device.summarize([self], [])[0]
         return _sample(self.tensor, self.dtype) if self.tensor.numel() else b""
 
     def write(self, fill: Fill) -> None:
