@@ -57,6 +57,10 @@ class FaultState(ABC):
         suffix = f": {reason}" if reason else ""
         self.declare(AbortedError, f"{self.name(rank)} has aborted the group{suffix}.", [rank])
 
+    def share(self, fault: Fault) -> None:
+        """Fails the group for every member with another group's fault, unless it has its own."""
+        self._publish(fault)
+
     def name(self, *ranks: int) -> str:
         """Names members by their ranks in the job, as in `ranks 3 and 5`."""
         return name_ranks([self.group.ranks[rank] for rank in ranks])

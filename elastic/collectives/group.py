@@ -206,6 +206,9 @@ class Group(ABC):
                 work.result()
         return works
 
+    def connect(self) -> None:  # noqa: B027
+        """Makes the library's communicator now, and not in the first call. All members call it."""
+
     def recent_calls(self) -> list[str]:
         """Describes this rank's last calls, oldest first."""
         return [
@@ -253,13 +256,13 @@ class Group(ABC):
     def _exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
         """Starts sends and receives that have been checked, and waits for none."""
 
-    def _unique_key(self, made: Counter[str]) -> str:
+    def _unique_key(self, made: Counter[str], label: str) -> str:
         """Returns a key that all members compute alike, and that no other group has.
 
-        `made` counts the process's groups. Members make those of one name and membership in the
+        `made` counts the process's groups. Members make those of one label and membership in the
         same order.
         """
-        key = xxh3_64_hexdigest(repr((self.name, self.ranks)).encode())
+        key = xxh3_64_hexdigest(repr((label, self.ranks)).encode())
         made[key] += 1
         return f"{key}/{made[key]}"
 

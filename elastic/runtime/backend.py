@@ -106,6 +106,9 @@ class Backend(Protocol):
     @property
     def state_dicts(self) -> StateDicts: ...
 
+    def share_communicator(self, ranks: Sequence[int], name: str) -> None:
+        """Has our group of those ranks use the framework's own, if it can. All ranks call it."""
+
     def process_group(self, ranks: Sequence[int], name: str) -> Any:
         """Returns the framework's own group of those ranks."""
 
@@ -116,6 +119,9 @@ class Backend(Protocol):
         self, dataset: Any, collate: Collate | None, steps: Iterable[list[MicroBatch]], loaders: int
     ) -> Generator[list[LoadedMicroBatch], None, None]:
         """Yields each step's micro-batches, which that many processes load ahead."""
+
+    def reduces_gradients(self, value: object) -> bool:
+        """Returns whether it is a model whose gradients the framework reduces, as under DDP."""
 
     def watch_optimizers(self) -> None:
         """Has each optimizer's step call `updates.note_training` from now on."""
@@ -152,6 +158,9 @@ class Backend(Protocol):
 
     def call_recorder(self) -> Recorder | None:
         """Returns the framework's record of the collectives that it makes without us, if any."""
+
+    def abort(self) -> None:
+        """Aborts all of the framework's own groups at once, the script's too, with a deadline."""
 
     def close(self) -> None:
         """Leaves the job, as the process exits."""

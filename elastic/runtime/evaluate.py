@@ -124,11 +124,8 @@ class _DatasetReader:
 
     def _extremes(self, own: int) -> tuple[int, int]:
         """Returns the least and the most of the ranks' numbers."""
-        if self._mesh.sizes.world_size == 1:
-            return own, own
-        extremes = self._evaluator.float64_tensor([-own, own])
-        self._mesh.group().all_reduce(extremes, "max")
-        return -int(extremes[0]), int(extremes[1])
+        negated_least, most = self._mesh.reduce_on_host([-own, own], op="max")
+        return -int(negated_least), int(most)
 
     def _rounds(self, length: int, earlier_batches: int) -> Iterator[list[MicroBatch]]:
         size = self._micro_batch

@@ -135,6 +135,8 @@ class Job:
         values = state.values() if isinstance(state, dict) else [state]
         for value in values:
             self.mesh.backend.state_dicts.guard_if_sharded(value, self.mesh)
+            if self.mesh.backend.reduces_gradients(value):
+                self.mesh.plan_gradients(None, [])
 
     def evaluate(
         self,
@@ -214,6 +216,8 @@ def _join(framework: str, *, mesh: str | None, library: str, device: Any, timeou
     )
     job = Job(JobMesh(world, backend), timeout)
     atexit.register(_close, os.getpid(), job.mesh)
+    with progress_reporter().phase("elastic.init", None):
+        job.mesh.connect()
     return job
 
 

@@ -308,10 +308,8 @@ def _loss_fractions(
     """Returns each of this rank's micro-batches' fraction of the global batch's mean loss."""
     mesh = grad_sync.mesh
     weights = [micro_batch_weight(micro_batch, weight) for micro_batch in micro_batches]
-    total = grad_sync.autograd.float64_tensor([sum(weights)], mesh.backend.device)
-    if mesh.data_size > 1:
-        mesh.group("dp", "sharding").all_reduce(total)
-    return [own / total.item() if own else 0.0 for own in weights]
+    (total,) = mesh.reduce_on_host([sum(weights)], "dp", "sharding")
+    return [own / total if own else 0.0 for own in weights]
 
 
 def micro_batch_weight(micro_batch: LoadedMicroBatch, weight: WeightFunction | None) -> float:

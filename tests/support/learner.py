@@ -98,6 +98,7 @@ show_without_traceback()
 hook("settings")
 backend = SimpleNamespace(device="cpu", library="grpc", store=Store(), timeout=600)
 backend.state_dicts = SimpleNamespace(guard_if_sharded=lambda value, mesh: None)
+backend.reduces_gradients = lambda value: False
 backend.watch_optimizers = lambda: None
 backend.loop_norms = lambda mesh, state: None
 backend.bare_models = lambda mesh, state: SimpleNamespace(end_step=lambda: None)

@@ -27,6 +27,7 @@ from elastic.dtypes import DType
 
 DEFAULT_TIMEOUT = 600.0
 
+_NUMPY_STAGER = NumPyStager()
 _DONE: Future[None] = Future()
 _DONE.set_result(None)
 
@@ -51,7 +52,10 @@ class Process:
 
 
 class GrpcGroup(Group):
-    """A group whose data travels through host memory. Its collectives run one at a time."""
+    """A group whose data travels through host memory. Its collectives run one at a time.
+
+    It carries NumPy arrays, and the tensors of its stager's framework.
+    """
 
     def __init__(
         self,
@@ -66,11 +70,12 @@ class GrpcGroup(Group):
         """Publishes this rank's address. It connects to nobody until it is used."""
         super().__init__(name, ranks, rank)
         self.timeout = timeout
-        self._stager = stager or NumPyStager()
+        self._stager = stager or _NUMPY_STAGER
         process = process or this_process()
         self._process = process
-        key = self._unique_key(process.groups_made)
+        key = self._unique_key(process.groups_made, name)
         self._communicator = Communicator(self, key=key, peers=process.peers, store=store)
+        self.faults = self._communicator
         diagnosis = FaultDiagnosis(self._communicator)
         self._links = RingLinks(self._communicator, diagnosis)
         self._p2p = PointToPoint(self._communicator, diagnosis)
@@ -80,7 +85,7 @@ class GrpcGroup(Group):
         process.groups.add(self)
 
     def dtype_of(self, tensor: Tensor) -> DType:
-        return self._stager.dtype_of(tensor)
+        return self._stager_of(tensor).dtype_of(tensor)
 
     def abort(self, reason: str = "") -> None:
         self._communicator.abort(reason)
@@ -114,15 +119,19 @@ class GrpcGroup(Group):
             future.result()
         return future
 
+    def _stager_of(self, tensor: Tensor) -> HostStager:
+        return _NUMPY_STAGER if isinstance(tensor, np.ndarray) else self._stager
+
     def _stage(self, call: Call) -> dict[int, Staged]:
         """Stages a call's tensors, by `id`, so that one which is read and written is one array."""
-        stage = self._stager.stage
         read = {id(tensor) for tensor in call.inputs}
         staged = {}
         for tensor in call.outputs:
+            stage = self._stager_of(tensor).stage
             staged[id(tensor)] = stage(tensor, is_read=id(tensor) in read, is_written=True)
         for tensor in call.inputs:
             if id(tensor) not in staged:
+                stage = self._stager_of(tensor).stage
                 staged[id(tensor)] = stage(tensor, is_read=True, is_written=False)
         return staged
 
@@ -157,7 +166,7 @@ class GrpcGroup(Group):
 
     def _stage_message(self, message: Message, *, is_send: bool) -> HostP2POp:
         tensor, peer, tag = message
-        data, fetch, write_back = self._stager.stage(
+        data, fetch, write_back = self._stager_of(tensor).stage(
             tensor, is_read=is_send, is_written=not is_send
         )
         if fetch:

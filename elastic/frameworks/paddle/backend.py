@@ -60,9 +60,16 @@ class PaddleBackend:
         self.store = store.connect(timeout)
         self.timeout = timeout
 
+    def reduces_gradients(self, value: object) -> bool:
+        """We take a `DataParallel`'s reduction over."""
+        return False
+
     def watch_optimizers(self) -> None:
         step_hooks.before_step(note_training)
         plain.watch_steps()
+
+    def share_communicator(self, ranks: Sequence[int], name: str) -> None:
+        """Nothing of ours runs on Paddle's own groups."""
 
     def process_group(self, ranks: Sequence[int], name: str) -> Any:
         raise TrainingError(
@@ -77,6 +84,9 @@ class PaddleBackend:
 
     def call_recorder(self) -> None:
         """Paddle keeps no record of its collectives."""
+
+    def abort(self) -> None:
+        """Paddle cannot abort a communicator. They end with the process."""
 
     def close(self) -> None:
         """The store is Paddle's, and ends with the process."""

@@ -451,7 +451,8 @@ def replace_unscale_method(scaler: Any, unscale: Callable[..., object]) -> None:
 
 _C10D = "torch._C._distributed_c10d"
 DISTRIBUTED = {
-    **attributes("torch.distributed.distributed_c10d", "_get_default_store"),
+    **attributes("torch.distributed.distributed_c10d", "_get_default_store", "_world.pg_names"),
+    **attributes("torch.distributed:Backend", "_plugins"),
     **attributes("torch.distributed:ProcessGroup", "_allgather_base", "_reduce_scatter_base"),
     **attributes("torch.distributed:ProcessGroup", "_get_backend"),
     **attributes("torch.distributed:Work", "_source_rank"),
@@ -459,13 +460,45 @@ DISTRIBUTED = {
 LIBRARY_GROUPS = {
     **attributes(_C10D, "AllgatherOptions", "Backend._allgather_base"),
     **attributes(_C10D, "Backend._reduce_scatter_base", "Backend.Options._timeout"),
-    **attributes(_C10D, "ProcessGroupGloo._Options._devices"),
+    **attributes(_C10D, "ProcessGroupGloo._Options._devices", "_DistributedBackendOptions"),
 }
 
 
 def default_store() -> Any:
     """Returns the store of the default process group."""
     return _torch.distributed.distributed_c10d._get_default_store()
+
+
+def process_groups() -> list[Any]:
+    """Returns the groups that `torch.distributed` has made, of which this rank is a member."""
+    return list(_torch.distributed.distributed_c10d._world.pg_names)
+
+
+def backend_on_host(group: Any) -> Any:
+    """Returns a `ProcessGroup`'s back end for the CPU, and a back end as it is."""
+    return group._get_backend(torch.device("cpu")) if hasattr(group, "_get_backend") else group
+
+
+def is_plugin_backend(name: str) -> bool:
+    """Returns whether `Backend.register_backend` has added that back end."""
+    return name.upper() in _torch.distributed.Backend._plugins
+
+
+def make_plugin_backend(
+    name: str, store: object, *, group_name: str, ranks: list[int], rank: int, timeout: timedelta
+) -> Any:
+    """Makes a group of a registered back end, which `torch.distributed` does not hear of."""
+    create, takes_options = _torch.distributed.Backend._plugins[name.upper()]
+    if not takes_options:
+        return create(store, rank, len(ranks), timeout)
+    options = _torch._C._distributed_c10d._DistributedBackendOptions()
+    options.store = store
+    options.group_rank = rank
+    options.group_size = len(ranks)
+    options.timeout = timeout
+    options.group_id = group_name
+    options.global_ranks_in_group = ranks
+    return create(options, None)
 
 
 def all_gather_single(backend: Any, whole: Tensor, part: Tensor) -> Any:

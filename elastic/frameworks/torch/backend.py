@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from elastic import descriptors, membership
@@ -17,6 +18,7 @@ from elastic.collectives.world import BACKENDS, choose_backend
 from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.compile import sharing
+from elastic.frameworks.torch.distributed import vendor
 from elastic.frameworks.torch.distributed.groups import check_backend
 from elastic.frameworks.torch.optim import step_hooks
 from elastic.frameworks.torch.parallel import meta_changes
@@ -46,7 +48,7 @@ def start(library: str, device: Any, timeout: float) -> "TorchBackend":
         library = dist.get_backend()
     try:
         device = _choose_device(device, library)
-        library = choose_backend(library, str(device))
+        library = choose_backend(library, str(device), "torch")
         check_backend(library, str(device))
     except ValueError as error:
         raise TrainingError(str(error)) from None
@@ -74,7 +76,8 @@ class TorchBackend:
         self.library = library
         self.device = device
         self.timeout = timeout
-        self._groups: dict[str, Any] = {}
+        self._groups: dict[tuple[int, ...], Any] = {}
+        self._is_aborted = False
         meta_changes.start_counting()
         self._owns_default_group = not dist.is_initialized()
         if self._owns_default_group:
@@ -104,23 +107,41 @@ class TorchBackend:
             )
 
     @staticmethod
+    def reduces_gradients(value: object) -> bool:
+        if not isinstance(value, nn.Module):
+            return False
+        return any(
+            isinstance(module, nn.parallel.DistributedDataParallel)
+            or _compat.is_fully_sharded(module)
+            for module in value.modules()
+        )
+
+    @staticmethod
     def watch_optimizers() -> None:
         step_hooks.after_step(note_training)
 
+    def share_communicator(self, ranks: Sequence[int], name: str) -> None:
+        # The script's own default group, whose library the others get, may have another.
+        libraries = dist.get_backend_config().split(",")
+        if f"{self.device.type}:{self.library}" in libraries:
+            vendor.shared_groups[self.library, tuple(ranks)] = self.process_group(ranks, name)
+
     def process_group(self, ranks: Sequence[int], name: str) -> Any:
-        if name not in self._groups:
+        members = tuple(ranks)
+        if len(members) == dist.get_world_size():
+            return dist.group.WORLD
+        if members not in self._groups:
             timeout = timedelta(seconds=self.timeout)
             # torch names such a group by how many there are, so all ranks must make equally many.
-            self._groups[name] = dist.new_group(
+            self._groups[members] = dist.new_group(
                 list(ranks), timeout, use_local_synchronization=True, group_desc=name
             )
-        return self._groups[name]
+        return self._groups[members]
 
     def device_mesh(self, grid: Grid, axes: Sequence[str]) -> DeviceMesh:
         rank = dist.get_rank()
         groups = []
         for axis in axes:
-            # What experts leave of an axis is another group than the axis.
             name = f"{axis} of experts" if "ep" in grid.names and axis == "sharding" else axis
             groups.append(self.process_group(grid.through(rank, [axis]).ranks, name))
         ranks = torch.tensor(grid.through(rank, axes).ranks, device="cpu")
@@ -133,8 +154,13 @@ class TorchBackend:
 
         return flight_recorder
 
+    def abort(self) -> None:
+        self._is_aborted = True
+        vendor.abort_process_groups()
+
     def close(self) -> None:
-        if self._owns_default_group and dist.is_initialized():
+        # After an abort, destroying a communicator would wait for the other ranks.
+        if self._owns_default_group and dist.is_initialized() and not self._is_aborted:
             dist.destroy_process_group()
 
 

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 from elastic.collectives.group import Tensor, Work
 from elastic.runtime.grad.param_spec import ParamSpec
-from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.job_mesh import GRADIENTS, JobMesh
 from elastic.sharding import partition
 
 log = logging.getLogger(__name__)
@@ -109,8 +109,8 @@ class Bucket:
         grid = first.spec.layout.grid
         scatter_axes = _scatter_axes(first.spec, scatters)
         replica_axes = [axis for axis in first.spec.summed_axes if axis not in scatter_axes]
-        self.shard_group = mesh.group_in(grid, scatter_axes, f"{purpose}, scattered")
-        self._replica_group = mesh.group_in(grid, replica_axes, f"{purpose}, summed")
+        self.shard_group = mesh.group_in(grid, scatter_axes, f"{purpose}, scattered", GRADIENTS)
+        self._replica_group = mesh.group_in(grid, replica_axes, f"{purpose}, summed", GRADIENTS)
         # In `shard_group`.
         self.rank = self.shard_group.rank if self.shard_group else 0
         # Whether this rank's shard counts toward its stage's norm, which needs each element once.
@@ -265,8 +265,7 @@ class Reducer:
 
         # The buckets that are scattered in every round.
         self._eager = [bucket for bucket in self.buckets if stage == 2 and bucket.shard_group]
-        # With experts, the rank that we would wait for may be waiting for our tokens.
-        self._may_wait = mesh.ep == 1
+        self._mesh = mesh
         self._active = _active_reducers.setdefault(mesh, [])
         self._is_last_round = False
         # The buckets that this round has yet to scatter, in order.
@@ -297,6 +296,10 @@ class Reducer:
         self.used.add(index)
         if bucket in self._missing:
             self._missing[bucket].discard(index)
+        # A rank that lacks a gradient sends its bucket only when the round ends. The others must
+        # not have sent it ahead of a collective that they share with that rank.
+        if self._mesh.has_collectives_in_backward:
+            return
         for reducer in self._active:
             while reducer._due and not reducer._missing[reducer._due[0]]:
                 reducer._start_next_scatter()
@@ -372,7 +375,7 @@ class Reducer:
         _, oldest = self._scatters[0]
         if oldest.work is None:
             return True
-        return self._may_wait and len(self._scatters) > _MAX_SCATTERS_IN_FLIGHT
+        return len(self._scatters) > _MAX_SCATTERS_IN_FLIGHT
 
     def _finish_oldest_scatter(self) -> None:
         bucket, scatter = self._scatters.popleft()

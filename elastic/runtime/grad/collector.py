@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from functools import partial
 from typing import NoReturn
 
+import numpy as np
+
 from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
 from elastic.runtime.grad.autograd import Autograd
@@ -13,7 +15,7 @@ from elastic.runtime.grad.buckets import BucketEntry, Reducer
 from elastic.runtime.grad.model_norms import ModelNorms
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.views import ZERO, Change, GradientView
-from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.job_mesh import JobMesh, reduce_numbers
 
 # Pads the ranks' lists of rows to one length.
 _NO_ROW = -1
@@ -273,9 +275,7 @@ class AllReduceGrads(GradCollector):
                 uses[numbers[index]] = 1.0
                 dense[numbers[index]] = float(index in self._dense)
             local = [*uses, *dense, float(self.reducer.has_unreduced)]
-            sums = self._autograd.float64_tensor(local, self._mesh.backend.device)
-            self._mesh.group().all_reduce(sums)
-            *totals, any_unreduced = sums.tolist()
+            *totals, any_unreduced = self._mesh.reduce_on_host(local)
             if not any_unreduced:
                 break
             self.reducer.reduce_remaining(any_rank_has_late=False)
@@ -291,13 +291,11 @@ class AllReduceGrads(GradCollector):
         # The values cannot tell: a lazy optimizer steps such a row even if its gradient is zero.
         spec = self.entries[index].spec
         rows = self._sparse_rows[index]
-        group = self._mesh.group_in(spec.layout.grid, spec.summed_axes, "sparse rows")
+        group = self._mesh.host_group_in(spec.layout.grid, spec.summed_axes, "sparse rows")
         if group is None:
             return sorted(rows)
-        tensor_of = partial(self._autograd.float64_tensor, device=self._mesh.backend.device)
-        longest = tensor_of([len(rows)])
-        group.all_reduce(longest, "max")
-        padded = [*rows] + [_NO_ROW] * (int(longest.item()) + 1 - len(rows))
-        parts = [tensor_of(padded) for _ in range(group.size)]
-        group.all_gather(parts, tensor_of(padded))
+        (longest,) = reduce_numbers(group, [len(rows)], "max")
+        padded = np.array([*rows] + [_NO_ROW] * (int(longest) - len(rows)), np.int64)
+        parts = [np.empty_like(padded) for _ in range(group.size)]
+        group.all_gather(parts, padded)
         return sorted({int(row) for part in parts for row in part.tolist()} - {_NO_ROW})

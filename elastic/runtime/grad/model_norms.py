@@ -19,7 +19,7 @@ from elastic.errors import TrainingError
 from elastic.runtime.barrier import wait_for_ranks
 from elastic.runtime.grad.model_totals import NEEDS_ALL_RANKS, ModelTotals
 from elastic.runtime.grad.param_spec import ParamSpec
-from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.job_mesh import JobMesh, reduce_numbers
 
 # The framework's own.
 Device = Any
@@ -67,7 +67,7 @@ class LocalGradient:
         """Replaces this rank's scalar by the largest among the ranks that have a shard."""
         self.wait_for_other_shards()
         mesh = self.model_norms.mesh
-        group = mesh.group_in(self.spec.layout.grid, self.spec.sharded_axes, "norms")
+        group = mesh.host_group_in(self.spec.layout.grid, self.spec.sharded_axes, "norms")
         if group:
             group.all_reduce(local, "max")
         return local
@@ -133,9 +133,7 @@ class ModelNorms:
         local_flags = [0.0] * mesh.sizes.world_size
         local_flags[mesh.rank] = float(bool(self._local_numbers()))
         local = self._local_squares(gradients) + local_flags
-        sums = autograd.float64_tensor(local, mesh.backend.device)
-        mesh.group().all_reduce(sums)
-        totals = sums.tolist()
+        totals = mesh.reduce_on_host(local)
         squares = totals[: self.num_params]
         flags = totals[self.num_params :]
 
@@ -199,9 +197,8 @@ class ModelNorms:
         wait_for_ranks(mesh, ranks, purpose=purpose, problem=problem)
         values = [local.get(number, 0.0) for number in range(self.num_params)]
         copies = [float(number in local) for number in range(self.num_params)]
-        sums = self._autograd.float64_tensor(values + copies, mesh.backend.device)
-        mesh.world.group(ranks, "norms over the model").all_reduce(sums)
-        totals = sums.tolist()
+        group = mesh.world.host_group(ranks, "norms over the model")
+        totals = reduce_numbers(group, values + copies)
         pairs = zip(totals[: self.num_params], totals[self.num_params :], strict=True)
         return [total / count for total, count in pairs if count]
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from elastic.collectives.group import Op, Tensor
+from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
 from elastic.runtime.barrier import wait_for_ranks
 from elastic.runtime.data.sampler import derive_seed
@@ -275,7 +275,7 @@ class ShardedGradients(GradCollector):
         for index, power in self._local_power_sums(unknown, order).items():
             local[self.entries[index].spec.number] = power
         is_maximum = math.isinf(order)
-        totals = self._all_reduce(local, _STAGE_AXES, "max" if is_maximum else "sum")
+        totals = self._mesh.reduce_on_host(local, *_STAGE_AXES, op="max" if is_maximum else "sum")
         for gradient in unknown.values():
             total = totals[gradient.number]
             gradient.norms[order] = total if is_maximum else power_of(total, 1 / order)
@@ -371,7 +371,7 @@ class ShardedGradients(GradCollector):
             digests[number] = self._digests.get(index, 0)
         flags = [float(has_unreduced), float(self.reducer.has_late)]
 
-        totals = self._all_reduce(uses + squares + digests + flags, axes=(), op="sum")
+        totals = self._mesh.reduce_on_host(uses + squares + digests + flags)
         sums = _MeshSums(
             uses=totals[:count],
             squares=totals[count : 2 * count],
@@ -404,11 +404,3 @@ class ShardedGradients(GradCollector):
                     "ways, and each holds only a part of it. Clip, scale or discard it alike on "
                     "every rank, and not under `if rank == 0`."
                 )
-
-    def _all_reduce(self, local: list[float], axes: tuple[str, ...], op: Op) -> list[float]:
-        if len(self._mesh.world.ranks_along(*axes)) == 1:
-            return local
-        values = self._autograd.float64_tensor(local, self._mesh.backend.device)
-        self._mesh.group(*axes).all_reduce(values, op)
-        totals: list[float] = values.tolist()
-        return totals

@@ -18,7 +18,7 @@ from elastic.runtime.grad.collector import AllReduceGrads, GradCollector
 from elastic.runtime.grad.model_norms import ModelNorms
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.sharded import ShardedGradients
-from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.job_mesh import JobMesh, reduce_numbers
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class GradSync(abc.ABC):
     def __init__(
         self,
         autograd: Autograd,
-        model: object,
+        model: Any,
         *,
         specs: dict[Tensor, ParamSpec],
         mesh: JobMesh,
@@ -70,7 +70,13 @@ class GradSync(abc.ABC):
         self._optimizer_numbers = itertools.count(1)
         self._plain: AllReduceGrads | None = None
         self._model = weakref.ref(model)
+        # Not `self`, which the mesh would keep alive.
+        self._plan_owner = object()
         self._has_hooked_parameters = False
+        is_fully_sharded = any(spec.is_fully_sharded for spec in specs.values())
+        if is_fully_sharded or _has_synchronized_norms(model):
+            mesh.has_collectives_in_backward = True
+        self._plan_groups()
 
     @classmethod
     def attached_to(cls, model: object) -> Self | None:
@@ -102,6 +108,7 @@ class GradSync(abc.ABC):
                 earlier.close()
         self._sharded = [earlier for earlier in self._sharded if not earlier.is_closed]
         self._sharded.append(sharded)
+        self._plan_groups()
         return sharded
 
     @property
@@ -219,10 +226,9 @@ class GradSync(abc.ABC):
             progress += [collector.reducer.scatters_started, collector.has_new_gradients]
         # With the negated values, one all-reduce gives both the maxima and the minima.
         negated = [-value for value in progress]
-        extremes = self.autograd.float64_tensor(progress + negated, mesh.backend.device)
         # Its own group, since some ranks may have got as far as a collective on any other.
-        mesh.world.group(ranks, "interrupted passes").all_reduce(extremes, "max")
-        values = extremes.tolist()
+        group = mesh.world.host_group(ranks, "interrupted passes")
+        values = reduce_numbers(group, progress + negated, "max")
         maxima = values[: len(progress)]
         minima = [-value for value in values[len(progress) :]]
         if maxima != minima:
@@ -237,6 +243,8 @@ class GradSync(abc.ABC):
     def _begin_passes(self) -> None:
         self.recover()
         self._update_plain_collector()
+        # For a model or an optimizer that is newer than the loop.
+        self.mesh.connect_planned()
         for collector in self._collectors:
             collector.begin_passes()
         self.in_passes = True
@@ -264,6 +272,11 @@ class GradSync(abc.ABC):
         taken = {parameter for sharded in self._sharded for parameter in sharded.parameters}
         return {parameter: spec for parameter, spec in self.specs.items() if parameter not in taken}
 
+    def _plan_groups(self) -> None:
+        """Tells the mesh which groups a plain optimizer would need, if all its parameters train."""
+        sums = {(spec.layout.grid, spec.summed_axes) for spec in self._plain_specs().values()}
+        self.mesh.plan_gradients(self._plan_owner, sums)
+
     def _update_plain_collector(self) -> None:
         """Makes a new one if its parameters have changed, as by freezing or a new optimizer."""
         if self.mesh.sizes.world_size == 1:
@@ -285,6 +298,10 @@ class GradSync(abc.ABC):
             self._plain = AllReduceGrads(
                 self.autograd, specs, mesh=self.mesh, num_params=self.num_params
             )
+
+
+def _has_synchronized_norms(model: Any) -> bool:
+    return any(type(module).__name__ == "SyncBatchNorm" for _, module in model.named_modules())
 
 
 def note_gradient(model_ref: weakref.ref[object], gradient: Tensor) -> None:

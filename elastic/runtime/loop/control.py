@@ -46,6 +46,7 @@ class _Loop:
     def _start(self, settings: StepSettings, epochs: int | None = None) -> ProgressTracker:
         """Restores the state, and returns a tracker that stands where the loop goes on."""
         self._tracker = self._loops.start(settings, epochs=epochs)
+        self._mesh.connect_planned()
         if self._tracker.keeps_state:
             self._updates = UpdateDetector(self._mesh, self.state)
             self._check_variables()

@@ -94,7 +94,7 @@ class StepBatches:
             norms.statistics.merge(rounds=len(self._micro_batches))
             if iterations:
                 iterations.share_last_vectors()
-                raise_any(self._mesh, norms.operations, iterations.problem)
+                raise_any(self._mesh, iterations.problem)
         elif self._is_divided and norms.statistics.have_changed():
             raise TrainingError(_NO_BACKWARD.format("batch norm's running statistics"))
         elif iterations and iterations.called_norms:

@@ -3,6 +3,9 @@
 The frameworks' own schedules do not serve: torch's fixes the shapes at the first micro-batch, and
 Paddle's needs the model rewritten as a `PipelineLayer`. Here a header goes ahead of each
 micro-batch's activations, so every one may have other shapes.
+
+Headers go through the host. Tensors go as broadcasts within a pair of stages, which both launch in
+one order, so no stage needs a device to run two calls at once.
 """
 
 import io
@@ -10,37 +13,50 @@ import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
 
 from elastic import dtypes
-from elastic.collectives.group import Tensor, Work
-from elastic.dtypes import Array, DType
+from elastic.collectives.group import Group, Tensor, Work
+from elastic.dtypes import DType
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel.stages import Stage
 
 # Room for the dtypes and shapes of what one stage hands to the next.
 _HEADER_BYTES = 512
-_UINT8 = dtypes.BY_NAME["uint8"]
-_INT64 = dtypes.BY_NAME["int64"]
+# The ranks within a pair of stages.
+_EARLIER = 0
+_LATER = 1
+
+
+Action = Literal["forward", "send activations", "receive gradients", "backward"]
 
 
 def one_forward_one_backward(
     stage: int, stages: int, micro_batches: int
-) -> Iterator[tuple[Literal["forward", "backward"], int]]:
-    """Yields the passes of one stage in order, each with its micro-batch's number.
+) -> Iterator[tuple[Action, int]]:
+    """Yields the actions of one stage in order, each with its micro-batch's number.
 
     A stage runs ahead by as many forward passes as there are stages after it, and then alternates.
     So it holds the activations of at most `stages - stage` micro-batches.
+
+    A forward pass begins by receiving, and a backward pass ends by sending. So the next stage sends
+    gradients before it takes the newest activations, and this one keeps to that order.
     """
     ahead = stages - 1 - stage
     for number in range(micro_batches + ahead):
-        if number < micro_batches:
+        has_forward = number < micro_batches
+        has_backward = number >= ahead
+        if has_forward:
             yield "forward", number
-        if number >= ahead:
+        if has_backward:
+            yield "receive gradients", number - ahead
+        if has_forward:
+            yield "send activations", number
+        if has_backward:
             yield "backward", number - ahead
 
 
@@ -57,14 +73,16 @@ class Passes(Protocol):
     def backward(self, number: int) -> AbstractContextManager[None]: ...
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _InFlight:
     """A micro-batch between its forward and its backward pass."""
 
     inputs: list[Tensor]
     # On the last stage, the loss.
     outputs: list[Tensor]
-    sends: list[Work]
+    sends: list[Work] = field(default_factory=list)
+    # Of the outputs.
+    gradients: list[Tensor | None] = field(default_factory=list)
 
 
 class Pipeline(ABC):
@@ -82,10 +100,7 @@ class Pipeline(ABC):
         self._index = mesh.coordinates["pp"]
         self._is_first = mesh.previous_stage is None
         self._is_last = mesh.next_stage is None
-        # A device's library takes a group's messages in order, so each direction has its own.
-        ranks = mesh.world.ranks_along("pp")
-        self._forward_group = mesh.world.group(ranks, "pp, forward")
-        self._backward_group = mesh.world.group(ranks, "pp, backward")
+        self._headers = mesh.world.host_group(mesh.world.ranks_along("pp"), "pp, headers")
         # Whether the model's next call begins with a check of its plan, on all stages at once.
         self.is_check_due: Callable[[], bool] = lambda: False
         # Every stage calls these when it has run a step's passes.
@@ -100,9 +115,13 @@ class Pipeline(ABC):
         in_flight: dict[int, _InFlight] = {}
         gradient_sends: list[Work] = []
         schedule = one_forward_one_backward(self._index, self._mesh.pp, len(passes.shares))
-        for direction, number in schedule:
-            if direction == "forward":
+        for action, number in schedule:
+            if action == "forward":
                 in_flight[number] = self._forward(passes, number)
+            elif action == "send activations":
+                in_flight[number].sends += self._send_tensors(in_flight[number].outputs)
+            elif action == "receive gradients":
+                in_flight[number].gradients = self._receive_gradients(in_flight[number].outputs)
             else:
                 # Waiting one pass late lets a send overlap with work, and still frees its memory.
                 earlier_sends = gradient_sends
@@ -174,8 +193,7 @@ class Pipeline(ABC):
         inputs: list[Tensor] = []
         with self._forward_pass(inputs, trains=True, defers=self.is_check_due()):
             outputs = passes.forward(number, partial(self._finish_forward, passes))
-        sends = [] if self._is_last else self._send_activations(outputs)
-        return _InFlight(inputs, outputs, sends)
+        return _InFlight(inputs, outputs, sends=self._send_header(outputs))
 
     def _finish_forward(self, passes: Passes, number: int, output: Any, batch: Any) -> list[Tensor]:
         outputs = [passes.loss(number, output, batch)] if self._is_last else output
@@ -185,13 +203,12 @@ class Pipeline(ABC):
 
     def _backward(self, passes: Passes, number: int, micro_batch: _InFlight) -> list[Work]:
         """Runs backward, and starts sending the inputs' gradients. Returns those sends."""
-        gradients = self._receive_gradients(micro_batch.outputs)
         _wait(micro_batch.sends)
         received = micro_batch.inputs[0] if micro_batch.inputs else None
         with passes.backward(number), self.stage.in_backward(received):
-            self._run_backward(micro_batch.outputs, gradients)
+            self._run_backward(micro_batch.outputs, micro_batch.gradients)
         return [
-            self._backward_group.send(self._gradient_of(tensor), self._index - 1, blocking=False)
+            self._with_previous().broadcast(self._gradient_of(tensor), _LATER, blocking=False)
             for tensor in micro_batch.inputs
         ]
 
@@ -199,26 +216,33 @@ class Pipeline(ABC):
 
     def send_to_next_stage(self, activations: Sequence[Tensor]) -> None:
         """Sends the activations, and waits until they have gone."""
-        _wait(self._send_activations(activations))
+        _wait([*self._send_header(activations), *self._send_tensors(activations)])
 
-    def _send_activations(self, activations: Sequence[Tensor]) -> list[Work]:
-        group = self._forward_group
-        tensors = [self._detached(tensor) for tensor in activations]
-        header = pickle.dumps([self._describe(tensor) for tensor in tensors])
+    def _send_header(self, activations: Sequence[Tensor]) -> list[Work]:
+        if self._is_last:
+            return []
+        header = pickle.dumps([self._describe(tensor) for tensor in activations])
         assert len(header) <= _HEADER_BYTES
-        tensors.insert(0, self._from_bytes(header.ljust(_HEADER_BYTES)))
-        return [group.send(tensor, self._index + 1, blocking=False) for tensor in tensors]
+        padded = np.frombuffer(header.ljust(_HEADER_BYTES), np.uint8)
+        return [self._headers.send(padded, self._index + 1, blocking=False)]
+
+    def _send_tensors(self, activations: Sequence[Tensor]) -> list[Work]:
+        if self._is_last:
+            return []
+        return [
+            self._with_next().broadcast(self._detached(tensor), _EARLIER, blocking=False)
+            for tensor in activations
+        ]
 
     def receive_activations(self) -> list[Tensor]:
         """Waits for the previous stage's activations. The first stage gets none."""
         if self._is_first:
             return []
-        header = self._empty([_HEADER_BYTES], _UINT8)
-        self._forward_group.receive(header, self._index - 1)
-        descriptions = pickle.loads(self._to_numpy(header).tobytes())
-        tensors = [self._allocate(description) for description in descriptions]
+        header = np.empty(_HEADER_BYTES, np.uint8)
+        self._headers.receive(header, self._index - 1)
+        tensors = [self._allocate(description) for description in pickle.loads(header.tobytes())]
         for tensor in tensors:
-            self._forward_group.receive(tensor, self._index - 1)
+            self._with_previous().broadcast(tensor, _EARLIER)
         return tensors
 
     def _receive_gradients(self, outputs: Sequence[Tensor]) -> list[Tensor | None]:
@@ -226,8 +250,16 @@ class Pipeline(ABC):
             return [None]
         gradients = [self._allocate(self._describe(output)) for output in outputs]
         for gradient in gradients:
-            self._backward_group.receive(gradient, self._index + 1)
+            self._with_next().broadcast(gradient, _LATER)
         return gradients
+
+    def _with_previous(self) -> Group:
+        assert self._mesh.previous_stage is not None
+        return self._mesh.stage_pair(self._mesh.previous_stage)
+
+    def _with_next(self) -> Group:
+        assert self._mesh.next_stage is not None
+        return self._mesh.stage_pair(self._mesh.next_stage)
 
     def _broadcast_from_last(self, output: Any) -> Any:
         """Gives all stages the last one's output: a pickle, and then its tensors one by one."""
@@ -235,11 +267,11 @@ class Pipeline(ABC):
         root = group.size - 1
         pickled, tensors = self._pickle_without_tensors(output) if self._is_last else (b"", [])
 
-        size = self._from_numpy(np.array([len(pickled)], _INT64.numpy))
-        group.broadcast(size, root)
-        buffer = self._from_bytes(pickled.ljust(int(size[0])))
-        group.broadcast(buffer, root)
-        file = io.BytesIO(self._to_numpy(buffer).tobytes())
+        size = np.array([len(pickled)], np.int64)
+        self._headers.broadcast(size, root)
+        buffer = np.frombuffer(bytearray(pickled.ljust(int(size[0]))), np.uint8)
+        self._headers.broadcast(buffer, root)
+        file = io.BytesIO(buffer.tobytes())
 
         descriptions = pickle.load(file)
         if not self._is_last:
@@ -259,14 +291,11 @@ class Pipeline(ABC):
         return descriptions + file.getvalue(), tensors
 
     def _describe(self, tensor: Tensor) -> tuple[list[int], str]:
-        return list(tensor.shape), self._forward_group.dtype_of(tensor).name
+        return list(tensor.shape), self._headers.dtype_of(tensor).name
 
     def _allocate(self, description: tuple[list[int], str]) -> Tensor:
         shape, dtype = description
         return self._empty(shape, dtypes.BY_NAME[dtype])
-
-    def _from_bytes(self, data: bytes) -> Tensor:
-        return self._from_numpy(np.frombuffer(bytearray(data), np.uint8))
 
     # What a framework supplies
 
@@ -276,12 +305,6 @@ class Pipeline(ABC):
 
     @abstractmethod
     def _empty(self, shape: list[int], dtype: DType) -> Tensor: ...
-
-    @abstractmethod
-    def _from_numpy(self, array: Array) -> Tensor: ...
-
-    @abstractmethod
-    def _to_numpy(self, tensor: Tensor) -> Array: ...
 
     @abstractmethod
     def _detached(self, tensor: Tensor) -> Tensor:

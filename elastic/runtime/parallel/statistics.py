@@ -7,7 +7,6 @@ first stage that runs it has the real input, and shares its statistics after eac
 from functools import partial
 from typing import Self
 
-from elastic.collectives.group import Tensor
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel.framework import Framework
 from elastic.runtime.parallel.plan import Module
@@ -42,9 +41,8 @@ class SharedStatistics:
         numbers = range(len(self._modules))
         own = [float(group.rank if number in self._have_run else group.size) for number in numbers]
         self._have_run.clear()
-        first_stages: Tensor = self._framework.doubles(own)
-        group.all_reduce(first_stages, "min")
-        for module, stage in zip(self._modules, first_stages.tolist(), strict=True):
+        first_stages = self._mesh.reduce_on_host(own, "pp", op="min")
+        for module, stage in zip(self._modules, first_stages, strict=True):
             if stage == group.size:
                 continue  # No stage has run it.
             for statistic in self._framework.statistics_of(module):

@@ -62,7 +62,7 @@ class BareModels:
             if now != before:
                 changed.append(now)
         own = (bool(self._parameters), combined(sorted(changed)))
-        has_any, checksums = zip(*gather(self._mesh, operations, own), strict=True)
+        has_any, checksums = zip(*gather(self._mesh, own), strict=True)
         self._is_needed = any(has_any)
         for rank, checksum in enumerate(checksums):
             if checksum != checksums[0]:

@@ -150,7 +150,7 @@ class RunningStatistics:
         """Drops the norms that another data rank lacks, and returns `values` without them."""
         found = self._found or {}
         labels = {found[name]: f"{name} {found[name].size}" for name in found}
-        everyone = gather(self._mesh, self._operations, list(labels.values()))
+        everyone = gather(self._mesh, list(labels.values()))
         ranks = self._mesh.group("dp", "sharding").ranks
         common = set.intersection(*(set(everyone[rank]) for rank in ranks))
         log.debug("merging the running statistics of %d batch norms", len(common))

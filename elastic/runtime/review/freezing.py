@@ -67,7 +67,7 @@ class Freezing:
     def check(self) -> None:
         """Raises if stages are cut alike. Every rank calls it."""
         own = self._stage()
-        ranks = gather(self._mesh, self._operations, own)
+        ranks = gather(self._mesh, own)
         stages = [ranks[rank] for rank in self._mesh.sizes.group("pp", 0)]
         shared = set.intersection(*map(set, stages))
         cuts = [cut for stage in stages if (cut := _cut_of(stage, shared))]
@@ -84,7 +84,7 @@ class Freezing:
 
     def _check_experts(self, own: _Stage) -> None:
         cut = _cut_of(own, shared=set()) if _parts_experts(own, self._of_experts) else None
-        cuts = [_Cut(*found) for found in gather(self._mesh, self._operations, cut) if found]
+        cuts = [_Cut(*found) for found in gather(self._mesh, cut) if found]
         for one, other in itertools.combinations(sorted(set(cuts)), 2):
             if one.name != other.name and one.is_like(other):
                 raise TrainingError(

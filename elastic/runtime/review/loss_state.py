@@ -113,10 +113,10 @@ class LossState:
         variables = self._variables() if self._keys else {}
         own = {path: variables[key] for path, key in self._keys.items() if key in variables}
         own = {path: found for path, found in own.items() if id(found.value) not in on_mesh}
-        all_changed = gather(mesh, self._operations, self.changed)
+        all_changed = gather(mesh, self.changed)
         paths = sorted(own.keys() & set().union(*all_changed))
         summary = {path: own[path].summary() for path in paths}
-        everyone = gather(mesh, self._operations, summary)
+        everyone = gather(mesh, summary)
         # All pipeline stages must repeat the pass equally often.
         if not any(everyone):
             return []

@@ -56,7 +56,7 @@ class ManualUpdates:
 
     def compare(self, changed: list[Change]) -> None:
         """Refuses unless all ranks have made the same changes. Every rank calls it."""
-        ranks = gather(self._mesh, self._operations, changed)
+        ranks = gather(self._mesh, changed)
         for shape, checksum in (change for own in ranks for change in own):
             if not all([shape, checksum] in own for own in ranks):
                 raise TrainingError(

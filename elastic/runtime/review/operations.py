@@ -6,12 +6,13 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from elastic.collectives.group import Group, Tensor
 from elastic.dtypes import Array
 from elastic.errors import TrainingError
-from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.job_mesh import JobMesh, reduce_numbers
 
 
 class TensorOperations(Protocol):
@@ -104,22 +105,19 @@ def imbalance(checksum: int, index: int, replicas: int) -> float:
     return float(checksum * (1 - replicas) if index == 0 else checksum)
 
 
-def gather(mesh: JobMesh, operations: TensorOperations, value: object) -> list[Any]:
+def gather(mesh: JobMesh, value: object) -> list[Any]:
     """Returns every rank's value, which JSON must be able to hold. Every rank calls it."""
-    group = mesh.group()
-    device = mesh.backend.device
+    group = mesh.host_group()
     text = json.dumps(value).encode()
-    # As float64, which every framework's groups can carry on every device.
-    longest = operations.doubles([len(text)], device)
-    group.all_reduce(longest, "max")
-    padded = list(text.ljust(int(longest[0])))
-    parts = [operations.doubles(padded, device) for _ in range(group.size)]
-    group.all_gather(parts, operations.doubles(padded, device))
-    return [json.loads(bytes(map(int, part.tolist()))) for part in parts]
+    (longest,) = reduce_numbers(group, [len(text)], "max")
+    padded = np.frombuffer(text.ljust(int(longest)), np.uint8)
+    parts = [np.empty_like(padded) for _ in range(group.size)]
+    group.all_gather(parts, padded)
+    return [json.loads(part.tobytes()) for part in parts]
 
 
-def raise_any(mesh: JobMesh, operations: TensorOperations, problem: str | None) -> None:
+def raise_any(mesh: JobMesh, problem: str | None) -> None:
     """Raises the lowest rank's problem on every rank, if any has one. Every rank calls it."""
-    for ranks_problem in gather(mesh, operations, problem):
+    for ranks_problem in gather(mesh, problem):
         if ranks_problem is not None:
             raise TrainingError(ranks_problem)

@@ -201,7 +201,7 @@ class OutsideParameters:
             if not align(self._mesh, self._operations, tensor, group=self._mesh.group()):
                 problem = problem or _DIFFERS.format(list(tensor.shape))
         if unequal:
-            raise_any(self._mesh, self._operations, problem)
+            raise_any(self._mesh, problem)
 
     def _candidates(self) -> dict[Leaf, Tensor]:
         """Returns the tensors in optimizers that have not been matched yet."""
@@ -217,14 +217,14 @@ class OutsideParameters:
         for leaf, checksum in zip(tensors, checksums, strict=True):
             assert leaf.slot is not None
             own.append(Candidate(leaf.slot.key, leaf.slot.age, checksum, leaf in reached))
-        ranks = gather(self._mesh, self._operations, own)
+        ranks = gather(self._mesh, own)
         return [[Candidate(*fields) for fields in candidates] for candidates in ranks]
 
     def _refuse_unmatched(self, matches: Matches, tensors: list[Tensor]) -> None:
         if matches.unmatched:
             rank, index = matches.unmatched[0]
             shape = list(tensors[index].shape) if rank == self._mesh.rank else None
-            shapes = gather(self._mesh, self._operations, shape)
+            shapes = gather(self._mesh, shape)
             raise TrainingError(_UNMATCHED.format(shapes[rank]))
 
     def _check_are_whole_under_tp(self, tensors: list[Tensor]) -> None:
@@ -240,4 +240,4 @@ class OutsideParameters:
             first = broadcast_copy(self._mesh, operations, own, group=self._mesh.group("tp"))
             if operations.distance(own, first) > _TP_TOLERANCE * operations.magnitude(first):
                 problem = problem or _PARTIAL.format(list(tensor.shape))
-        raise_any(self._mesh, operations, problem)
+        raise_any(self._mesh, problem)

@@ -114,7 +114,7 @@ class RepeatChecks:
             for parameter, saved in self._saved.items()
         )
         self._restore()
-        return all(gather(self._mesh, operations, is_settled))
+        return all(gather(self._mesh, is_settled))
 
     def check_parameters(self) -> str | None:
         """Finds a parameter whose change is not idempotent, or comes only after its use."""
@@ -202,7 +202,7 @@ class RepeatChecks:
     def _late_outputs(self, model: BufferSource, counters: Mapping[str, int]) -> list[list[int]]:
         """Runs the passes that reach and leave `_LATE_COUNT`, if any rank has a counter."""
         mesh = self._mesh
-        if mesh.data_size == 1 or not any(gather(mesh, self._operations, bool(counters))):
+        if mesh.data_size == 1 or not any(gather(mesh, bool(counters))):
             return []
         with self._passes.buffers_kept():
             for name, increment in counters.items():
@@ -235,8 +235,8 @@ class RepeatChecks:
         buffers = model.buffers()
         checksums = _buffer_checksums(self._operations, model)
         forms = {name: f"{buffer.dtype} {list(buffer.shape)}" for name, buffer in buffers.items()}
-        group = self._mesh.group("dp", "sharding", "sp")
-        everyone = gather(self._mesh, self._operations, [forms, checksums])
+        group = self._mesh.host_group("dp", "sharding", "sp")
+        everyone = gather(self._mesh, [forms, checksums])
         all_forms = [everyone[rank][0] for rank in group.ranks]
         all_checksums = [everyone[rank][1] for rank in group.ranks]
         replaced = []

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from elastic.collectives.group import Group, Tensor
 from elastic.runtime.grad.param_spec import ParamSpec
-from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.job_mesh import JobMesh, reduce_numbers
 from elastic.runtime.review.operations import (
     TensorOperations,
     broadcast_copy,
@@ -50,11 +50,11 @@ class Replicas:
         """Removes differences of rounding, and refuses larger ones. Every rank calls it."""
         problem = None
         for ranks, parameters in self._parameters.items():
-            group = self._mesh.world.group(ranks, "replicas")
+            group = self._mesh.world.host_group(ranks, "replicas")
             for parameter in self._unequal(group, parameters, checksums):
                 if not align(self._mesh, self._operations, parameter, group=group):
                     problem = problem or _DIFFERS.format(names[parameter])
-        raise_any(self._mesh, self._operations, problem)
+        raise_any(self._mesh, problem)
 
     def _unequal(
         self, group: Group, parameters: list[Tensor], checksums: Mapping[Tensor, int]
@@ -63,9 +63,7 @@ class Replicas:
             imbalance(combined([checksums[parameter]]), group.rank, group.size)
             for parameter in parameters
         ]
-        sums = self._operations.doubles(terms, self._mesh.backend.device)
-        group.all_reduce(sums)
-        totals = zip(parameters, sums.tolist(), strict=True)
+        totals = zip(parameters, reduce_numbers(group, terms), strict=True)
         return [parameter for parameter, total in totals if total]
 
 

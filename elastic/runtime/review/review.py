@@ -253,7 +253,7 @@ class Review:
         """Gives every rank the rows that any has renormalised. Every rank calls it."""
         for table in self.model.tables:
             spec = self._specs[table.weight]
-            if group := self._mesh.group_in(spec.layout.grid, spec.summed_axes, "max_norm"):
+            if group := self._mesh.host_group_in(spec.layout.grid, spec.summed_axes, "max_norm"):
                 embeddings.merge_rows(table, group)
 
     # The review itself
@@ -290,7 +290,7 @@ class Review:
         self.model.is_thorough = is_thorough(self._reviews)
 
         if found.problems:
-            raise_any(self._mesh, self._operations, self.model.problem)
+            raise_any(self._mesh, self.model.problem)
         if found.changed_freezing:
             self._freezing.check()
         if found.replica_imbalance:
@@ -310,7 +310,7 @@ class Review:
                 problem = self._loss_state.check(
                     suspects.parameters, on_mesh=self._leaves.ids_on_mesh()
                 )
-            raise_any(self._mesh, self._operations, problem)
+            raise_any(self._mesh, problem)
         return total_loss
 
     def _report(self, problem: str | None) -> None:
@@ -363,7 +363,7 @@ class Review:
             problem = checks.check_buffers(self.model, self._checksums_by_name, steered=vectors)
             problems.append(problem)
         problems.append(self.model.problem)
-        raise_any(self._mesh, self._operations, next(filter(None, problems), None))
+        raise_any(self._mesh, next(filter(None, problems), None))
         self._changes.trust(suspects)
 
     def _hook_tables(self) -> None:
@@ -431,7 +431,7 @@ class Review:
                 # Another model may only await collection.
                 gc.collect()
             has_any = bool(self._all_spectral_norms())
-            self._has_spectral_norms = any(gather(mesh, self._operations, has_any))
+            self._has_spectral_norms = any(gather(mesh, has_any))
         if not self._has_spectral_norms:
             return None
 

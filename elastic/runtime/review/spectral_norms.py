@@ -140,7 +140,7 @@ class PowerIterations:
         # The greatest is that of the step's last micro-batch.
         position = [self._micro_batches, mesh.data_rank]
         calls = [[norm.name, self._expected[norm]] for norm in self.called_norms]
-        everyone = gather(mesh, operations, [position, calls])
+        everyone = gather(mesh, [position, calls])
         positions, all_calls = zip(*(everyone[rank] for rank in group.ranks), strict=True)
         if any(theirs != calls for theirs in all_calls):
             name, _ = next(filter(None, all_calls))[0]

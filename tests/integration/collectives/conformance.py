@@ -75,8 +75,7 @@ def run(case, backend, device):
         return {"result": result}
     except Exception:
         if world:
-            for group in list(world._groups.values()):
-                group.abort("a case has failed")
+            world.abort("a case has failed")
         return {"failure": traceback.format_exc()}
 
 
@@ -371,7 +370,8 @@ def a_call_does_not_wait_for_a_late_rank(world, device):
     """The last rank comes only when the others are back from starting their calls."""
     group = world.along()
     tensor = tensor_of([1] * 3, device)
-    side = world.group(range(SIZE), "side")
+    group.connect()
+    side = world.host_group(range(SIZE), "side")
     is_late = RANK == SIZE - 1
     if is_late:
         side.barrier()
@@ -407,14 +407,9 @@ def receive_from_anyone(world, device):
     group = world.along()
     tensor = tensor_of([RANK], device)
     senders = []
-    refusal = None
     if RANK == 0:
-        for peer in range(1, SIZE):
-            try:
-                senders.append(group.receive(tensor, None, 3).result())
-            except ValueError as error:
-                refusal = str(error)
-                senders.append(group.receive(tensor, peer, 3).result())
+        for _ in range(1, SIZE):
+            senders.append(group.receive(tensor, None, 3).result())
             assert tensor.item() == senders[-1]
         assert sorted(senders) == list(range(1, SIZE))
     else:
@@ -422,7 +417,6 @@ def receive_from_anyone(world, device):
     group.barrier()
     # Whatever is still listening must not take, or hold up, what comes next.
     Cases(group, device, 8).exchange(INT64, [3])()
-    return refusal
 
 
 def hash_of_rounded_sums(world, device):
@@ -465,6 +459,8 @@ def overlapping_groups_on_threads(world, device):
     everyone = tuple(range(SIZE))
     memberships = {everyone, everyone[::-1], everyone[1:], everyone[:-1], everyone[::2]}
     mine = sorted(ranks for ranks in memberships if RANK in ranks)
+    for ranks in mine:
+        world.group(ranks, "overlap").connect()
     random.Random(RANK).shuffle(mine)
     with ThreadPoolExecutor(len(mine)) as threads:
         list(threads.map(work_in, mine))
@@ -472,21 +468,23 @@ def overlapping_groups_on_threads(world, device):
 
 def abort_ends_calls_now_and_later(world, device):
     """Rank 0 waits for ranks that never come: in a group that has worked, and in a new one."""
-    used, new = (world.group(range(SIZE), name) for name in ("used", "new"))
+    used, new = (make_world(world.backend, device).along() for _ in range(2))
     Cases(used, device, 12).exchange(INT64, [0])()
     used.barrier()
-    world.along().barrier()
+    world.host_group(range(SIZE), "side").barrier()
     if RANK == 0 and SIZE > 1:
-        for group in (used, new):
-            works = [group.barrier(blocking=False)]
-            works += [group.receive(tensor_of([0], device), 1, blocking=False)]
-            aborting = threading.Thread(target=group.abort, args=["enough"])
+        waits = {used: used.barrier(blocking=False).result, new: new.barrier}
+        for group, wait in waits.items():
+            receive = group.receive(tensor_of([0], device), 1, blocking=False)
+            aborting = threading.Timer(0.05, group.abort, ["enough"])
             aborting.start()
-            for error in [*(raised(work.result) for work in works), raised(group.barrier)]:
+            for error in map(raised, [wait, receive.result, group.barrier]):
                 assert (type(error), error.ranks) == (AbortedError, (0,)), error
                 assert "rank 0 has aborted the group: enough" in str(error)
             aborting.join()
-    world.along().barrier()
+    world.host_group(range(SIZE), "side").barrier()
+    used.close()
+    new.close()
 
 
 def close_lets_calls_finish(world, device):
@@ -513,7 +511,7 @@ def a_message_that_does_not_fit_is_an_error(world, device):
             ("shorter", np.zeros(2, np.float32)),
             ("integers", np.zeros(3, np.int32)),
         ]:
-            group = world.group([0, 1], name)
+            group = world.group([0, 1], name, purpose=name)
             if RANK == 0:
                 group.send(tensor_of([1] * 3, device), 1, blocking=False)
             else:
@@ -528,9 +526,8 @@ def a_timeout_names_who_never_came(world, device):
     if RANK == 0 and SIZE > 1:
         tensor = tensor_of([1], device)
         pair = functools.partial(impatient.group, [0, 1])
-        works = [pair("a").all_reduce(tensor, blocking=False)]
-        works += [pair("b").receive(tensor_of([1], device), 1, blocking=False)]
-        for error in [raised(work.result) for work in works]:
+        receive = pair("a").receive(tensor_of([1], device), 1, blocking=False)
+        for error in [raised(receive.result), raised(pair("b").all_reduce, tensor)]:
             assert (type(error), error.ranks) == (CollectiveTimeoutError, (1,)), error
     world.along().barrier()
     impatient.close()

@@ -13,7 +13,6 @@ class Ranks(NamedTuple):
     job: PuppetJob
     backend: str
     device: str
-    receives_from_anyone: bool
 
     @property
     def size(self):
@@ -47,6 +46,7 @@ class Suite:
             "a_call_does_not_wait_for_a_late_rank",
             "messages_find_their_tags",
             "a_message_needs_only_its_two_ranks",
+            "receive_from_anyone",
             "overlapping_groups_on_threads",
             "abort_ends_calls_now_and_later",
             "a_message_that_does_not_fit_is_an_error",
@@ -57,14 +57,6 @@ class Suite:
     )
     def test_case(self, ranks, case):
         ranks.run(case)
-
-    def test_a_receive_from_anyone_works_or_is_refused(self, ranks):
-        refusal = ranks.run("receive_from_anyone")[0]
-
-        if not ranks.receives_from_anyone and ranks.size > 2:
-            assert "cannot receive from anyone. Name the sender" in refusal
-        else:
-            assert refusal is None
 
     def test_a_reduction_has_the_same_bits_on_every_rank_and_run(self, ranks):
         assert len({*ranks.run("hash_of_rounded_sums"), *ranks.run("hash_of_rounded_sums")}) == 1

@@ -56,7 +56,7 @@ def ranks(request, kept_jobs):
     if device != "cpu":
         size = min(4, getattr(torch, device).device_count())
     job = kept_jobs.get(start, size, transport)
-    return Ranks(job, backend, device, not backend.endswith(("nccl", "xccl")))
+    return Ranks(job, backend, device)
 
 
 class TestTorch(Suite):

@@ -12,8 +12,6 @@ import torch
 import torch.distributed as dist
 
 from elastic.collectives.errors import CollectiveError, CollectiveTimeoutError
-from elastic.collectives.group import Message
-from elastic.collectives.vendor import p2p
 from elastic.collectives.world import World
 from elastic.mesh import Mesh
 from tests.integration.collectives.test_conformance import start
@@ -37,8 +35,8 @@ def pair(monkeypatch):
             monkeypatch.setattr("elastic.collectives.vendor.group._groups_made", Counter())
             worlds.append(World(store, rank, Mesh(dp=2), "gloo", "cpu", "torch", timeout))
             groups.append(worlds[-1].along())
-        for work in [group.barrier(blocking=False) for group in groups]:
-            work.result()
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(lambda group: group.barrier(), groups))
         return groups
 
     yield make
@@ -98,16 +96,6 @@ def test_a_timeout_in_the_library_is_ours_and_shows_the_call(pair):
     assert caught.value.ranks == (1,)
     with pytest.raises(CollectiveTimeoutError, match="gloo has failed on rank 0 with rank 1"):
         second.all_reduce(torch.ones(5))
-
-
-def test_messages_that_nobody_asks_for_do_not_pile_up(pair, monkeypatch):
-    monkeypatch.setattr(p2p, "MAX_UNEXPECTED_BYTES", 100_000)
-    first, second = pair()
-
-    first.exchange([Message(torch.ones(10_000), 1, tag=7)] * 9, [], blocking=False)
-
-    with pytest.raises(CollectiveError, match=r"rank 1 holds 123 kB .* with tag 7"):
-        second.receive(torch.empty(1), 0, tag=8)
 
 
 @pytest.mark.long

@@ -49,7 +49,7 @@ def ranks(request, kept_jobs):
         job = kept_jobs.get(start, min(devices.count(device), 4))
     else:
         pytest.skip(f"Paddle finds no {device} device")
-    return Ranks(job, backend, device, backend.endswith(("grpc", "bkcl")))
+    return Ranks(job, backend, device)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from paddle import Tensor
 from elastic import dtypes
 from elastic.collectives.group import Check, Op, Shape
 from elastic.collectives.grpc.reduction import reduction_of
-from elastic.collectives.vendor.backend import Event, Stream, Task, poll_device
+from elastic.collectives.vendor.backend import Stream, Task, poll_device
 from elastic.dtypes import Array, DType
 from elastic.frameworks.paddle import _compat, arrays, devices
 from elastic.frameworks.paddle.arrays import TO_PADDLE, on_host, to_numpy
@@ -40,9 +40,6 @@ class Memory:
     def zeros(self, count: int, dtype: DType) -> Tensor:
         words = _compat.zeros(-(-count * dtype.size // 4), paddle.int32, self.place)
         return arrays.view_of(words, [count], dtype)
-
-    def integers(self, values: list[int]) -> Tensor:
-        return self.from_numpy(np.array(values, np.int64))
 
     def from_numpy(self, array: Array) -> Tensor:
         tensor = arrays.from_numpy(array)
@@ -75,32 +72,37 @@ def as_bytes(whole: Tensor) -> Tensor:
 
 
 class Streams:
-    """Orders work on a device, where all of a process's threads share one current stream.
+    """Orders work on a device, where all of a process's threads share one current stream."""
 
-    That stream is put behind a call only once the call is done. Otherwise a message that another
-    thread has yet to launch would wait behind it, while the call's peers wait for the message.
-    """
+    _host_waits = True
 
     def __init__(self, device: str, has_streams: bool) -> None:
         self._device = device
         self._has_streams = has_streams
 
+    @staticmethod
+    @contextlib.contextmanager
+    def running_ahead() -> Iterator[None]:
+        """Lets the host run ahead of the collectives in a part of a step, which the agent times.
+
+        Elsewhere it waits for each, since Paddle has no watchdog for a device that hangs.
+        """
+        before = Streams._host_waits
+        Streams._host_waits = False
+        try:
+            yield
+        finally:
+            Streams._host_waits = before
+
     def current(self) -> Stream:
         return None
 
-    def record_event(self) -> Event:
-        return None
-
-    def wait_event(self, event: Event) -> None:
-        pass
-
-    def wait_task(self, task: Task, check: Check) -> None:
-        poll_device(task.is_completed, check)
+    def wait_task(self, task: Task, check: Check, *, on_host: bool) -> None:
+        if on_host or self._host_waits:
+            poll_device(task.is_completed, check)
         task.wait()
-
-    def synchronize(self, check: Check) -> None:
-        # A library with streams of its own has been waited for already.
-        if not self._has_streams:
+        # Without streams of its own, a library calls a task complete once it is queued.
+        if on_host and not self._has_streams:
             paddle.device.current_stream(devices.place_of(self._device)).synchronize()
 
     @contextlib.contextmanager
@@ -111,9 +113,6 @@ class Streams:
 
     def on_stream(self, stream: Stream) -> contextlib.AbstractContextManager[None]:
         return self.no_grad()
-
-    def side_stream(self, stream: Stream | None) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
 
 
 _HALVES = ("float16", "bfloat16")

@@ -14,11 +14,12 @@ from elastic.frameworks.paddle import _compat, devices
 from elastic.frameworks.paddle.distributed.device_ops import Arithmetic, Memory, Streams
 from elastic.frameworks.paddle.distributed.host import PaddleStager
 from elastic.frameworks.paddle.distributed.libraries import LIBRARIES, Library
-from elastic.frameworks.paddle.distributed.vendor import (
-    Connection,
-    OneStreamGroup,
-    SingleRankConnection,
-)
+from elastic.frameworks.paddle.distributed.vendor import Connection, SingleRankConnection
+
+
+def default_backend(kind: str) -> str:
+    """Returns the back end that serves every device which a plug-in adds."""
+    return "xccl"
 
 
 def check_backend(backend: str, device: str) -> None:
@@ -34,6 +35,7 @@ def make_group(
     device: str,
     *,
     name: str,
+    purpose: str,
     ranks: Sequence[int],
     rank: int,
     store: Store,
@@ -55,11 +57,13 @@ def make_group(
         capabilities=library.capabilities,
         memory=memory,
         streams=Streams(memory.device, library.has_streams),
+        stager=PaddleStager(),
         arithmetic=partial(Arithmetic, library, memory),
         connect=connect,
     )
-    group_class = VendorGroup if library.has_streams else OneStreamGroup
-    return group_class(name, ranks, rank, store=store, timeout=timeout, backend=vendor)
+    return VendorGroup(
+        name, ranks, rank, purpose=purpose, store=store, timeout=timeout, backend=vendor
+    )
 
 
 def _check_library(library: Library, device: str, kind: str) -> None:

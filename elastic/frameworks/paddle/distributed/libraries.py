@@ -6,7 +6,7 @@ from typing import Any
 from elastic.collectives.vendor.backend import Capabilities, CommInitArgs
 from elastic.frameworks.paddle import _compat
 
-_ON_A_DEVICE = Capabilities(idle_receives=False, abort=False)
+_ON_A_DEVICE = Capabilities(abort=False)
 _MAX_TIMEOUT_MS = 2**31 - 1
 _WIDE = ("float32", "float64", "int32", "int64")
 # What every vendor's library can be trusted with.
@@ -78,9 +78,7 @@ LIBRARIES = {
         device="cpu",
         paddle_class="ProcessGroupGloo",
         comes_with="a build with gloo",
-        capabilities=Capabilities(
-            reduce_scatter=False, idle_receives=False, async_calls=False, abort=False
-        ),
+        capabilities=Capabilities(reduce_scatter=False, async_calls=False, abort=False),
         dtypes=_WIDE,
         has_all_to_all=False,
     ),

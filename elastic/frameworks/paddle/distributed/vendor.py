@@ -1,97 +1,34 @@
 """Paddle's libraries, behind the `Connection` of `collectives.vendor`."""
 
-import contextlib
 import itertools
-import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from paddle import Tensor
 
-from elastic import dtypes
-from elastic.collectives.group import Message, Op, Work
-from elastic.collectives.grpc.group import GrpcGroup
+from elastic.collectives.group import Op
 from elastic.collectives.store import Store
-from elastic.collectives.vendor.backend import CommInitArgs, VendorBackend
-from elastic.collectives.vendor.group import VendorGroup
+from elastic.collectives.vendor.backend import CommInitArgs
 from elastic.collectives.vendor.lowering import Buffers
 from elastic.frameworks.paddle import _compat, devices
 from elastic.frameworks.paddle.arrays import view_of
 from elastic.frameworks.paddle.distributed import store_relay
 from elastic.frameworks.paddle.distributed.device_ops import BYTE, Memory, as_bytes
-from elastic.frameworks.paddle.distributed.host import PaddleStager
 from elastic.frameworks.paddle.distributed.libraries import Library
 from elastic.frameworks.paddle.distributed.stuck_threads import may_get_stuck
 
 # Above any that Paddle gives to a script's own groups.
 _FIRST_NUMBER = 1 << 20
 
-_being_made: list[CommInitArgs] = []
 
-
-@contextlib.contextmanager
-def _creation_turn(arguments: CommInitArgs, job_store: Store) -> Iterator[int]:
-    """Gives a group its number, and waits until this process has made all that come earlier.
-
-    Paddle keeps a process's communicators in a table with no lock, and making one waits for all its
-    members. So every process makes them one at a time, in the order of their numbers.
-    """
-    _being_made.append(arguments)
-    try:
-        # The last member to arrive draws the number, so a group that lacks one gets a later number.
-        if arguments.store.add("ready", 1) == len(arguments.ranks):
-            arguments.store.set("number", str(_FIRST_NUMBER + job_store.add("elastic/groups", 1)))
-        arguments.poll(lambda: arguments.store.check(["number"]))
-        number = int(arguments.store.get("number"))
-        arguments.poll(lambda: all(_least_number(other) >= number for other in list(_being_made)))
-        yield number
-    finally:
-        _being_made.remove(arguments)
-
-
-def _least_number(arguments: CommInitArgs) -> float:
-    """Returns the least of the numbers drawn so far that a group can have."""
-    if arguments.has_ended() or arguments.store.add("ready", 0) < len(arguments.ranks):
-        return math.inf
-    return int(arguments.store.get("number")) if arguments.store.check(["number"]) else 0
-
-
-class OneStreamGroup(VendorGroup):
-    """A group over a library whose calls all share one stream, as BKCL's do.
-
-    Two ranks that sent to each other would each wait in their send, so messages go by the host.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        ranks: Sequence[int],
-        rank: int,
-        *,
-        store: Store,
-        timeout: float,
-        backend: VendorBackend,
-    ) -> None:
-        super().__init__(name, ranks, rank, store=store, timeout=timeout, backend=backend)
-        self._host_group = GrpcGroup(
-            name, ranks, rank, store=store, timeout=timeout, stager=PaddleStager()
-        )
-        # So that an error of either lists the calls of both.
-        self._host_group._history = self._history
-
-    def abort(self, reason: str = "") -> None:
-        super().abort(reason)
-        self._host_group.abort(reason)
-
-    def close(self) -> None:
-        super().close()
-        self._host_group.close()
-
-    def _exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
-        self._check_open()
-        return self._host_group._exchange(sends, receives)
+def _draw_number(arguments: CommInitArgs, job_store: Store) -> int:
+    """Returns a number that all members give the group, and that no other group of the job has."""
+    if arguments.rank == 0:
+        arguments.store.set("number", str(_FIRST_NUMBER + job_store.add("elastic/groups", 1)))
+    arguments.poll(lambda: arguments.store.check(["number"]))
+    return int(arguments.store.get("number"))
 
 
 # Until each is done, with its tensors and its group: the library may still be using them.
@@ -137,16 +74,12 @@ class Connection:
         kind, index = devices.parse(memory.device)
         if kind != "cpu":
             _compat.set_device_of_communicators(index or 0)
-        with _creation_turn(arguments, job_store) as number, may_get_stuck():
+        number = _draw_number(arguments, job_store)
+        with may_get_stuck():
             store = store_relay.relay_to(arguments.store, arguments.poll)
             self._group = library.construct(store, arguments, kind=kind, number=number)
-            if kind != "cpu":
-                # The first call makes the communicator.
-                first = self.all_reduce(memory.zeros(1, dtypes.BY_NAME["int32"]), "sum")
-                arguments.poll(first.is_completed)
-                first.wait()
 
-    def broadcast(self, data: Tensor, root: int, *, no_timeout: bool = False) -> Task:
+    def broadcast(self, data: Tensor, root: int) -> Task:
         return self._launch("broadcast", as_bytes(data), root)
 
     def all_gather(self, whole: Tensor, part: Tensor) -> Task:
@@ -220,7 +153,7 @@ class SingleRankConnection:
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
 
-    def broadcast(self, data: Tensor, root: int, *, no_timeout: bool = False) -> Task:
+    def broadcast(self, data: Tensor, root: int) -> Task:
         return Task()
 
     def all_gather(self, whole: Tensor, part: Tensor) -> Task:

@@ -143,7 +143,9 @@ class TrackedGradient(Intercepted, Tensor):
     def _reduce_over_shards(self, call: Call) -> Tensor:
         local = self.origins[0]
         spec = local.spec
-        group = local.model_norms.mesh.group_in(spec.layout.grid, spec.sharded_axes, "gradients")
+        group = local.model_norms.mesh.host_group_in(
+            spec.layout.grid, spec.sharded_axes, "gradients"
+        )
         assert group is not None
         # A rank may have none of it, and Paddle has no maximum of nothing.
         local_result = call.run() if self.size else paddle.zeros([], self.dtype)

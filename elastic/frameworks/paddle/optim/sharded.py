@@ -13,6 +13,7 @@ from elastic.checkpoint.state.optimizer import ParameterNames
 from elastic.errors import TrainingError
 from elastic.frameworks import dispatch
 from elastic.frameworks.paddle import _compat, arrays, devices, views
+from elastic.frameworks.paddle.distributed.device_ops import Streams
 from elastic.frameworks.paddle.grad import slots
 from elastic.frameworks.paddle.grad.data_parallel import grad_sync_of
 from elastic.frameworks.paddle.grad.sync import PaddleGradSync
@@ -103,7 +104,7 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
         Every rank calls it.
         """
         self._check_unchanged()
-        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+        with paddle.no_grad(), paddle.amp.auto_cast(enable=False), Streams.running_ahead():
             self._step()
 
     def minimize(self, loss: Tensor) -> tuple[list[Any], list[Any]]:

@@ -14,6 +14,7 @@ from paddle.autograd import PyLayer
 
 from elastic.collectives.group import Group, Op
 from elastic.frameworks.paddle import _compat
+from elastic.runtime.job_mesh import reduce_numbers
 from elastic.runtime.parallel.axis import ChunkSizes, EvenChunkSizes
 
 Collective = Callable[[Tensor], Tensor]
@@ -46,9 +47,11 @@ def _differentiable(values: Tensor, operation: Collective, adjoint: Collective) 
 class AxisComm(ChunkSizes):
     """The differentiable collectives of one axis. It implements `Axis`."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, host_group: Group | None = None) -> None:
+        """Only `total` needs the `host_group`."""
         super().__init__(group.size, group.rank)
         self._group = group
+        self._host_group = host_group
 
     def fan_out(self, replicated: Tensor) -> Tensor:
         """Returns the same values for each rank to use its own way, and sums their gradients."""
@@ -65,8 +68,9 @@ class AxisComm(ChunkSizes):
         return self._reduced(values.detach(), "max")
 
     def total(self, own: int) -> int:
-        """Sums a number over the ranks."""
-        return int(self._reduced(paddle.full([1], own, "int64"))[0])
+        """Sums a number over the ranks, on the host."""
+        assert self._host_group is not None
+        return int(reduce_numbers(self._host_group, [own])[0])
 
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
         """All-gathers along `dim`, which is `length` long in all, for all ranks to use alike."""

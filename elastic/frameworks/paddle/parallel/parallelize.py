@@ -71,7 +71,7 @@ def parallelize(
     specs = {placement.original: placement.spec(mesh.sizes) for placement in held}
     context = ParallelContext(
         tp=AxisComm(mesh.group("tp")) if mesh.tp > 1 else None,
-        sp=SequenceAxisComm(mesh.group("sp")) if mesh.sp > 1 else None,
+        sp=SequenceAxisComm(mesh.group("sp"), mesh.host_group("sp")) if mesh.sp > 1 else None,
     )
     ep = AxisComm(mesh.group("ep")) if mesh.ep > 1 else None
     shardings = {

@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from elastic.dtypes import Array, DType
+from elastic.dtypes import DType
 from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat
 from elastic.frameworks.paddle.arrays import TO_PADDLE
@@ -115,12 +115,6 @@ class PaddlePipeline(Pipeline):
 
     def _empty(self, shape: list[int], dtype: DType) -> Tensor:
         return paddle.empty(shape, TO_PADDLE[dtype])
-
-    def _from_numpy(self, array: Array) -> Tensor:
-        return paddle.to_tensor(array)
-
-    def _to_numpy(self, tensor: Tensor) -> Array:
-        return tensor.numpy()
 
     def _detached(self, tensor: Tensor) -> Tensor:
         return tensor.detach().contiguous()

@@ -10,6 +10,7 @@ from paddle import Tensor, nn
 
 from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat, arrays, devices
+from elastic.frameworks.paddle.distributed.device_ops import Streams
 from elastic.frameworks.paddle.grad import autograd
 from elastic.frameworks.paddle.grad.data_parallel import check_is_layer, grad_sync_of
 from elastic.frameworks.paddle.grad.sync import PaddleGradSync
@@ -43,7 +44,8 @@ def forward_backward(
     runner = PaddleMicroBatchRunner(
         model, grad_sync, loaded, loss_fn=loss_fn, weight=weight, scaler=scaler
     )
-    loss: Tensor = runner.run()
+    with Streams.running_ahead():
+        loss: Tensor = runner.run()
     return loss
 
 

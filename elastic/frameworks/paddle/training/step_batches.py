@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor
 
 from elastic.frameworks.paddle import _compat
+from elastic.frameworks.paddle.distributed.device_ops import Streams
 from elastic.frameworks.paddle.optim import step_hooks
 from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.training import batches, seeds
@@ -22,7 +23,11 @@ def own_pass(mesh: JobMesh, loaded: LoadedMicroBatch) -> Iterator[Any]:
     """Implements `Backend.own_pass`."""
     _watch_passes()
     device = mesh.backend.device
-    with seeds.seeded(seed_on(mesh, loaded.spec.seed), device), LEAVES.around_own_pass(mesh):
+    with (
+        seeds.seeded(seed_on(mesh, loaded.spec.seed), device),
+        LEAVES.around_own_pass(mesh),
+        Streams.running_ahead(),
+    ):
         yield batches.on_device(loaded.batch, device)
 
 

@@ -91,24 +91,23 @@ class _Offer(NamedTuple):
 
 
 def _exchange(mesh: JobMesh, bundle: _Bundle) -> None:
-    group = mesh.group()
-    device = mesh.backend.device
+    group = mesh.host_group()
     packed = bundle.read()
-    table = torch.zeros(group.size, 2, dtype=torch.int64, device=device)
+    table = torch.zeros(group.size, 2, dtype=torch.int64, device="cpu")
     group.all_gather(list(table), table.new_tensor([bundle.key, len(packed)]))
     offers = [_Offer(*row) for row in table.tolist()]
     senders = _choose_senders(offers)
     receivers = [receiver for receiver, sender in senders.items() if sender == group.rank]
     if receivers:
-        content = torch.frombuffer(bytearray(packed), dtype=torch.uint8).to(device)
+        content = torch.frombuffer(bytearray(packed), dtype=torch.uint8)
         for receiver in receivers:
             group.send(content, receiver)
     elif group.rank in senders:
         sender = senders[group.rank]
         log.debug("taking %d compiled bytes from rank %d", offers[sender].size, sender)
-        content = torch.empty(offers[sender].size, dtype=torch.uint8, device=device)
+        content = torch.empty(offers[sender].size, dtype=torch.uint8, device="cpu")
         group.receive(content, sender)
-        packed = content.cpu().numpy().tobytes()
+        packed = content.numpy().tobytes()
         with _warn_on_failure():
             cache.unpack(packed)
             bundle.write(packed)

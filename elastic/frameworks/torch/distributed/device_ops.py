@@ -3,13 +3,12 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from elastic.collectives.group import Check, Op, Shape
-from elastic.collectives.vendor.backend import Capabilities, Event, Stream, Task, poll_device
+from elastic.collectives.vendor.backend import Capabilities, Stream, Task, poll_device
 from elastic.dtypes import DType
 from elastic.frameworks.torch.arrays import TO_TORCH
 from elastic.frameworks.torch.distributed.host import dtype_of
@@ -35,9 +34,6 @@ class Memory:
         whole.view(torch.uint8).zero_()
         return whole
 
-    def integers(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self.device)
-
     def flat_view(self, parts: Sequence[Tensor]) -> Tensor | None:
         first = parts[0]
         storage = first.untyped_storage().data_ptr()
@@ -58,51 +54,35 @@ class Memory:
 
 
 class Streams:
-    """Orders work on a device. `torch.cpu` has streams that do nothing, so gloo uses it too."""
+    """Orders work on a device. The CPU has no streams."""
 
     def __init__(self, device: torch.device) -> None:
-        # Such as `torch.cuda`.
-        self._module: Any = getattr(torch, device.type)
         # Without an index it would mean another device on each thread.
         if device.type == "cpu":
             device = torch.device("cpu")
         elif device.index is None:
-            device = torch.device(device.type, self._module.current_device())
+            device = torch.device(device.type, torch.accelerator.current_device_index())
         self.device = device
 
     def current(self) -> Stream:
-        return self._module.current_stream(self.device)
+        return None if self.device.type == "cpu" else torch.accelerator.current_stream(self.device)
 
-    def record_event(self) -> Event:
-        event = self._module.Event()
-        event.record(self.current())
-        return event
-
-    def wait_event(self, event: Event) -> None:
-        event.wait(self.current())
-
-    def wait_task(self, task: Task, check: Check) -> None:
+    def wait_task(self, task: Task, check: Check, *, on_host: bool) -> None:
         task.wait()
+        stream = self.current()
+        if on_host and stream is not None:
+            poll_device(stream.record_event().query, check)
 
     def no_grad(self) -> contextlib.AbstractContextManager[object]:
         return torch.inference_mode()
 
-    def synchronize(self, check: Check) -> None:
-        poll_device(self.record_event().query, check)
-
     @contextlib.contextmanager
     def on_stream(self, stream: Stream) -> Iterator[None]:
-        with self._module.stream(stream), torch.inference_mode():
+        is_other = stream != self.current()
+        with stream if is_other else contextlib.nullcontext(), torch.inference_mode():
             yield
-        if stream != self.current():
+        if is_other:
             self.current().wait_stream(stream)
-
-    @contextlib.contextmanager
-    def side_stream(self, stream: Stream | None) -> Iterator[Stream]:
-        self._module.set_device(self.device)
-        stream = self._module.Stream() if stream is None else stream
-        with self._module.stream(stream), torch.inference_mode():
-            yield stream
 
 
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}

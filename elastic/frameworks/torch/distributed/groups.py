@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
+import torch.distributed as dist
 
 from elastic.collectives.group import Group
 from elastic.collectives.grpc.group import GrpcGroup
@@ -13,9 +14,20 @@ from elastic.collectives.vendor.group import VendorGroup
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.distributed.device_ops import Arithmetic, Memory, Streams
 from elastic.frameworks.torch.distributed.host import TorchStager
-from elastic.frameworks.torch.distributed.vendor import LIBRARIES, Connection, Library
+from elastic.frameworks.torch.distributed.vendor import (
+    LIBRARIES,
+    Connection,
+    Library,
+    library_named,
+)
 
 _INSTALL = "Install {}, as https://pytorch.org/get-started/locally/ shows."
+
+
+def default_backend(kind: str) -> str | None:
+    """Returns the back end that a device's plug-in has registered with torch, if there is one."""
+    name = dist.Backend.default_device_backend_map.get(kind)
+    return name if name and _compat.is_plugin_backend(name) else None
 
 
 def check_backend(backend: str, device: str) -> None:
@@ -37,6 +49,7 @@ def make_group(
     device: str,
     *,
     name: str,
+    purpose: str,
     ranks: Sequence[int],
     rank: int,
     store: Store,
@@ -45,17 +58,20 @@ def make_group(
     """Makes a group on a back end that `check_backend` has passed."""
     if backend == "grpc":
         return GrpcGroup(name, ranks, rank, store=store, timeout=timeout, stager=TorchStager())
-    library = LIBRARIES[backend]
     streams = Streams(torch.device(device))
+    library = library_named(backend, streams.device)
     vendor = VendorBackend(
         name=library.name,
         capabilities=library.capabilities,
         memory=Memory(streams.device),
         streams=streams,
+        stager=TorchStager(),
         arithmetic=partial(Arithmetic, library.capabilities),
         connect=partial(Connection, library),
     )
-    return VendorGroup(name, ranks, rank, store=store, timeout=timeout, backend=vendor)
+    return VendorGroup(
+        name, ranks, rank, purpose=purpose, store=store, timeout=timeout, backend=vendor
+    )
 
 
 def _libraries_for(device: torch.device) -> list[Library]:

@@ -1,6 +1,8 @@
-"""torch's NCCL, XCCL and gloo, behind the `Connection` of `collectives.vendor`."""
+"""torch's NCCL, XCCL, gloo and plug-ins, behind the `Connection` of `collectives.vendor`."""
 
+import logging
 from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,17 +14,20 @@ from torch import Tensor
 
 from elastic.collectives.group import Op
 from elastic.collectives.vendor.backend import Capabilities, CommInitArgs
+from elastic.collectives.vendor.communicator import STOP_TIMEOUT
+from elastic.concurrency.threads import in_thread
 from elastic.frameworks.torch import _compat
+
+log = logging.getLogger(__name__)
 
 # torch's stubs leave out much of it.
 _dist: Any = torch.distributed
-# A `ProcessGroupNCCL`, `ProcessGroupXCCL` or `ProcessGroupGloo`, and one of its works.
+# A `ProcessGroup`, or a back end such as `ProcessGroupNCCL`, and one of its works.
 TorchGroup = Any
 TorchWork = Any
 
 # NCCL's watchdog ends the process, so where we keep a deadline ourselves, ours must come first.
 _WATCHDOG_GRACE = 10.0
-_NO_TIMEOUT = timedelta(days=365)
 _OPS: dict[Op, object] = {
     "sum": dist.ReduceOp.SUM,
     "product": dist.ReduceOp.PRODUCT,
@@ -33,6 +38,9 @@ _OPS: dict[Op, object] = {
     "xor": dist.ReduceOp.BXOR,
 }
 
+# The groups of `torch.distributed` whose communicators ours use too, by library and ranks.
+shared_groups: dict[tuple[str, tuple[int, ...]], TorchGroup] = {}
+
 
 @dataclass(frozen=True)
 class Library:
@@ -40,7 +48,8 @@ class Library:
 
     name: str
     device: str
-    torch_class: str
+    # None for a plug-in's.
+    torch_class: str | None
     # What to install in order to get it.
     comes_with: str
     capabilities: Capabilities
@@ -49,16 +58,26 @@ class Library:
 
     @property
     def is_installed(self) -> bool:
-        return hasattr(dist, self.torch_class)
+        return self.torch_class is None or hasattr(dist, self.torch_class)
 
     def construct(self, store: object, arguments: CommInitArgs) -> TorchGroup:
         """Makes a group. gloo waits for the members here, and the others in their first call."""
-        group_class = getattr(dist, self.torch_class)
         size = len(arguments.ranks)
+        timeout = timedelta(seconds=arguments.timeout + _WATCHDOG_GRACE)
+        if self.torch_class is None:
+            return _compat.make_plugin_backend(
+                self.name,
+                store,
+                group_name=arguments.name,
+                ranks=arguments.ranks,
+                rank=arguments.rank,
+                timeout=timeout,
+            )
+        group_class = getattr(dist, self.torch_class)
         if self.name == "gloo":
             return group_class(store, arguments.rank, size, timedelta(seconds=arguments.timeout))
         options = group_class.Options()
-        _compat.set_timeout(options, timedelta(seconds=arguments.timeout + _WATCHDOG_GRACE))
+        _compat.set_timeout(options, timeout)
         options.group_name = arguments.name
         options.global_ranks_in_group = list(arguments.ranks)
         return group_class(store, arguments.rank, size, options)
@@ -66,7 +85,7 @@ class Library:
     def stop(self, group: TorchGroup, *, graceful: bool) -> None:
         """Destroys a group, as far as this library can."""
         if self.stopped_by == "timeout":
-            _provoke_timeout(group)
+            _provoke_timeout(_compat.backend_on_host(group))
         elif graceful:
             group.shutdown()
         elif self.stopped_by == "abort":
@@ -84,7 +103,7 @@ def _provoke_timeout(group: TorchGroup) -> None:
                 never.wait(timedelta(milliseconds=1))
 
 
-_ON_A_DEVICE = Capabilities(bitwise_reductions=False, idle_receives=False)
+_ON_A_DEVICE = Capabilities(bitwise_reductions=False)
 
 LIBRARIES = {
     "nccl": Library(
@@ -115,10 +134,35 @@ LIBRARIES = {
 }
 
 
+def library_named(name: str, device: torch.device) -> Library:
+    """Returns one of torch's own libraries, or else a plug-in's, which is taken to be like NCCL."""
+    return LIBRARIES.get(name) or Library(
+        name=name,
+        device=device.type,
+        torch_class=None,
+        comes_with="the device's plug-in",
+        capabilities=_ON_A_DEVICE,
+        stopped_by="abort",
+    )
+
+
+def abort_process_groups() -> None:
+    """Aborts all groups of `torch.distributed` at once, since aborts can wait for each other."""
+
+    def abort(group: TorchGroup) -> None:
+        try:
+            group.abort()
+        except RuntimeError as error:
+            log.debug("cannot abort one of torch's groups: %s", error)
+
+    groups = _compat.process_groups()
+    wait([in_thread(abort, group, name="elastic-stop") for group in groups], STOP_TIMEOUT)
+
+
 class PollingStore(_dist.Store):  # type: ignore[misc]
     """The store as a library gets it, whose waits poll and end with the group.
 
-    A wait in a `TCPStore` holds its one connection, so groups made together would deadlock.
+    A wait in a `TCPStore` holds its one connection, which an abort on another thread needs.
     """
 
     def __init__(self, arguments: CommInitArgs) -> None:
@@ -151,14 +195,17 @@ class Connection:
 
     def __init__(self, library: Library, arguments: CommInitArgs) -> None:
         self._library = library
+        key = (library.name, tuple(arguments.ranks))
+        self._is_shared = not arguments.purpose and key in shared_groups
+        if self._is_shared:
+            self._group = shared_groups[key]
+            return
         # Kept here, since the library's reference does not keep its Python half alive.
         self._store = PollingStore(arguments)
         self._group = library.construct(_dist.PrefixStore("", self._store), arguments)
 
-    def broadcast(self, data: Tensor, root: int, *, no_timeout: bool = False) -> TorchWork:
+    def broadcast(self, data: Tensor, root: int) -> TorchWork:
         options = _options(_dist.BroadcastOptions, rootRank=root)
-        if no_timeout:
-            options.timeout = _NO_TIMEOUT
         return self._group.broadcast([_bytes(data)], options)
 
     def all_gather(self, whole: Tensor, part: Tensor) -> TorchWork:
@@ -186,7 +233,9 @@ class Connection:
         return _compat.reduce_scatter_single(self._group, _real(total), _real(terms), options)
 
     def stop(self, *, graceful: bool) -> None:
-        self._library.stop(self._group, graceful=graceful)
+        # `destroy_process_group` shuts a shared one down.
+        if not (graceful and self._is_shared):
+            self._library.stop(self._group, graceful=graceful)
 
 
 def _bytes(whole: Tensor) -> Tensor:

@@ -13,15 +13,20 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from elastic.collectives.group import Group
+from elastic.frameworks.torch._compat import never_compiled
+from elastic.runtime.job_mesh import reduce_numbers
 from elastic.runtime.parallel.axis import ChunkSizes, EvenChunkSizes
 
 
 class AxisComm(ChunkSizes):
     """The differentiable collectives of one axis. It implements `Axis`."""
 
-    def __init__(self, mesh: DeviceMesh) -> None:
+    def __init__(self, mesh: DeviceMesh, host_group: Group | None = None) -> None:
+        """Only `total` needs the `host_group`."""
         super().__init__(mesh.size(), mesh.get_local_rank())
         self.group = mesh.get_group()
+        self._host_group = host_group
 
     def fan_out(self, replicated: Tensor) -> Tensor:
         """Returns the same values for each rank to use its own way, and sums their gradients."""
@@ -49,9 +54,11 @@ class AxisComm(ChunkSizes):
         """Runs an all-to-all, with so many rows from and to each rank."""
         return _Exchange.apply(rows, self, list(receive_counts), list(send_counts))  # type: ignore[no-untyped-call,no-any-return]
 
-    def total(self, own: int, device: torch.device) -> int:
-        """Sums a number over the ranks."""
-        return int(self.sum(torch.tensor([own], device=device)))
+    @never_compiled
+    def total(self, own: int) -> int:
+        """Sums a number over the ranks, on the host."""
+        assert self._host_group is not None
+        return int(reduce_numbers(self._host_group, [own])[0])
 
     def local_shard(self, whole: Tensor, dim: int) -> Tensor:
         """Returns a view of this rank's shard along `dim`."""

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from elastic.collectives.group import Group
 from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
-from elastic.frameworks.torch.parallel.comm import AxisComm
+from elastic.runtime.job_mesh import reduce_numbers
 
 _PHASES = ("runs {}", "starts backward in {}", "ends backward in {}", "has left {}")
 _FORWARD, _BACKWARD, _REDUCE, _END = range(len(_PHASES))
@@ -89,13 +90,10 @@ class LockstepCheck:
     gradient on the others.
     """
 
-    def __init__(
-        self, model: nn.Module, units: Sequence[nn.Module], *, axis: AxisComm, device: torch.device
-    ) -> None:
+    def __init__(self, model: nn.Module, units: Sequence[nn.Module], *, host_group: Group) -> None:
         names = {module: name for name, module in model.named_modules()}
         self._names = [names[unit] or "the model" for unit in units]
-        self._axis = axis
-        self._device = device
+        self._host_group = host_group
         self._latest: int | None = None
         groups = [
             (number, group)
@@ -131,14 +129,15 @@ class LockstepCheck:
             if is_used and whole is not None and whole.grad is None:
                 whole.grad = torch.zeros_like(whole)
 
+    @_compat.never_compiled
     def _compare(self, unit: int, phase: int, flags: Sequence[bool] = ()) -> list[int]:
         """Checks that all ranks are at this point. Returns which flags are set on any rank."""
         position = unit * len(_PHASES) + phase
         self._latest = position
         padding = [0] * (self._max_flags - len(flags))
         # The maximum of the negated positions gives their minimum in the same all-reduce.
-        own = torch.tensor([position, -position, *flags, *padding], device=self._device)
-        last, negated_first, *found = self._axis.max(own).tolist()
+        own = [position, -position, *flags, *padding]
+        last, negated_first, *found = map(int, reduce_numbers(self._host_group, own, "max"))
         if last != -negated_first:
             raise TrainingError(
                 f"one data rank {self._describe(-negated_first)} while another "

@@ -127,7 +127,7 @@ class ModelPartitioner:
         sp_mesh = self._device_mesh(["sp"])
         self.context = ParallelContext(
             tp=AxisComm(self._dense["tp"]) if mesh.tp > 1 else None,
-            sp=SequenceAxisComm(sp_mesh) if mesh.sp > 1 else None,
+            sp=SequenceAxisComm(sp_mesh, mesh.host_group("sp")) if mesh.sp > 1 else None,
         )
 
     def sharding_of(self, placement: ParamPlacement) -> ParamSharding:
@@ -178,8 +178,7 @@ class ModelPartitioner:
         with sharded.fsdp_changes.recording(model, attributes=False):
             self._place_parameters()
         if self._dense_units and may_branch:
-            axis = AxisComm(self._dense["sharding"])
-            fsdp.LockstepCheck(model, self._dense_units, axis=axis, device=self._device)
+            fsdp.LockstepCheck(model, self._dense_units, host_group=mesh.host_group("sharding"))
         if context.pipeline:
             context.pipeline.stage.watch_last_layer()
         transformers4.wrap_layer_outputs(model, unwrapped)

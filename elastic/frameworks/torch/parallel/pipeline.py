@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from elastic.dtypes import Array, DType
+from elastic.dtypes import DType
 from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.arrays import TO_TORCH
@@ -139,12 +139,6 @@ class TorchPipeline(Pipeline):
 
     def _empty(self, shape: list[int], dtype: DType) -> Tensor:
         return torch.empty(shape, dtype=TO_TORCH[dtype], device=self._mesh.backend.device)
-
-    def _from_numpy(self, array: Array) -> Tensor:
-        return torch.from_numpy(array).to(self._mesh.backend.device)
-
-    def _to_numpy(self, tensor: Tensor) -> Array:
-        return tensor.cpu().numpy()
 
     def _detached(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self._mesh.backend.device).contiguous()

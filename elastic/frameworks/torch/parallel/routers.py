@@ -43,7 +43,7 @@ class RouterLoss:
         own = self._logits or []
         if self._sp and own:
             by_sample = [torch.unflatten(logits, 0, (batch, -1)) for logits in own]
-            tokens = self._sp.total(by_sample[0].shape[1], own[0].device)
+            tokens = self._sp.total(by_sample[0].shape[1])
             own = [self._sp.gather(logits, 1, tokens).flatten(0, 1) for logits in by_sample]
         return after_earlier_stages(own, self._count, "router_logits")
 

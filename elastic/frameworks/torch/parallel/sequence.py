@@ -65,7 +65,7 @@ def _gather_tokens(
     sp = context.sp
     if not (sp and context.gathers_outputs):
         return part
-    return sp.gather(part, 1, sp.total(part.shape[1], part.device))
+    return sp.gather(part, 1, sp.total(part.shape[1]))
 
 
 def _to_heads(sp: AxisComm, states: Tensor, lengths: list[int]) -> Tensor:
@@ -99,7 +99,7 @@ def _attend(
             "a module with the role attention takes query, key and value as its first arguments, "
             "each of shape [batch, heads, tokens, width]."
         )
-    lengths = sp.lengths(sp.total(states[0].shape[2], states[0].device))
+    lengths = sp.lengths(sp.total(states[0].shape[2]))
     output = forward(*(_to_heads(sp, state, lengths) for state in states), *others, **keywords)
     return _to_tokens(sp, output, lengths)
 

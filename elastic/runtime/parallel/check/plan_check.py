@@ -12,10 +12,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from elastic.collectives.errors import CollectiveError
 from elastic.collectives.group import Group, Tensor
 from elastic.errors import TrainingError
 from elastic.runtime.grad.sync import GradSync
+from elastic.runtime.job_mesh import reduce_numbers
 from elastic.runtime.parallel.check import comparison
 from elastic.runtime.parallel.check.checked_model import CheckedModel
 from elastic.runtime.parallel.check.comparison import Comparison
@@ -195,20 +198,16 @@ class PlanCheck:
     def _caller_group(self) -> Group:
         """Returns the ranks in this call. Outside `forward_backward`, a data rank may be alone."""
         if self._grad_sync.in_passes or self._shares_weights():
-            return self._sharded.mesh.group()
-        return self._sharded.mesh.group("pp", "sp", "tp")
+            return self._sharded.mesh.host_group()
+        return self._sharded.mesh.host_group("pp", "sp", "tp")
 
     def _stage_group(self) -> Group:
         """Returns the ranks that run the same trials."""
         data_axes = ("dp", "sharding") if self._shares_weights() else ()
-        return self._sharded.mesh.group(*data_axes, "sp", "tp")
+        return self._sharded.mesh.host_group(*data_axes, "sp", "tp")
 
     def _max_over(self, group: Group, own: float) -> float:
-        if group.size == 1:
-            return own
-        values = self._framework.doubles([own])
-        group.all_reduce(values, "max")
-        return float(values.tolist()[0])
+        return reduce_numbers(group, [own], "max")[0]
 
     def _on_any_rank(self, group: Group, is_true: bool) -> bool:
         return bool(self._max_over(group, is_true))
@@ -226,10 +225,10 @@ class PlanCheck:
         length = int(self._max_over(group, len(encoded)))
         if not length or group.size == 1:
             return [own] * group.size
-        values = self._framework.doubles([float(byte) for byte in encoded.ljust(length)])
-        everyone = [values.clone() for _ in range(group.size)]
-        group.all_gather(everyone, values)
-        return [bytes(map(int, text.tolist())).decode().rstrip() for text in everyone]
+        padded = np.frombuffer(encoded.ljust(length), np.uint8)
+        everyone = [np.empty_like(padded) for _ in range(group.size)]
+        group.all_gather(everyone, padded)
+        return [text.tobytes().decode().rstrip() for text in everyone]
 
     def _first_message(self, group: Group, own: str | None) -> str | None:
         """Returns the message of the first rank that has one."""
@@ -239,7 +238,7 @@ class PlanCheck:
 
     def _check_inputs_are_equal(self, inputs: list[object], axes: tuple[str, ...]) -> None:
         framework = self._framework
-        group = self._sharded.mesh.group(*axes)
+        group = self._sharded.mesh.host_group(*axes)
         if group.size == 1:
             return
         checksum = 0.0
@@ -249,9 +248,8 @@ class PlanCheck:
             checksum += float((values * framework.noise(values, seed=0)).sum())
             squares += float(values.square().sum())
         # One all-reduce gives both the largest checksum and, negated, the least.
-        extremes = framework.doubles([checksum, -checksum, squares])
-        group.all_reduce(extremes, "max")
-        largest, negated_least, squares = extremes.tolist()
+        own = [checksum, -checksum, squares]
+        largest, negated_least, squares = reduce_numbers(group, own, "max")
         spread = largest + negated_least
         if spread > _INPUT_TOLERANCE * squares**0.5:
             raise TrainingError(
@@ -357,7 +355,7 @@ class PlanCheck:
 
     def _left_by_earlier_stages(self, trials: TrialRunner) -> list[ArgumentEntry]:
         mesh = self._sharded.mesh
-        texts = self._all_gather_text(mesh.group("pp"), json.dumps(trials.left_in_arguments))
+        texts = self._all_gather_text(mesh.host_group("pp"), json.dumps(trials.left_in_arguments))
         earlier = map(json.loads, texts[: mesh.coordinates["pp"]])
         return [ArgumentEntry(*left) for of_stage in earlier for left in of_stage]
 
@@ -465,7 +463,7 @@ class PlanCheck:
 
     def _note_sharded_side_outputs(self, compared: Comparison) -> None:
         """Tells the guard which of the tensors that a unit stores are only this rank's shard."""
-        replicas = self._sharded.mesh.group("sp", "tp")
+        replicas = self._sharded.mesh.host_group("sp", "tp")
         texts = self._all_gather_text(replicas, json.dumps(compared.side_output_sizes()))
         sizes = [json.loads(text) for text in texts]
         self._guard.sharded_paths |= comparison.sharded_side_outputs(sizes)
