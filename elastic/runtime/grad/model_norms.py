@@ -50,9 +50,6 @@ class GradientReader(Protocol):
     def power_sums(self, tensors: Sequence[Tensor], order: float) -> list[float]:
         """Returns each one's sum of absolute values to that power, or for infinity the largest."""
 
-    def float64_tensor(self, values: Sequence[float], device: Device) -> Tensor:
-        """Returns the values as a tensor that the mesh's groups can carry."""
-
 
 @dataclass(eq=False)
 class LocalGradient:

@@ -393,7 +393,7 @@ def messages_find_their_tags(world, device):
 
 def a_message_needs_only_its_two_ranks(world, device):
     if RANK < 2 <= SIZE:
-        group = world.group(range(SIZE), "that the others never make")
+        group = world.group(range(SIZE), "that the others never make", purpose="unmade")
         peer = 1 - RANK
         sent_values = tensor_of([RANK] * 3, device)
         received_values = tensor_of([-1] * 3, device)
@@ -525,7 +525,7 @@ def a_timeout_names_who_never_came(world, device):
     impatient = make_world(world.backend, device, timeout=0.3)
     if RANK == 0 and SIZE > 1:
         tensor = tensor_of([1], device)
-        pair = functools.partial(impatient.group, [0, 1])
+        pair = functools.partial(impatient.group, [0, 1], purpose="impatient")
         receive = pair("a").receive(tensor_of([1], device), 1, blocking=False)
         for error in [raised(receive.result), raised(pair("b").all_reduce, tensor)]:
             assert (type(error), error.ranks) == (CollectiveTimeoutError, (1,)), error
