@@ -21,6 +21,7 @@ What fails:
   tensor that another stream still uses was freed without `record_stream`.
 
 As on CUDA, a seed gives other numbers than on the CPU. There are no sparse tensors.
+Its back end for collectives is `sccl`, which see.
 """
 
 import contextlib

@@ -170,3 +170,15 @@ _register_autocast()
 _kernels = torch.library.Library("aten", "IMPL")
 _kernels.impl("native_dropout", _native_dropout, "PrivateUse1")
 default_generators = tuple(torch.ops.strict.default_generator(index) for index in range(16))
+
+
+def _make_sccl_group(options, _):
+    # Late, since it imports elastic.
+    from tests.support.strict_device import sccl
+
+    return sccl.ProcessGroupSCCL(options)
+
+
+torch.distributed.Backend.register_backend(
+    "sccl", _make_sccl_group, extended_api=True, devices=["strict"]
+)
