@@ -51,6 +51,8 @@ TENSORS = {
     **attributes("torch._C", "_current_autograd_node"),
     **attributes("torch.utils._pytree", "tree_map"),
     **attributes("torch._compile", "_disable_dynamo"),
+    **attributes("torch._C._dynamo.eval_frame", "set_code_exec_strategy", "_FrameExecStrategy"),
+    **attributes("torch._C._dynamo.eval_frame", "_FrameAction"),
     **attributes("torch:Tensor", "_make_wrapper_subclass"),
     **attributes("torch._C", "DisableTorchFunctionSubclass"),
     **attributes("torch", "_has_compatible_shallow_copy_type"),
@@ -61,6 +63,10 @@ DTENSORS = {
     **attributes("torch.distributed.tensor:DTensor", "_op_dispatcher._custom_op_handlers"),
     **attributes("torch.distributed.tensor.placement_types", "_StridedShard"),
     **attributes("torch.distributed._functional_collectives:AsyncCollectiveTensor", "trigger_wait"),
+    **attributes("torch:ops._c10d_functional", "all_reduce", "all_gather_into_tensor"),
+    **attributes("torch:ops._c10d_functional", "all_to_all_single", "wait_tensor"),
+    **attributes("torch._C._distributed_c10d", "_register_process_group"),
+    **attributes("torch._C._distributed_c10d", "_unregister_process_group"),
     "torch._fused_, as in _fused_adamw_": lambda: torch.ops.aten._fused_adamw_,
 }
 
@@ -122,6 +128,31 @@ def never_compiled(function: Function) -> Function:
     """Does as `torch.compiler.disable`, which would spend a second on importing dynamo."""
     disable = getattr(torch, "_disable_dynamo", None)
     return disable(function) if disable else function
+
+
+def starts_no_graph(function: Function) -> Function:
+    """Keeps torch.compile from beginning a graph at this function, but not at those that it calls.
+
+    It can then call what is `never_compiled` with no graph break. A graph that has begun further
+    out still takes it in.
+    """
+    frames = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    if frames and hasattr(frames, "set_code_exec_strategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def name_group(group: Any, name: str) -> None:
+    """Gives a process group one more name for `traceable_collective`, and takes it from others."""
+    _torch._C._distributed_c10d._unregister_process_group(name)
+    _torch._C._distributed_c10d._register_process_group(name, group)
+
+
+def traceable_collective(name: str, *arguments: Any) -> Tensor:
+    """Runs a collective that torch.compile can put in a graph, and whose order it keeps."""
+    operators = torch.ops._c10d_functional
+    return operators.wait_tensor(getattr(operators, name)(*arguments))
 
 
 def awaited(tensor: Any) -> Tensor:
@@ -576,6 +607,22 @@ def call_before_compiling(callback: Callable[..., None]) -> None:
         handler.register_start_callback(callback)
 
 
+def with_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:
+    """While compiling, calls a function that changes objects outside a recomputed block."""
+    utilities = _torch._dynamo.utils
+    return utilities._disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)
+
+
+def traced_graph_id() -> int:
+    """While compiling, returns a number for the graph, or for the recomputed block in it."""
+    translator = _torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return id(translator.output.current_tracer)
+
+
+# As `torch.compiler.assume_constant_result` does, which would import dynamo.
+vars(traced_graph_id)["_dynamo_marked_constant"] = True
+
+
 def has_imported_compiler() -> bool:
     """Returns whether dynamo has been imported."""
     return "torch._dynamo" in sys.modules
@@ -607,6 +654,10 @@ def _probe_build_folder() -> object:
     return {BUILD_FOLDER_SUFFIX: name}[f"_{name}"]
 
 
+def _probe_constant_mark() -> object:
+    return _torch.compiler.assume_constant_result(lambda: None)._dynamo_marked_constant
+
+
 def _probe_compiler(probe: Callable[[], object]) -> object:
     import_compiler()
     return probe()
@@ -614,6 +665,10 @@ def _probe_compiler(probe: Callable[[], object]) -> object:
 
 _COMPILER: Probes = {
     **attributes("torch._dynamo.callback:callback_handler", "start_callbacks"),
+    **attributes("torch._dynamo.utils", "_disable_side_effect_safety_checks_for_current_subtracer"),
+    **attributes("torch._dynamo.symbolic_convert:InstructionTranslator", "current_tx"),
+    **attributes("torch._dynamo.output_graph:OutputGraph", "current_tracer"),
+    "torch.compiler.assume_constant_result's _dynamo_marked_constant": _probe_constant_mark,
     **attributes("torch._inductor.codecache", "torch_key"),
     "torch._inductor.cpp_builder._BUILD_TEMP_DIR, as in _CxxBuild": _probe_build_folder,
     **attributes("torch.compiler._cache", "CacheArtifactManager.need_serialize"),

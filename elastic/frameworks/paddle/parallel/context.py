@@ -37,6 +37,10 @@ class ParallelContext:
     def __deepcopy__(self, _: object) -> "ParallelContext":
         return self
 
+    def end_region(self) -> None:
+        """Forgets the latest columns."""
+        self.fanned_out.clear()
+
     @contextlib.contextmanager
     def leaving_outputs_sharded(self) -> Iterator[None]:
         """Leaves the logits sharded, while only the model's own loss is read from its output."""

@@ -106,6 +106,7 @@ class _BackwardEnd:
             self._grad_sync.interrupt()
 
 
+@_compat.starts_no_graph
 def _before_forward(model: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
     grad_sync = TorchGradSync.attached_to(model)
     if grad_sync and not grad_sync.in_passes and torch.is_grad_enabled():
@@ -120,9 +121,15 @@ def _begin_review(
         grad_sync.review.begin_call(ModelCall(model, grad_sync, call))
 
 
+@_compat.starts_no_graph
 def _after_forward(model: nn.Module, _: object, output: object) -> None:
     grad_sync = TorchGradSync.attached_to(model)
     if grad_sync and not grad_sync.in_passes:
-        for tensor in nested.tensors_in(output):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(grad_sync.on_backward)  # type: ignore[no-untyped-call]
+        _hook_outputs(grad_sync, output)
+
+
+@_compat.never_compiled
+def _hook_outputs(grad_sync: TorchGradSync, output: object) -> None:
+    for tensor in nested.tensors_in(output):
+        if tensor.grad_fn is not None:
+            tensor.register_hook(grad_sync.on_backward)  # type: ignore[no-untyped-call]

@@ -2,7 +2,8 @@
 
 The backward passes are ours because torch's differ between releases: before 2.11 its functional
 all-to-all has none, and silently gives no gradient. Each is written as another of these
-collectives, so that it can be differentiated in turn.
+collectives, so that it can be differentiated in turn. Under torch.compile they launch through
+torch's functional collectives, which cause no graph break on any back end.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from elastic.collectives.group import Group
-from elastic.frameworks.torch._compat import never_compiled
+from elastic.frameworks.torch import _compat
 from elastic.runtime.job_mesh import reduce_numbers
 from elastic.runtime.parallel.axis import ChunkSizes, EvenChunkSizes
 
@@ -22,10 +23,18 @@ from elastic.runtime.parallel.axis import ChunkSizes, EvenChunkSizes
 class AxisComm(ChunkSizes):
     """The differentiable collectives of one axis. It implements `Axis`."""
 
-    def __init__(self, mesh: DeviceMesh, host_group: Group | None = None) -> None:
-        """Only `total` needs the `host_group`."""
+    def __init__(
+        self, mesh: DeviceMesh, host_group: Group | None = None, *, name: str | None = None
+    ) -> None:
+        """Only `total` needs the `host_group`.
+
+        A compiled graph holds `name`. The group's own name has its ranks, and would miss caches.
+        """
         super().__init__(mesh.size(), mesh.get_local_rank())
         self.group = mesh.get_group()
+        self.group_name = name or self.group.group_name
+        if name:
+            _compat.name_group(self.group, name)
         self._host_group = host_group
 
     def fan_out(self, replicated: Tensor) -> Tensor:
@@ -40,9 +49,7 @@ class AxisComm(ChunkSizes):
 
     def max(self, values: Tensor) -> Tensor:
         """All-reduces to the maximum, with no gradient."""
-        largest = values.detach().clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(largest, dist.ReduceOp.MAX, group=self.group)
-        return largest
+        return _all_reduce(values.detach(), "max", self)
 
     def gather(self, part: Tensor, dim: int, length: int) -> Tensor:
         """All-gathers along `dim`, which is `length` long in all, for all ranks to use alike."""
@@ -54,7 +61,7 @@ class AxisComm(ChunkSizes):
         """Runs an all-to-all, with so many rows from and to each rank."""
         return _Exchange.apply(rows, self, list(receive_counts), list(send_counts))  # type: ignore[no-untyped-call,no-any-return]
 
-    @never_compiled
+    @_compat.never_compiled
     def total(self, own: int) -> int:
         """Sums a number over the ranks, on the host."""
         assert self._host_group is not None
@@ -79,6 +86,37 @@ class SequenceAxisComm(AxisComm, EvenChunkSizes):
         if not replicated.requires_grad:
             return replicated
         return _MeanGradient.apply(replicated, self)  # type: ignore[no-untyped-call,no-any-return]
+
+
+def _all_reduce(term: Tensor, op: str, axis: AxisComm) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _compat.traceable_collective("all_reduce", term.contiguous(), op, axis.group_name)
+    total = term.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, getattr(dist.ReduceOp, op.upper()), group=axis.group)
+    return total
+
+
+def _all_gather(part: Tensor, axis: AxisComm) -> Sequence[Tensor]:
+    if torch.compiler.is_compiling():
+        rows = _compat.traceable_collective(
+            "all_gather_into_tensor", part, axis.size, axis.group_name
+        )
+        return rows.view(axis.size, *part.shape).unbind()
+    parts = [torch.empty_like(part) for _ in range(axis.size)]
+    dist.all_gather(parts, part, group=axis.group)
+    return parts
+
+
+def _all_to_all(
+    rows: Tensor, receive_counts: list[int], send_counts: list[int], axis: AxisComm
+) -> Tensor:
+    if torch.compiler.is_compiling():
+        return _compat.traceable_collective(
+            "all_to_all_single", rows, receive_counts, send_counts, axis.group_name
+        )
+    received = rows.new_empty(sum(receive_counts), *rows.shape[1:])
+    dist.all_to_all_single(received, rows, receive_counts, send_counts, group=axis.group)
+    return received
 
 
 class _MeanGradient(torch.autograd.Function):
@@ -108,9 +146,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, term: Tensor, axis: AxisComm) -> Tensor:
         ctx.axis = axis
-        total = term.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total, group=axis.group)
-        return total
+        return _all_reduce(term, "sum", axis)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -127,9 +163,7 @@ class _Gather(torch.autograd.Function):
         shape = list(part.shape)
         shape[dim] = lengths[0] - part.shape[dim]
         padded = torch.cat([part, part.new_zeros(shape)], dim) if shape[dim] else part
-        padded = padded.contiguous()
-        parts = [torch.empty_like(padded) for _ in lengths]
-        dist.all_gather(parts, padded, group=axis.group)
+        parts = _all_gather(padded.contiguous(), axis)
         return torch.cat([parts[rank].narrow(dim, 0, n) for rank, n in enumerate(lengths)], dim)
 
     @staticmethod
@@ -146,11 +180,7 @@ class _Exchange(torch.autograd.Function):
         ctx.axis = axis
         ctx.receive_counts = receive_counts
         ctx.send_counts = send_counts
-        received = rows.new_empty(sum(receive_counts), *rows.shape[1:])
-        dist.all_to_all_single(
-            received, rows.contiguous(), receive_counts, send_counts, group=axis.group
-        )
-        return received
+        return _all_to_all(rows.contiguous(), receive_counts, send_counts, axis)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:

@@ -23,15 +23,28 @@ class ParallelContext:
     sp: SequenceAxisComm | None
     # The size of the vocabulary, if tp shards the head.
     vocabulary: int | None = None
+    # Under sp, whether the layers get `transformers`' angles for the whole sequence.
+    has_rotary_angles: bool = False
     pipeline: TorchPipeline | None = None
     routers: RouterLoss | None = None
     # False while only our own loss reads the logits, which can then stay sharded.
     gathers_outputs: bool = True
     # The input of the latest columns, before and after `fan_out`.
     fanned_out: list[Tensor] = field(default_factory=list)
+    # The compiled graph or recomputed block that has made those, or None in eager mode.
+    fanned_out_in: int | None = None
+    # The generators' states as the first of those columns has reseeded them, until its row.
+    generator_states: list[Tensor] = field(default_factory=list)
+    # Whether the model has been seen to draw random numbers between a column and its row.
+    draws_when_sharded: bool = False
 
     def __deepcopy__(self, _: object) -> "ParallelContext":
         return self
+
+    def end_region(self) -> None:
+        """Forgets the latest columns."""
+        self.fanned_out.clear()
+        self.generator_states.clear()
 
     @contextlib.contextmanager
     def leaving_outputs_sharded(self) -> Iterator[None]:

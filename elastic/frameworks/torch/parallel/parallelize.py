@@ -25,13 +25,16 @@ from elastic.runtime.export.shard_sizes import absent_weights
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import stages, validate
 from elastic.runtime.parallel.check.checked_model import CheckedModel
-from elastic.runtime.parallel.check.plan_check import PlanCheck
+from elastic.runtime.parallel.check.plan_check import CheckedForward, PlanCheck
 from elastic.runtime.parallel.gradient_hooks import HookRegistry
 from elastic.runtime.parallel.plan import Plan, Roles
 
 log = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=nn.Module)
+
+# So the plan check runs ahead of a compiled model's graph, and not in a break of it.
+_compat.starts_no_graph(CheckedForward.__call__)
 
 
 def parallelize(
@@ -85,7 +88,7 @@ def parallelize(
         partitioner = ModelPartitioner(
             model, mesh, roles, placements=placements, use_fsdp=shard_parameters
         )
-        partitioner.apply(stage_of, expert_capacity, sharded)
+        partitioner.apply(stage_of, expert_capacity, sharded, is_checked=check_plan)
         initializer.fill(model)
 
     # Move the script's hooks to the new parameters, and set up the reduction of their gradients.

@@ -126,8 +126,10 @@ class ModelPartitioner:
         self._of_experts = self._device_mesh(axes, of_experts=True) if mesh.ep > 1 else None
         sp_mesh = self._device_mesh(["sp"])
         self.context = ParallelContext(
-            tp=AxisComm(self._dense["tp"]) if mesh.tp > 1 else None,
-            sp=SequenceAxisComm(sp_mesh, mesh.host_group("sp")) if mesh.sp > 1 else None,
+            tp=AxisComm(self._dense["tp"], name="elastic_tp") if mesh.tp > 1 else None,
+            sp=SequenceAxisComm(sp_mesh, mesh.host_group("sp"), name="elastic_sp")
+            if mesh.sp > 1
+            else None,
         )
 
     def sharding_of(self, placement: ParamPlacement) -> ParamSharding:
@@ -142,7 +144,14 @@ class ModelPartitioner:
             fsdp=AxisComm(device_mesh["sharding"]) if is_sharded else None,
         )
 
-    def apply(self, stages: dict[str, int], capacity: float | None, sharded: CheckedModel) -> None:
+    def apply(
+        self,
+        stages: dict[str, int],
+        capacity: float | None,
+        sharded: CheckedModel,
+        *,
+        is_checked: bool,
+    ) -> None:
         """Changes the model in place, and records in `sharded` what the plan check must undo."""
         model = self._model
         mesh = self._mesh
@@ -155,7 +164,7 @@ class ModelPartitioner:
         shards_activations = mesh.pp * mesh.sp * mesh.tp > 1
         with sharded.changes.recording(model):
             if context.tp:
-                tensor.apply(model, roles, context)
+                tensor.apply(model, roles, context, is_checked=is_checked)
             if context.sp:
                 sequence.apply(model, roles, context)
             sharded.dispatchers = self._shard_experts(capacity)

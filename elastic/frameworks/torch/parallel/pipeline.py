@@ -73,6 +73,9 @@ class _TorchStub(RemoteModuleStub, nn.Module):
         self._check_is_local(key)
         return super().__getattr__(key)
 
+    def compile(self, *arguments: Any, **keywords: Any) -> None:
+        """Does nothing, since no graph could hold the exception by which it ends a stage."""
+
 
 def _skip_embedding(dtype: torch.dtype, width: int, input: Tensor) -> Tensor:
     nan = input.new_full((), float("nan"), dtype=dtype, requires_grad=torch.is_grad_enabled())

@@ -32,10 +32,11 @@ def apply(model: nn.Module, roles: Roles, context: ParallelContext) -> None:
     first.module.register_forward_pre_hook(
         partial(_split_tokens, context.sp, first.name), with_kwargs=True
     )
-    last.module.register_forward_hook(partial(_gather_tokens, context, last.name))
+    last.module.register_forward_hook(partial(_gather_tokens, context, last.name), with_kwargs=True)
     for _, module, _ in roles["attention"]:
         if hasattr(module, "config") and hasattr(module, "num_key_value_groups"):
             _intercept(module, context.sp, context.tp.size if context.tp else 1)
+            context.has_rotary_angles = True
         else:
             module.forward = partial(_attend, module.forward, context.sp)
 
@@ -59,13 +60,16 @@ def _split_tokens(
 
 
 def _gather_tokens(
-    context: ParallelContext, name: str, _: nn.Module, arguments: Any, output: Any
+    context: ParallelContext, name: str, _: nn.Module, arguments: Any, keywords: Any, output: Any
 ) -> Tensor:
     part: Tensor = stages.require_tensor(output, name)
     sp = context.sp
     if not (sp and context.gathers_outputs):
         return part
-    return sp.gather(part, 1, sp.total(part.shape[1]))
+    # Counting the tokens breaks a compiled graph.
+    angles = keywords.get("position_embeddings") if context.has_rotary_angles else None
+    tokens = angles[0].shape[1] if angles else sp.total(part.shape[1])
+    return sp.gather(part, 1, tokens)
 
 
 def _to_heads(sp: AxisComm, states: Tensor, lengths: list[int]) -> Tensor:

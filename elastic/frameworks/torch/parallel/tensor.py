@@ -8,20 +8,23 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
+from elastic.frameworks.torch.parallel import regions
 from elastic.frameworks.torch.parallel.comm import AxisComm
 from elastic.frameworks.torch.parallel.context import ParallelContext, to_local_vocabulary
-from elastic.frameworks.torch.training import seeds
 from elastic.runtime.parallel import validate
+from elastic.runtime.parallel.check.checked_model import is_inside
 from elastic.runtime.parallel.param_sharding import local_features
 from elastic.runtime.parallel.plan import Roles
 from elastic.runtime.parallel.stages import do_nothing
 
 
-def apply(model: nn.Module, roles: Roles, context: ParallelContext) -> None:
+def apply(model: nn.Module, roles: Roles, context: ParallelContext, *, is_checked: bool) -> None:
     """Replaces the `forward` of each module that tp shards. The weights must still be whole."""
     assert context.tp is not None
-    for _, module, fused in roles["column"]:
-        module.forward = partial(_column, module, context, validate.computed_weights(module), fused)
+    for name, module, fused in roles["column"]:
+        rates = regions.dropout_rates(_owner_of_region(model, roles, name), is_checked=is_checked)
+        computed = validate.computed_weights(module)
+        module.forward = partial(_column, module, context, computed, fused, rates)
     for _, module, _ in roles["row"]:
         module.forward = partial(_row, module, context, validate.computed_weights(module))
     for _, module, _ in roles["embedding"]:
@@ -38,6 +41,14 @@ def apply(model: nn.Module, roles: Roles, context: ParallelContext) -> None:
         if isinstance(parent, nn.TransformerEncoderLayer):
             # Without a hook, it evaluates by a fused kernel that never calls its linear layers.
             module.register_forward_pre_hook(do_nothing)
+
+
+def _owner_of_region(model: nn.Module, roles: Roles, column: str) -> nn.Module:
+    """Returns the smallest module around a column that also has a row."""
+    name = column.rpartition(".")[0]
+    while not any(is_inside(row.name, name) for row in roles["row"]):
+        name = name.rpartition(".")[0]
+    return model.get_submodule(name)
 
 
 def is_transposed(module: nn.Module) -> bool:
@@ -83,7 +94,12 @@ def _local_weight(
 
 
 def _column(
-    module: nn.Linear, context: ParallelContext, computed: set[str], fused: int, input: Tensor
+    module: nn.Linear,
+    context: ParallelContext,
+    computed: set[str],
+    fused: int,
+    rates: regions.DropoutRates,
+    input: Tensor,
 ) -> Tensor:
     """Computes this rank's output features from the whole input."""
     assert context.tp is not None
@@ -91,18 +107,13 @@ def _column(
     bias = local(module.bias)
     if "bias" in computed:
         bias = local_features(context.tp.fan_out(bias), context.tp, dim=0, fused=fused)
-    # Query, key and value read one tensor, whose gradient then needs only one all-reduce.
-    if not (context.fanned_out and context.fanned_out[0] is input):
-        context.fanned_out[:] = input, context.tp.fan_out(input)
-    seeds.diverge(context.tp.rank, input.device)
-    return functional.linear(context.fanned_out[1], weight, bias)
+    return functional.linear(regions.enter(context, input, rates), weight, bias)
 
 
 def _row(module: nn.Linear, context: ParallelContext, computed: set[str], input: Tensor) -> Tensor:
     """Computes the whole output from this rank's input features."""
     assert context.tp is not None
-    context.fanned_out.clear()
-    seeds.converge(input.device)
+    regions.leave(context, input.device)
     weight = _local_weight(module, context.tp, computed, dim=1, fused=1)
     output = context.tp.sum(functional.linear(input, weight))
     bias = module.bias

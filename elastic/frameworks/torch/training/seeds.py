@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 
-from elastic.frameworks.torch import _compat
 from elastic.runtime.parallel import rng
 
 
@@ -35,16 +34,14 @@ def reseed(seed: int, device: torch.device) -> None:
         generator.manual_seed(seed)
 
 
-# Or torch.compile would take each seed for a constant, and compile again for the next.
-@_compat.never_compiled
-def diverge(rank: int, device: torch.device) -> None:
-    """Gives each rank of a group its own random numbers, where activations become sharded."""
+def diverge(rank: int, device: torch.device) -> bool:
+    """Gives each rank its own random numbers for sharded activations. False if it has them."""
     seed = rng.diverged(torch.default_generator.initial_seed(), rank)
     if seed is not None:
         reseed(seed, device)
+    return seed is not None
 
 
-@_compat.never_compiled
 def converge(device: torch.device) -> None:
     """Gives them all the same numbers again, where activations are replicated again."""
     seed = rng.converged(torch.default_generator.initial_seed())

@@ -35,7 +35,8 @@ class Context(Protocol):
 
     vocabulary: int | None
     gathers_outputs: bool
-    fanned_out: list[Tensor]
+
+    def end_region(self) -> None: ...
 
     @property
     def tp(self) -> Axis | None: ...

@@ -70,8 +70,13 @@ class CheckedForward:
         forward = self.__wrapped__
         check = self.check
         if check is not None and check.before_call(forward, (arguments, keywords)):
-            return check.after_call(forward(*arguments, **keywords))
-        return forward(*arguments, **keywords)
+            return check.after_call(_run_forward(forward, arguments, keywords))
+        return _run_forward(forward, arguments, keywords)
+
+
+def _run_forward(forward: Callable[..., Any], arguments: Any, keywords: dict[str, Any]) -> Any:
+    """Is where torch.compile begins its graph. It would begin none in torch's own `forward`."""
+    return forward(*arguments, **keywords)
 
 
 class PlanCheck:

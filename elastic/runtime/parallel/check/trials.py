@@ -345,7 +345,7 @@ class TrialRunner:
         top = sharded.layers[unit] if unit else sharded.model
         state = ObjectState(framework, {"module": top, "call": call})
         with contextlib.ExitStack() as afterwards:
-            afterwards.callback(sharded.context.fanned_out.clear)
+            afterwards.callback(sharded.context.end_region)
             afterwards.callback(state.restore)
             for _, module in top.named_modules():
                 framework.prepare_for_trial(module)
