@@ -40,14 +40,9 @@ ready:
 bytecode: .venv/dev-installed
 	$(BIN)/python -m compileall -qq -x '/tests?/' elastic .venv/lib || true
 
-# Apart from .venv's packages, where torch may be a CPU build. It sees GPU_PYTHON's instead.
+# It installs nothing, and needs neither .venv nor a network.
 test-gpu:
-	$(GPU_PYTHON) tests/integration/collectives/accelerators.py
-	$(GPU_PYTHON) -m venv --clear .venv/gpu
-	$(GPU_PYTHON) -c 'import os, torch; print(os.path.dirname(torch.__path__[0]))' \
-		> "$$(echo .venv/gpu/lib/python*/site-packages)/torch.pth"
-	.venv/gpu/bin/pip install --quiet --editable . 'pytest>=9' pytest-timeout trustme
-	.venv/gpu/bin/python -m pytest tests/integration/collectives/test_conformance.py -k gpu-
+	$(GPU_PYTHON) -m tests.gpu $(if $(WHEELS),--wheels "$(WHEELS)") $(GPU_FLAGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

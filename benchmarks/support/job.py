@@ -4,6 +4,7 @@ Every moment is a time on the monotonic clock.
 """
 
 import itertools
+import math
 import os
 import selectors
 import subprocess
@@ -103,15 +104,23 @@ class Job:
     """A job in a scratch folder. Closing it kills all that the benchmark has started, in any job.
 
     `script` is a path and its arguments, and `timeout` the seconds that any one wait may take.
+    No wait goes past `deadline`.
     """
 
     def __init__(
-        self, launcher: Launcher, script: Sequence[str], *, nnodes: str, timeout: float
+        self,
+        launcher: Launcher,
+        script: Sequence[str],
+        *,
+        nnodes: str,
+        timeout: float,
+        deadline: float = math.inf,
     ) -> None:
         self.nodes: list[Node] = []  # the live ones, oldest first
         self._launcher = launcher
         self._arguments = [f"--nnodes={nnodes}", *launcher.flags, *script]
         self._timeout = timeout
+        self._deadline = deadline
         self._nodes_started = 0
         self._selector = selectors.DefaultSelector()
         self._services = ExitStack()
@@ -192,10 +201,11 @@ class Job:
 
     def wait_for(self, what: str, check: Callable[[], T | None]) -> T:
         """Reads the nodes' output until `check()` gives something true, and returns that."""
-        deadline = time.monotonic() + self._timeout
+        began = time.monotonic()
+        deadline = min(began + self._timeout, self._deadline)
         while not (result := check()):
             if time.monotonic() >= deadline:
-                raise RunFailedError(f"no {what} within {self._timeout:g} s")
+                raise RunFailedError(f"no {what} within {deadline - began:.0f} s")
             self._read_output(deadline)
         return result
 

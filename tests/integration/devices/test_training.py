@@ -2,17 +2,16 @@
 
 import pytest
 
-from tests.integration.torch_jobs.ranks import assert_agrees
-from tests.integration.torch_jobs.training import Recipe
+from tests.integration.devices.axes import CASES, assert_trains_as_one_process
 
 
 @pytest.mark.long_except("dp=2")
-@pytest.mark.parametrize("mesh", ["dp=2", "sharding=2", "tp=2", "sp=2", "pp=2", "ep=2"])
-def test_each_axis(ranks_for, tmp_path, mesh):
-    recipe = Recipe("mixtral" if "ep" in mesh else "llama", steps=3)
+@pytest.mark.parametrize("case", CASES)
+def test_each_axis(ranks_for, tmp_path, case):
+    mesh, _ = CASES[case]
     job = ranks_for(mesh)
 
-    results = job.ask(f"on_mesh({mesh!r}, {recipe!r}, 'end')")
+    assert_trains_as_one_process(job, case, tmp_path, oracle_device="cpu")
 
-    assert job.ask("str(elastic.init().device)") == ["strict:0", "strict:1"]
-    assert_agrees(results, tmp_path / "end", recipe)
+    devices = job.ask("str(elastic.init().device)")
+    assert devices == [f"strict:{rank}" for rank in range(len(job.workers))]

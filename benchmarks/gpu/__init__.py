@@ -1,0 +1,1 @@
+"""What snapshots, our loop and a crash cost on one GPU."""
