@@ -25,7 +25,7 @@ _loaders: dict[str, Callable[[], ProcessPlugin]] = {}
 
 
 class ProcessPlugin(Protocol):
-    """What the fork server asks of a framework."""
+    """What the launcher's helper processes ask of a framework."""
 
     @property
     def warm_start_problem(self) -> str | None:
@@ -43,6 +43,9 @@ class ProcessPlugin(Protocol):
 
     def prepare_worker(self) -> None:
         """Prepares a forked worker, before its script runs."""
+
+    def check_devices(self, indices: list[int], is_required: bool) -> None:
+        """Raises `DeviceError` if an expected device is not listed, or one of these fails."""
 
 
 def register(framework: str, load: Callable[[], ProcessPlugin]) -> None:

@@ -28,6 +28,8 @@ class Membership:
     # Whether `elastic-run` has started this worker, and whether the job's size may change.
     has_launcher: bool = False
     is_resizable: bool = False
+    # A folder that lasts as long as the launcher, through all generations.
+    scratch: str = ""
 
     @classmethod
     def from_environment(
@@ -63,6 +65,7 @@ class Membership:
             node_address=environ.get("ELASTIC_NODE_ADDRESS", ""),
             has_launcher="ELASTIC_LAUNCHER" in environ,
             is_resizable=bool(environ.get("ELASTIC_RESIZABLE")),
+            scratch=environ.get("ELASTIC_SCRATCH", ""),
         )
 
 

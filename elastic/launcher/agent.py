@@ -21,6 +21,7 @@ from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.config.snapshots import snapshot_server_config
 from elastic.launcher.deadlines import Deadlines
 from elastic.launcher.errors import SIGNAL_EXIT_BASE, BrokenNodeError, ExitCode, UsageError
+from elastic.launcher.health.device_check import DeviceCheck
 from elastic.launcher.health.quarantine import QuarantineCheck
 from elastic.launcher.health.watchdog import Watchdog
 from elastic.launcher.local_nodes import ParentLink
@@ -134,8 +135,13 @@ class Agent:
             reporter=self._reporter,
             spawner=self._spawner,
         )
+        self._devices = DeviceCheck(config, self._spawner)
         self._quarantine = QuarantineCheck(
-            config, self._spawner, say=self._reporter.say_about_node, on_result=self._on_health
+            config,
+            self._spawner,
+            devices=self._devices,
+            say=self._reporter.say_about_node,
+            on_result=self._on_health,
         )
         self._preemption = PreemptionWatcher(
             config, self._spawner, say=console.say, on_notice=self._on_preemption
@@ -211,6 +217,7 @@ class Agent:
     def _raise_background_errors(self) -> None:
         self._spawner.check_reaper()
         self._quarantine.raise_if_failed()
+        self._devices.raise_if_failed()
         for task in (self._action, *self._services):
             if task.done():
                 task.result()
@@ -226,6 +233,7 @@ class Agent:
 
     async def _close_workers_and_stream(self) -> None:
         self._quarantine.set_entry(None)
+        self._devices.cancel()
         tasks = [self._action, *self._services]
         self._witness.close()
         for task in tasks:
@@ -315,6 +323,7 @@ class Agent:
             paddle_endpoints=endpoints,
         )
         await group.start(env, logs=self._logs, run=record.run, store=self._store.server)
+        self._devices.watch(group)
 
     async def _halt(self, halt: Halt) -> None:
         """Stops the workers, keeps their state, and tells the coordinator."""
@@ -338,7 +347,7 @@ class Agent:
         if handed_over:
             # They exit by themselves, as soon as their exits no longer count as failures.
             number = _NO_SIGNAL
-            grace = self._config.abort_timeout
+            grace = self._config.flags.shutdown_timeout or self._config.abort_timeout
             asyncio.get_running_loop().call_soon(snapshots.release_workers)
         elif snapshots.has_workers_in_loop:
             # They would take any other signal as leave to finish the step.
@@ -346,10 +355,11 @@ class Agent:
             grace = 0
         _log.debug("handed over: %s; sending signal %d, with %g s", handed_over, number, grace)
 
+        self._devices.cancel()
         snapshots.hold_claim()
         saving = asyncio.create_task(snapshots.save_early())
         try:
-            await group.stop(number, grace)
+            await group.stop(number, grace, waits_for_saves=self._client.last_error is None)
         finally:
             saving.cancel()
         snapshots.release_workers()
@@ -357,6 +367,8 @@ class Agent:
             # Spares would otherwise begin before there is a checkpoint to begin from.
             await snapshots.save_last()
         self._store.close()
+        if self._stop_signal is None:
+            await self._devices.examine_failure(group)
         self._report_workers(group, stopped=True)
         self._watchdog.close()
         self._client.publish(self._participant.status)
@@ -374,6 +386,7 @@ class Agent:
         """Begins to leave the job. The participant then asks for a planned halt."""
         _log.debug("leaving within %g s: %s", self._shutdown_timeout, why)
         self._stop_signal = stop_signal
+        self._devices.cancel()
         self._snapshots.begin_leaving()
         # A hand-over takes part of the time, and exit handlers would get all of it anew.
         asyncio.get_running_loop().call_later(self._shutdown_timeout, self._kill_workers)

@@ -13,6 +13,7 @@ from elastic.dtypes import Array
 from elastic.errors import TrainingError
 from elastic.framework import FRAMEWORKS, imported_plugins, plugin_of
 from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch
+from elastic.runtime.meeting import Meet
 from elastic.runtime.monitor.flight_recorder import Recorder
 from elastic.sharding.grid import Grid
 
@@ -169,8 +170,11 @@ class Backend(Protocol):
 class BackendPlugin(Protocol):
     """What a job asks of a framework's plugin."""
 
-    def start_backend(self, library: str, device: Any, timeout: float) -> Backend:
-        """Joins the job. `library` is the `backend=` of `elastic.init`."""
+    def start_backend(self, library: str, device: Any, timeout: float, meet: Meet) -> Backend:
+        """Joins the job. `library` is the `backend=` of `elastic.init`.
+
+        It calls `meet` once it has the store, and before it makes any process group.
+        """
 
     def guard_libraries(self) -> None:
         """Keeps libraries that count the workers themselves from changing what a step does."""
@@ -192,9 +196,11 @@ def choose_framework(framework: str | None) -> str:
     return found[0]
 
 
-def start_backend(framework: str, *, library: str, device: Any, timeout: float) -> Backend:
+def start_backend(
+    framework: str, *, library: str, device: Any, timeout: float, meet: Meet
+) -> Backend:
     """Joins the job with that framework. Every rank calls it."""
-    return cast(BackendPlugin, plugin_of(framework)).start_backend(library, device, timeout)
+    return cast(BackendPlugin, plugin_of(framework)).start_backend(library, device, timeout, meet)
 
 
 def backend_plugins() -> list[BackendPlugin]:

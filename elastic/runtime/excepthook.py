@@ -5,7 +5,7 @@ import sys
 from types import TracebackType
 
 from elastic.collectives.errors import PeerLostError
-from elastic.errors import StateLostError, TrainingError
+from elastic.errors import DeviceError, MismatchError, StateLostError, TrainingError
 
 
 @functools.cache
@@ -14,8 +14,8 @@ def show_without_traceback() -> None:
     earlier = sys.excepthook
 
     def show(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
-        if isinstance(error, StateLostError):
-            print(f"elastic.errors.StateLostError: {error}", file=sys.stderr)
+        if kind in (StateLostError, DeviceError, MismatchError):
+            print(f"elastic.errors.{kind.__name__}: {error}", file=sys.stderr)
         elif isinstance(error, TrainingError):
             print(f"elastic.TrainingError: {error}", file=sys.stderr)
         elif isinstance(error, PeerLostError):

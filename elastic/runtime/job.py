@@ -1,6 +1,7 @@
 """`elastic.init`, and the job that it returns."""
 
 import atexit
+import functools
 import logging
 import os
 import weakref
@@ -15,6 +16,7 @@ from elastic.errors import TrainingError, check_count
 from elastic.formatting import count
 from elastic.membership import Membership
 from elastic.mesh import Mesh, MeshError, MeshSpec
+from elastic.runtime import meeting
 from elastic.runtime.backend import (
     Collate,
     LossFunction,
@@ -200,8 +202,11 @@ def _join(framework: str, *, mesh: str | None, library: str, device: Any, timeou
     member = Membership.from_environment(os.environ, framework)
     sizes = _resolve_mesh(mesh or member.mesh, member.world_size)
     log.debug("joining with %s on the mesh %s, as %s", framework, sizes.describe(), member)
+    meet = functools.partial(meeting.meet, member=member, mesh=sizes.describe(), timeout=timeout)
     with progress_reporter().phase("elastic.init", None):
-        backend = start_backend(framework, library=library, device=device, timeout=timeout)
+        backend = start_backend(
+            framework, library=library, device=device, timeout=timeout, meet=meet
+        )
     log.debug("joined, on the device %s with the back end %s", backend.device, backend.library)
     membership.join(member)
     progress_reporter().watch_framework(backend.call_recorder)

@@ -6,6 +6,12 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class NodeFault(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    NODE_FAULT_UNSPECIFIED: _ClassVar[NodeFault]
+    NODE_FAULT_DEVICE: _ClassVar[NodeFault]
+    NODE_FAULT_MISMATCH: _ClassVar[NodeFault]
+
 class Urgency(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     URGENCY_UNSPECIFIED: _ClassVar[Urgency]
@@ -36,6 +42,9 @@ class JobEventKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     JOB_EVENT_KIND_SET_ASIDE: _ClassVar[JobEventKind]
     JOB_EVENT_KIND_STRAGGLER: _ClassVar[JobEventKind]
     JOB_EVENT_KIND_SIZE_GIVEN_UP: _ClassVar[JobEventKind]
+NODE_FAULT_UNSPECIFIED: NodeFault
+NODE_FAULT_DEVICE: NodeFault
+NODE_FAULT_MISMATCH: NodeFault
 URGENCY_UNSPECIFIED: Urgency
 URGENCY_PLANNED: Urgency
 URGENCY_BROKEN: Urgency
@@ -183,7 +192,7 @@ class NodeAssignment(_message.Message):
     def __init__(self, group_rank: _Optional[int] = ..., first_rank: _Optional[int] = ..., role_first_rank: _Optional[int] = ..., role_world_size: _Optional[int] = ..., address: _Optional[str] = ..., newcomer: bool = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("node", "rank", "local_rank", "pid", "exit_code", "out_of_memory", "traceback", "time", "secondary", "hang", "lasting", "asks_restart", "state_lost")
+    __slots__ = ("node", "rank", "local_rank", "pid", "exit_code", "out_of_memory", "traceback", "time", "secondary", "hang", "lasting", "asks_restart", "state_lost", "node_fault")
     NODE_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     LOCAL_RANK_FIELD_NUMBER: _ClassVar[int]
@@ -197,6 +206,7 @@ class Failure(_message.Message):
     LASTING_FIELD_NUMBER: _ClassVar[int]
     ASKS_RESTART_FIELD_NUMBER: _ClassVar[int]
     STATE_LOST_FIELD_NUMBER: _ClassVar[int]
+    NODE_FAULT_FIELD_NUMBER: _ClassVar[int]
     node: str
     rank: int
     local_rank: int
@@ -210,7 +220,8 @@ class Failure(_message.Message):
     lasting: bool
     asks_restart: bool
     state_lost: bool
-    def __init__(self, node: _Optional[str] = ..., rank: _Optional[int] = ..., local_rank: _Optional[int] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., out_of_memory: bool = ..., traceback: _Optional[str] = ..., time: _Optional[float] = ..., secondary: bool = ..., hang: _Optional[str] = ..., lasting: bool = ..., asks_restart: bool = ..., state_lost: bool = ...) -> None: ...
+    node_fault: NodeFault
+    def __init__(self, node: _Optional[str] = ..., rank: _Optional[int] = ..., local_rank: _Optional[int] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., out_of_memory: bool = ..., traceback: _Optional[str] = ..., time: _Optional[float] = ..., secondary: bool = ..., hang: _Optional[str] = ..., lasting: bool = ..., asks_restart: bool = ..., state_lost: bool = ..., node_fault: _Optional[_Union[NodeFault, str]] = ...) -> None: ...
 
 class Halt(_message.Message):
     __slots__ = ("reason", "urgency", "blameless")
@@ -267,14 +278,16 @@ class SizeHistory(_message.Message):
     def __init__(self, healthy_nodes: _Optional[int] = ..., healthy_workers: _Optional[int] = ..., last_workers: _Optional[int] = ..., trial_workers: _Optional[int] = ..., trial_failures: _Optional[int] = ..., trial_restarts: _Optional[int] = ..., given_up: _Optional[_Iterable[_Union[FailedSize, _Mapping]]] = ..., given_up_in_a_row: _Optional[int] = ..., trained_workers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class QuarantineEntry(_message.Message):
-    __slots__ = ("node_id", "reason", "ticket")
+    __slots__ = ("node_id", "reason", "ticket", "fault")
     NODE_ID_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
+    FAULT_FIELD_NUMBER: _ClassVar[int]
     node_id: str
     reason: str
     ticket: str
-    def __init__(self, node_id: _Optional[str] = ..., reason: _Optional[str] = ..., ticket: _Optional[str] = ...) -> None: ...
+    fault: NodeFault
+    def __init__(self, node_id: _Optional[str] = ..., reason: _Optional[str] = ..., ticket: _Optional[str] = ..., fault: _Optional[_Union[NodeFault, str]] = ...) -> None: ...
 
 class Quarantine(_message.Message):
     __slots__ = ("node_id", "strikes", "set_aside")

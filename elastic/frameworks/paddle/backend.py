@@ -17,27 +17,42 @@ from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.state.export import PaddleStateDicts
 from elastic.frameworks.paddle.training import batches, loaders, passes, step_batches
 from elastic.runtime.loop.updates import note_training
+from elastic.runtime.meeting import Meet, Setup
 from elastic.runtime.review.bare_models import BareModels
 from elastic.runtime.review.loop_norms import LoopNorms
 from elastic.sharding.grid import Grid
 
 
-def start(library: str, device: Any, timeout: float) -> "PaddleBackend":
+def start(library: str, device: Any, timeout: float, meet: Meet) -> "PaddleBackend":
     """Chooses the device and the library of collectives, and joins the job."""
     if problem := _compat.problem("elastic.init()"):
         raise TrainingError(problem)
     if not paddle.in_dynamic_mode():
         raise TrainingError("elastic.init() is for dygraph. Leave out paddle.enable_static().")
     try:
-        device = devices.choose(device, library)
+        device = devices.take(device, library)
         library = choose_backend(library, device, "paddle")
         check_backend(library, device)
     except ValueError as error:
         raise TrainingError(str(error)) from None
-    paddle.device.set_device(device)
+    meet(store.connect(timeout), _describe(library, device))
     step_batches.watch_hooks()
     loaders.watch_loaders()
     return PaddleBackend(library, device, timeout)
+
+
+def _describe(library: str, device: str) -> Setup:
+    return Setup(
+        framework="Paddle",
+        version=paddle.version.full_version,
+        device=devices.parse(device)[0],
+        device_model=devices.model_of(device),
+        library=library,
+        library_version=paddle.version.nccl() if library == "nccl" else "",
+        # We make no use of Paddle's own.
+        default_group="",
+        why_no_device=devices.why_no_device,
+    )
 
 
 class PaddleBackend:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -9,9 +10,63 @@ from paddle import Tensor
 from paddle.version import full_version
 
 from elastic import membership
+from elastic.errors import DeviceError
+from elastic.runtime import devices as faults
 
 INSTALL = "Install {}, as https://www.paddlepaddle.org.cn/en/install/quick shows."
 BUILDS = {"gpu": "a CUDA build of Paddle", "xpu": "an XPU build of Paddle"}
+_FRAMEWORK = f"Paddle {full_version}"
+# The back ends that run only on a device. A plug-in's may be of any kind.
+_KIND_OF_LIBRARY = {"nccl": "gpu", "bkcl": "xpu", "xccl": None}
+
+
+def take(given: object, backend: str) -> str:
+    """Chooses this worker's device, checks that it works, and makes it the current one."""
+    device = choose(given, backend)
+    kind, _ = parse(device)
+    if kind != "cpu":
+        if not count(kind):
+            raise _missing(f"the script asks for {kind}", kind)
+        _use(device)
+        return device
+    if given is None and backend in _KIND_OF_LIBRARY:
+        raise _missing(f"the back end is {backend}", _KIND_OF_LIBRARY[backend])
+    if given is None and backend != "gloo" and (reason := faults.why_expected(_built_for())):
+        raise _missing(reason)
+    paddle.device.set_device(device)
+    return device
+
+
+def check_devices(indices: Sequence[int], is_required: bool) -> None:
+    """Raises `DeviceError` if a device is expected and none is listed, or one of these fails."""
+    kind, _ = parse(choose(None, "auto"))
+    if kind != "cpu":
+        for index in indices:
+            _use(f"{kind}:{index}")
+        return
+    reason = faults.why_expected(_built_for())
+    if reason or is_required:
+        raise _missing(reason or "the job needs one")
+
+
+def why_no_device(kind: str | None = None) -> str:
+    """Returns the driver's own error, or "" if there is a device, of that kind if one is given."""
+    kinds = [built for built in accelerators() if kind in (None, built)]
+    if not kinds:
+        return f"it is not built for {kind or 'any'}, and has loaded no plug-in"
+    if any(map(count, kinds)):
+        return ""
+    try:
+        _compute_on(f"{kinds[0]}:0")
+    except Exception as error:
+        return _message_of(error)
+    return "the driver lists none"
+
+
+def model_of(device: str) -> str:
+    """Returns the product's name, if Paddle knows it."""
+    kind, index = parse(device)
+    return paddle.device.cuda.get_device_name(index) if kind == "gpu" else ""
 
 
 def choose(device: object, backend: str) -> str:
@@ -99,6 +154,41 @@ def place_of(device: str) -> Any:
 def device_of(tensor: Tensor) -> str:
     """Returns the name of a tensor's device."""
     return _name_of_place(tensor.place)
+
+
+def _built_for() -> str | None:
+    """Names the vendor as `why_expected` does."""
+    if paddle.device.is_compiled_with_rocm():
+        return "rocm"
+    kind = next(iter(accelerators()), None)
+    return {"gpu": "cuda", "xpu": "kunlunxin"}.get(kind or "", kind)
+
+
+def _missing(reason: str, kind: str | None = None) -> DeviceError:
+    return faults.missing_device(reason, framework=_FRAMEWORK, cause=why_no_device(kind))
+
+
+def _use(device: str) -> None:
+    kind, index = parse(device)
+    if (index or 0) >= count(kind):
+        raise faults.too_few_devices(device, framework=_FRAMEWORK, found=count(kind))
+    try:
+        _compute_on(device)
+    # Paddle's C++ errors arrive as several types.
+    except Exception as error:
+        raise faults.broken_device(device, framework=_FRAMEWORK, cause=_message_of(error)) from None
+
+
+def _compute_on(device: str) -> None:
+    """Makes the device current, and has it allocate, run a kernel and answer."""
+    paddle.device.set_device(device)
+    paddle.ones([1]).item()
+
+
+def _message_of(error: Exception) -> str:
+    """Returns an error in one line, without the C++ stack that may come first."""
+    message = re.split(r"Error Message Summary:\s*-+", str(error))[-1]
+    return " ".join(message.split()) or type(error).__name__
 
 
 def _name_of_place(place: object) -> str:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from elastic.checkpoint.state import tensors
     from elastic.collectives.world import GroupFactory
     from elastic.runtime.backend import Backend
+    from elastic.runtime.meeting import Meet
     from elastic.runtime.recovery.state import contents, rng
     from elastic.runtime.recovery.state.metrics import Metrics
 
@@ -38,6 +39,12 @@ def reseed() -> None:
 
 def generator_state() -> bytes:
     return pickle.dumps(paddle.get_rng_state("cpu"))
+
+
+def check_devices(indices: list[int], is_required: bool) -> None:
+    from elastic.frameworks.paddle import devices
+
+    devices.check_devices(indices, is_required)
 
 
 def group_factory() -> GroupFactory:
@@ -70,10 +77,10 @@ def global_generators(device: Any) -> dict[str, rng.Generator]:
     return generators(device)
 
 
-def start_backend(library: str, device: Any, timeout: float) -> Backend:
+def start_backend(library: str, device: Any, timeout: float, meet: Meet) -> Backend:
     from elastic.frameworks.paddle.backend import start
 
-    return start(library, device, timeout)
+    return start(library, device, timeout, meet)
 
 
 def is_model(value: object) -> bool:

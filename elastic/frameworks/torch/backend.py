@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.cuda.nccl
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -16,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from elastic import descriptors, membership
 from elastic.collectives.world import BACKENDS, choose_backend
 from elastic.errors import TrainingError
-from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch import _compat, devices
 from elastic.frameworks.torch.compile import sharing
 from elastic.frameworks.torch.distributed import vendor
 from elastic.frameworks.torch.distributed.groups import check_backend
@@ -29,6 +30,7 @@ from elastic.runtime.backend import LossFunction, WeightFunction
 from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.updates import note_training
+from elastic.runtime.meeting import Meet, Setup
 from elastic.runtime.monitor.flight_recorder import Recorder
 from elastic.runtime.review.bare_models import BareModels
 from elastic.runtime.review.loop_norms import LoopNorms
@@ -40,23 +42,23 @@ log = logging.getLogger(__name__)
 _dist: Any = dist
 
 
-def start(library: str, device: Any, timeout: float) -> "TorchBackend":
+def start(library: str, device: Any, timeout: float, meet: Meet) -> "TorchBackend":
     """Chooses the device and the library of collectives, and joins the job."""
     if problem := _compat.problem("elastic.init()"):
         raise TrainingError(problem)
     if dist.is_initialized() and library == "auto" and dist.get_backend() in BACKENDS:
         library = dist.get_backend()
+    device = devices.choose(device, library)
     try:
-        device = _choose_device(device, library)
         library = choose_backend(library, str(device), "torch")
         check_backend(library, str(device))
     except ValueError as error:
         raise TrainingError(str(error)) from None
-    if device.type != "cpu":
-        torch.accelerator.set_device_index(device.index)
+    store = _open_store(timedelta(seconds=timeout))
+    meet(store, _describe(library, device))
     sharing.report_compilations()
     loaders.watch_loaders()
-    return TorchBackend(library, device, timeout)
+    return TorchBackend(library, device, timeout, store)
 
 
 class TorchBackend:
@@ -72,7 +74,7 @@ class TorchBackend:
     evaluator = passes.TorchEvaluator
     state_dicts = TorchStateDicts()
 
-    def __init__(self, library: str, device: torch.device, timeout: float) -> None:
+    def __init__(self, library: str, device: torch.device, timeout: float, store: Any) -> None:
         self.library = library
         self.device = device
         self.timeout = timeout
@@ -81,7 +83,7 @@ class TorchBackend:
         meta_changes.start_counting()
         self._owns_default_group = not dist.is_initialized()
         if self._owns_default_group:
-            _init_default_group(library, timedelta(seconds=timeout))
+            _init_default_group(library, store, timedelta(seconds=timeout))
         else:
             log.debug("using the script's own default process group")
         self.store = _dist.PrefixStore("elastic", _compat.default_store())
@@ -164,26 +166,45 @@ class TorchBackend:
             dist.destroy_process_group()
 
 
-def _init_default_group(library: str, timeout: timedelta) -> None:
+def _describe(library: str, device: torch.device) -> Setup:
+    nccl: Any = torch.cuda.nccl
+    return Setup(
+        framework="torch",
+        version=str(torch.__version__),
+        device=device.type,
+        device_model=devices.model_of(device),
+        library=library,
+        library_version=".".join(map(str, nccl.version())) if library == "nccl" else "",
+        default_group=str(dist.get_backend()) if dist.is_initialized() else library,
+        why_no_device=devices.why_no_device,
+    )
+
+
+def _open_store(timeout: timedelta) -> Any:
+    """Returns the job's store with no prefix, whether or not the script has made a group on it."""
+    if dist.is_initialized():
+        store = _compat.default_store()
+        while isinstance(store, _dist.PrefixStore):
+            store = store.underlying_store
+        return store
     member = membership.current()
     if member.world_size == 1:
-        store = _dist.HashStore()
-        dist.init_process_group(library, timeout=timeout, store=store, rank=0, world_size=1)
-        return
+        return _dist.HashStore()
     if member.rank == 0:
         # It serves the store, if its launcher does not.
         descriptors.make_room_for(member.world_size)
-    dist.init_process_group(library, timeout=timeout)
+    store, _, _ = next(_dist.rendezvous("env://", timeout=timeout))
+    store.set_timeout(timeout)
+    return store
 
 
-def _choose_device(given: Any, library: str) -> torch.device:
-    if given is None:
-        uses_accelerator = torch.accelerator.is_available() and library != "gloo"
-        given = torch.accelerator.current_accelerator() if uses_accelerator else "cpu"
-    try:
-        device = torch.device(given)
-    except (RuntimeError, TypeError):
-        raise ValueError(f"torch knows no device {given!r}. Use cpu, cuda or xpu.") from None
-    if device.type == "cpu" or device.index is not None:
-        return device
-    return torch.device(device.type, membership.current().local_rank or 0)
+def _init_default_group(library: str, store: Any, timeout: timedelta) -> None:
+    member = membership.current()
+    dist.init_process_group(
+        library,
+        timeout=timeout,
+        # With torch's own prefix, for ranks on which the script has made the group.
+        store=_dist.PrefixStore("default_pg", store),
+        rank=member.rank if member.world_size > 1 else 0,
+        world_size=member.world_size,
+    )

@@ -113,9 +113,12 @@ class Flags:
         "SIG,...", "signals to pass on to the workers",
         parsers.signals, default="SIGTERM,SIGINT,SIGHUP,SIGQUIT", may_be_empty=True)
     shutdown_timeout: float | None = _restarts(
-        "SECONDS", "how long workers get to stop before SIGKILL",
+        "SECONDS", "how long workers get for a planned stop, before SIGKILL",
         duration, variable="TORCH_ELASTIC_SHUTDOWN_TIMEOUT",
-        default_help=f"{DEFAULT_SHUTDOWN_TIMEOUT:g}, or {DEFAULT_ABORT_TIMEOUT:g} after a failure")
+        default_help=f"{DEFAULT_SHUTDOWN_TIMEOUT:g}")
+    abort_timeout: float | None = _restarts(
+        "SECONDS", "how long workers get after a failure, unless they are still saving",
+        duration, default_help=f"{DEFAULT_ABORT_TIMEOUT:g}, or --shutdown-timeout if less")
     # None if it is to be learned, and infinite if it is off.
     hang_timeout: float | None = _restarts(
         "SECONDS", "the longest step of job.steps, auto to learn it, or off",

@@ -81,6 +81,11 @@ class LaunchConfig:
         """Whether this node is the whole job, so that no other can take its place."""
         return self.spec.max_nodes == 1 and not self.flags.local_nodes
 
+    @property
+    def counted(self) -> str:
+        """The value of `--nproc-per-node`, such as `gpu`, in lower case."""
+        return (self.flags.nproc_per_node or "").strip().lower()
+
 
 def read_config(typed: argparse.Namespace, environ: Mapping[str, str]) -> LaunchConfig:
     """Makes the configuration from what `parse_flags` returns, or raises a `UsageError`."""
@@ -112,7 +117,12 @@ def _read_config(typed: argparse.Namespace, environ: Mapping[str, str]) -> Launc
     rendezvous = read_rendezvous(flags, typed=typed, command=command, spec=spec, environ=environ)
     _log.debug("job %s at %s: %d workers, %s", rendezvous.job, rendezvous.endpoint, workers, spec)
 
-    timeout = flags.shutdown_timeout
+    shutdown_timeout = flags.shutdown_timeout
+    if shutdown_timeout is None:
+        shutdown_timeout = DEFAULT_SHUTDOWN_TIMEOUT
+    abort_timeout = flags.abort_timeout
+    if abort_timeout is None:
+        abort_timeout = min(DEFAULT_ABORT_TIMEOUT, shutdown_timeout)
     return LaunchConfig(
         flags=flags,
         command=command,
@@ -121,8 +131,8 @@ def _read_config(typed: argparse.Namespace, environ: Mapping[str, str]) -> Launc
         workers=workers,
         warm=flags.start_method != "spawn" and command.can_start_warm,
         time_limit_signals=slurm.time_limit_signals(flags.signals_to_handle, environ),
-        shutdown_timeout=DEFAULT_SHUTDOWN_TIMEOUT if timeout is None else timeout,
-        abort_timeout=DEFAULT_ABORT_TIMEOUT if timeout is None else timeout,
+        shutdown_timeout=shutdown_timeout,
+        abort_timeout=abort_timeout,
         recovery=read_recovery_config(environ, vars(typed)),
         rescue_roots=read_rescue_roots(typed.rescue_dir, environ),
         logs=_read_logs(flags, workers, environ),

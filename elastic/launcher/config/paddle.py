@@ -19,7 +19,6 @@ from elastic.rendezvous.coordinator.membership import MAX_WORKERS_PER_NODE
 
 _log = logging.getLogger(__name__)
 
-_IMPORTS_PADDLE = re.compile(rb"^[ \t]*(from|import) +(\w+, *)*paddle", re.MULTILINE)
 _SEARCHED_BYTES = 1 << 20
 
 
@@ -42,7 +41,7 @@ def read_workers(
 ) -> tuple[int, PaddleConfig | None]:
     """Returns how many workers this node has, and what they need if they may use Paddle."""
     package = installed_paddle()
-    is_certain = has_paddle_flags or _imports_paddle(command)
+    is_certain = has_paddle_flags or script_imports(command, "paddle")
     wants_plugin = (typed.nproc_per_node or "").strip().lower() == "custom"
     paddle_devices = PaddleDevices(
         # Another interpreter may have another Paddle.
@@ -88,7 +87,9 @@ def _named_devices(typed: argparse.Namespace) -> tuple[str, list[str]]:
     return flag, named
 
 
-def _imports_paddle(command: WorkerCommand) -> bool:
+def script_imports(command: WorkerCommand, prefixes: str) -> bool:
+    """Whether the script's own file imports a package whose name starts with that pattern."""
+    statement = re.compile(rf"^[ \t]*(from|import) +(\w+, *)*({prefixes})".encode(), re.MULTILINE)
     path = command.target if command.kind == "script" else None
     if command.kind == "module":
         _, spec = find_levels(command.target, import_path(command.first_import_folder))[-1]
@@ -98,7 +99,7 @@ def _imports_paddle(command: WorkerCommand) -> bool:
         return False
     try:
         with open(path, "rb") as file:
-            return bool(_IMPORTS_PADDLE.search(file.read(_SEARCHED_BYTES)))
+            return bool(statement.search(file.read(_SEARCHED_BYTES)))
     except OSError as error:
-        _log.debug("cannot tell whether %s imports Paddle: %s", path, error)
+        _log.debug("cannot tell whether %s imports %s: %s", path, prefixes, error)
         return False

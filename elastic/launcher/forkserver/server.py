@@ -4,6 +4,7 @@ A fork becomes a worker, a standby or torch's store. Workers inherit all that is
 it must not be gRPC or start a thread, and should be little: see `_shadowed_module`.
 """
 
+import atexit
 import contextlib
 import gc
 import importlib.machinery
@@ -21,7 +22,7 @@ from typing import NoReturn
 
 from elastic import descriptors, logs
 from elastic.formatting import shorten
-from elastic.framework import imported_plugins
+from elastic.framework import imported_frameworks, imported_plugins
 from elastic.launcher.forkserver import rng
 from elastic.launcher.forkserver.import_plan import PlannedImport
 from elastic.launcher.forkserver.preload import Preloader, restate_ranks
@@ -62,6 +63,7 @@ def main() -> None:
     gc.freeze()
     ready: Message = {"pid": os.getpid(), "serves_store": bool(serve_store)}
     ready |= {"skip_reasons": skip_reasons, "for_standbys": [p.module for p in for_standbys]}
+    ready["frameworks"] = imported_frameworks()
     spawn_server.send(channel, ready)
 
     # Only a fork gets past this line.
@@ -168,7 +170,11 @@ def _run(setup: Message, exit_notes: int) -> None:
             exec(compile(source, names["__file__"], "exec", dont_inherit=True), names)
     except BaseException as error:
         if os.getpid() == pid:
-            _send_exit_note(error, exit_notes, notes_file)
+            note = _exit_note(error)
+            # Now, since ranks that fail because of this one may shut down sooner.
+            _send_note(note, exit_notes, notes_file)
+            # The first exit handler, which runs once a save on another thread has ended.
+            atexit.register(_send_note, note | {"has_threads": False}, exit_notes, notes_file)
         _hide_our_frames()
         if isinstance(error, SystemExit):
             # Exit handlers can learn the code only by wrapping this function.
@@ -176,8 +182,7 @@ def _run(setup: Message, exit_notes: int) -> None:
         raise
 
 
-def _send_exit_note(error: BaseException, fd: int, notes_file: os.stat_result) -> None:
-    """Tells the agent now, since ranks that fail because of this one may shut down sooner."""
+def _exit_note(error: BaseException) -> Message:
     code = 1
     text = ""
     if not isinstance(error, SystemExit):
@@ -189,10 +194,13 @@ def _send_exit_note(error: BaseException, fd: int, notes_file: os.stat_result) -
         code = (error.code or 0) & 0xFF
     else:
         text = str(error.code)
+    return {"code": code, "traceback": text[-_LONGEST_TRACEBACK:], "time": time.time()}
+
+
+def _send_note(note: Message, fd: int, notes_file: os.stat_result) -> None:
     # The script may have closed the descriptor, and been given its number for something else.
     with contextlib.suppress(OSError):
-        if code and os.path.samestat(os.fstat(fd), notes_file):
-            note = {"code": code, "traceback": text[-_LONGEST_TRACEBACK:], "time": time.time()}
+        if note["code"] and os.path.samestat(os.fstat(fd), notes_file):
             os.write(fd, json.dumps(note).encode())
 
 

@@ -1,4 +1,4 @@
-"""Brings back a node that was set aside: after its cool-down, once its health command passes."""
+"""Brings back a node that was set aside: after its cool-down, once it is healthy."""
 
 import asyncio
 import logging
@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from elastic.formatting import seconds
 from elastic.launcher.config.node import LaunchConfig
+from elastic.launcher.health.device_check import DeviceCheck
 from elastic.launcher.process.spawner import ProcessSpawner
-from elastic.rendezvous.protocol.messages import QuarantineEntry
+from elastic.rendezvous.protocol.messages import NodeFault, QuarantineEntry
 
 _log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ class QuarantineCheck:
         config: LaunchConfig,
         spawner: ProcessSpawner,
         *,
+        devices: DeviceCheck,
         say: Callable[[str], None],
         on_result: Callable[[str, str], None],
     ) -> None:
@@ -29,6 +31,7 @@ class QuarantineCheck:
         self._command = config.flags.health_command
         self._conf = config.flags.rdzv_conf
         self._spawner = spawner
+        self._devices = devices
         self._say = say
         self._on_result = on_result
         self._entry: QuarantineEntry | None = None
@@ -42,19 +45,22 @@ class QuarantineCheck:
         if self._task is not None:
             self._task.cancel()
         self._entry = entry
-        self._task = asyncio.create_task(self._check_until_healthy(entry.ticket)) if entry else None
+        self._task = None
+        # Time does not cure a mismatch, and each attempt to return would stop the job.
+        if entry and entry.fault is not NodeFault.MISMATCH:
+            self._task = asyncio.create_task(self._check_until_healthy(entry))
 
     def raise_if_failed(self) -> None:
         """Raises the error of the background task, if it has ended with one."""
         if self._task is not None and self._task.done():
             self._task.result()
 
-    async def _check_until_healthy(self, ticket: str) -> None:
+    async def _check_until_healthy(self, entry: QuarantineEntry) -> None:
         last_problem = ""
         await asyncio.sleep(self._conf.cool_down)
         while True:
-            problem = await self._find_problem()
-            self._on_result(ticket, problem)
+            problem = await self._find_problem(entry)
+            self._on_result(entry.ticket, problem)
             if not problem:
                 self._say("is no longer set aside")
                 return
@@ -63,7 +69,11 @@ class QuarantineCheck:
             last_problem = problem
             await asyncio.sleep(max(self._conf.cool_down, _SHORTEST_RETRY))
 
-    async def _find_problem(self) -> str:
+    async def _find_problem(self, entry: QuarantineEntry) -> str:
+        if entry.fault is NodeFault.DEVICE:
+            problem = await self._devices.find_problem()
+            if problem:
+                return problem
         if not self._command:
             return ""
         ending = await self._spawner.run_command(self._command, self._conf.health_timeout)

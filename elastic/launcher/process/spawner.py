@@ -77,12 +77,14 @@ class ProcessSpawner:
         """`variables` go to every process, beside the node's."""
         # A folder for the workers' small files, which the reaper removes.
         self.scratch = tempfile.mkdtemp(prefix="elastic-")
+        # Those that a fork server has imported for the script.
+        self.frameworks: list[str] = []
         self._config = config
         self._say = say
         self._on_change = on_change
         self._environment = node_environment(config) | variables
         self._children: dict[int, ChildProcess] = {}
-        # Of the user's health and notice commands that are running.
+        # Of the health commands, notice commands and probes that are running.
         self._command_pids: set[int] = set()
         self._stop_waiting_at = math.inf
         self._least_wait = _LEAST_WAIT
@@ -147,7 +149,7 @@ class ProcessSpawner:
         return StoreServer(child, output)
 
     async def run_command(self, argv: Sequence[str], timeout: float) -> ProcessExit | None:
-        """Runs one of the user's commands. Returns how it ended, or None if it had to be killed."""
+        """Runs a command or a probe. Returns how it ended, or None if it had to be killed."""
         with OutputTail() as output:
             request = {"argv": list(argv), "environment": self._environment}
             child = await self._spawn(self._reaper, request, [output.sink, output.sink])
@@ -288,6 +290,7 @@ class ProcessSpawner:
         _log.debug("the fork server is ready: %s", ready)
         self._fork_server_pid = ready["pid"]
         self._fork_server_has_store = ready["serves_store"]
+        self.frameworks = ready["frameworks"]
         self._standbys = self._make_standbys(ready["for_standbys"])
         await self._standbys.fill()
         self._say_skipped_imports(ready["skip_reasons"] | self._standbys.skip_reasons, plan)
@@ -361,6 +364,11 @@ class ProcessSpawner:
                     groups[process] = group
         descendants.signal_each(groups, number)
         return set(groups.values())
+
+    def worker_pids(self) -> list[int]:
+        """Returns the pids of the workers, and of all that they have started. It may block."""
+        living = descendants.living_descendants(self._reaper_process.pid, self._helper_pids())
+        return [process.pid for process in living]
 
     async def kill_workers(self) -> None:
         """Kills everything below the reaper but the fork server and the standbys."""

@@ -15,6 +15,7 @@ from elastic.launcher.workers import paddle_env
 from elastic.net.address import is_loopback
 from elastic.net.security import INSECURE_VARIABLE, SECURITY_VARIABLE, TOKEN_PATH_VARIABLE, Security
 from elastic.rendezvous.protocol.messages import Generation, NodeAssignment, StoreAddress
+from elastic.runtime.devices import DEVICE_FLAG_VARIABLE, DEVICE_KINDS
 from elastic.runtime.monitor import progress_page
 
 _GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
@@ -48,6 +49,8 @@ def node_environment(config: LaunchConfig) -> dict[str, str]:
         defaults["OMP_NUM_THREADS"] = "1"
     if config.spec.min_nodes < config.spec.max_nodes:
         defaults["ELASTIC_RESIZABLE"] = "1"
+    if config.counted in DEVICE_KINDS:
+        defaults[DEVICE_FLAG_VARIABLE] = config.counted
     signal_names = [number.name for number in config.flags.signals_to_handle]
     return {
         **defaults,
@@ -93,6 +96,7 @@ def worker_variables(
         "ELASTIC_GENERATION": generation.number,
         "ELASTIC_MESH": generation.mesh,
         "ELASTIC_NODE_ADDRESS": assignment.address,
+        "ELASTIC_SCRATCH": os.path.dirname(error_file),
         progress_page.VARIABLE: env.progress_pages[local_rank],
     }
     if env.gloo_interface and _GLOO_INTERFACE not in config.environment:

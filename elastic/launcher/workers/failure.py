@@ -6,6 +6,7 @@ import signal
 import time
 
 from elastic.launcher.config.node import LaunchConfig
+from elastic.rendezvous.protocol.messages import NodeFault
 
 LONGEST_TRACEBACK = 16_000
 # Paddle's exit code for "start me again".
@@ -28,7 +29,13 @@ FORK_SERVER_FRAME = re.compile(
 )
 _TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ?", re.M)
 _STATE_LOST = "elastic.errors.StateLostError"
-_TRAINING_ERROR = re.compile(rf"^(elastic\.TrainingError|{re.escape(_STATE_LOST)}): ", re.M)
+_NODE_FAULTS = {
+    "elastic.errors.DeviceError": NodeFault.DEVICE,
+    "elastic.errors.MismatchError": NodeFault.MISMATCH,
+}
+_LASTING_ERRORS = ("elastic.TrainingError", _STATE_LOST, *_NODE_FAULTS)
+_TRAINING_ERROR = re.compile(rf"^({'|'.join(map(re.escape, _LASTING_ERRORS))}): ", re.M)
+_DEVICE_WORD = re.compile(r"cuda|\bhip|[gx]pu|nccl|driver|device", re.IGNORECASE)
 _BROKEN_CONNECTION = re.compile(
     r"connection (closed|reset) by (remote )?peer|broken pipe|socket closed|DistNetworkError"
     r"|ncclRemoteError|remote process exited|connection was likely closed|connectFullMesh"
@@ -86,10 +93,26 @@ def is_state_lost(text: str) -> bool:
     return error is not None and error[1] == _STATE_LOST
 
 
+def node_fault_in(text: str) -> NodeFault | None:
+    """Returns the fault that the last exception in the text stands for, if any."""
+    error = _last_training_error(text)
+    return _NODE_FAULTS.get(error[1]) if error else None
+
+
 def looks_secondary(traceback: str) -> bool:
     """Whether the error is that a peer went away. Source lines in the frames do not count."""
-    messages = [line for line in traceback.split("\n") if not line.startswith("    ")]
-    return bool(_BROKEN_CONNECTION.search("\n".join(messages)))
+    return bool(_BROKEN_CONNECTION.search(_messages_in(traceback)))
+
+
+def may_be_about_device(traceback: str) -> bool:
+    """Whether a broken device could explain the error. A full one is the script's doing."""
+    messages = _messages_in(traceback)
+    return bool(_DEVICE_WORD.search(messages)) and "OutOfMemoryError" not in messages
+
+
+def _messages_in(traceback: str) -> str:
+    lines = traceback.split("\n")
+    return "\n".join(line for line in lines if not line.startswith(("    ", '  File "')))
 
 
 def _last_training_error(text: str) -> re.Match[str] | None:

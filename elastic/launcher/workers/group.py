@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from elastic import cgroups
+from elastic.concurrency.threads import off_loop
 from elastic.launcher.config.node import LaunchConfig
 from elastic.launcher.errors import SIGNAL_EXIT_BASE
 from elastic.launcher.output.console import STDERR, STDOUT
@@ -19,12 +20,14 @@ from elastic.launcher.output.worker_logs import WorkerLogs, WorkerStream
 from elastic.launcher.process import spawn_server
 from elastic.launcher.process.spawn_client import ChildProcess
 from elastic.launcher.process.spawner import ProcessSpawner, StoreServer
+from elastic.launcher.workers.activity import SaveActivity
 from elastic.launcher.workers.env import GenerationEnv, worker_variables
 from elastic.launcher.workers.failure import (
     LONGEST_TRACEBACK,
     RestartRequests,
     is_state_lost,
     looks_secondary,
+    node_fault_in,
     recorded_traceback,
     traceback_in,
     training_error_in,
@@ -33,8 +36,11 @@ from elastic.rendezvous.protocol.messages import ExitProgress, Failure, Generati
 
 _log = logging.getLogger(__name__)
 
-# A worker that has raised, and is still there after this long, is stuck on its way out.
-_SLOW_EXIT = 5.0
+# How long a failure is kept back from the job, which stops the other ranks as soon as it hears.
+# A thread of the worker's may be writing a checkpoint with them, and they may be raising too.
+_WAIT_FOR_THREADS = 5.0
+_WAIT_FOR_EXIT = 0.5
+_ACTIVITY_INTERVAL = 0.5
 # Whoever kills a whole node takes a moment to get from a worker to its launcher.
 _NODE_KILL_SPREAD = 0.1
 _LONGEST_KILL_WAIT = 1.0
@@ -52,6 +58,8 @@ class _ExitNote:
     code: int
     traceback: str = ""
     time: float | None = None
+    # It sends a second note once Python has joined its threads, before the exit handlers.
+    has_threads: bool = True
 
 
 @dataclass(frozen=True)
@@ -197,17 +205,24 @@ class WorkerGroup:
         """Makes `stop` kill the workers at once, whether or not it has begun."""
         self._grace_ended = True
 
-    async def stop(self, number: int, grace: float) -> None:
-        """Signals the workers, gives them `grace` seconds, and leaves nothing of theirs running."""
+    async def stop(self, number: int, grace: float, *, waits_for_saves: bool) -> None:
+        """Signals the workers, gives them `grace` seconds, and leaves nothing of theirs running.
+
+        If it `waits_for_saves`, those seconds count from the last sign that they are saving, within
+        `--shutdown-timeout`.
+        """
         exiting = self._record_pending_failures()
         if exiting:
             # Their exit handlers may be saving something.
-            grace = max(grace, self._config.shutdown_timeout)
+            grace = max(grace, self._config.abort_timeout)
+        longest = grace
+        if waits_for_saves or exiting:
+            longest = max(grace, self._config.shutdown_timeout)
         self._stopping = True
         spare = [*exiting, self._store.pid] if self._store else exiting
         groups = self._spawner.signal_workers(number, spare) | set(exiting)
         groups &= {worker.child.pid for worker in self._workers}
-        await self._wait_for_exits(groups, deadline=time.monotonic() + grace)
+        await self._wait_for_exits(groups, grace=grace, longest=longest)
         await self._spawner.kill_workers()
         await self._wait_in_case_node_is_killed()
         self.close()
@@ -242,9 +257,17 @@ class WorkerGroup:
                     exiting.append(worker.child.pid)
         return exiting
 
-    async def _wait_for_exits(self, groups: set[int], deadline: float) -> None:
+    async def _wait_for_exits(self, groups: set[int], *, grace: float, longest: float) -> None:
+        began = time.monotonic()
+        deadline = began + grace
+        activity = SaveActivity(self._spawner.worker_pids)
+        look_at = began + _ACTIVITY_INTERVAL
         # A wrapper script dies at once, while the program that it started is still saving.
         while self._running() or any(_group_exists(group) for group in groups):
+            if deadline < began + longest and time.monotonic() >= look_at:
+                if await off_loop(activity.has_advanced):
+                    deadline = min(time.monotonic() + grace, began + longest)
+                look_at = time.monotonic() + _ACTIVITY_INTERVAL
             if self._grace_ended or time.monotonic() >= deadline:
                 _log.debug("%d workers have not stopped in time", len(self._running()))
                 return
@@ -276,19 +299,37 @@ class WorkerGroup:
             worker.hang = _Hang(summary, make_report)
             self._loop.call_later(_STACK_TIMEOUT, self._fail, worker, -signal.SIGKILL)
 
+    def blame_device(self, report: str) -> None:
+        """Makes a probe's `DeviceError` the cause of the workers' failure, or fails them by it."""
+        failures = self.failures
+        running = self._running()
+        if failures:
+            self._workers[failures[0].local_rank].failure = replace(
+                failures[0],
+                traceback=training_error_in(report),
+                secondary=False,
+                hang="",
+                lasting=True,
+                node_fault=node_fault_in(report),
+            )
+            self._on_change()
+        elif running:
+            self._fail(running[0], 1, report)
+
     def _read_note(self, worker: _Worker) -> None:
         try:
             data = worker.note_socket.recv(_LONGEST_NOTE)
         # None has come yet, or the socket has been read and closed.
         except OSError:
             return
-        self._close_note_socket(worker)
         try:
             worker.note = _ExitNote(**json.loads(data))
-        # The worker has closed its end with no note.
+        # The worker has closed its end with no further note.
         except ValueError:
+            self._close_note_socket(worker)
             return
-        self._loop.call_later(_SLOW_EXIT, self._on_slow_exit, worker, worker.note.code)
+        delay = _WAIT_FOR_THREADS if worker.note.has_threads else _WAIT_FOR_EXIT
+        self._loop.call_later(delay, self._on_slow_exit, worker, worker.note.code)
 
     def _close_note_socket(self, worker: _Worker) -> None:
         if worker.note_socket.fileno() >= 0:
@@ -297,7 +338,7 @@ class WorkerGroup:
 
     def _on_slow_exit(self, worker: _Worker, code: int) -> None:
         if not worker.child.exit_code.done():
-            _log.debug("local rank %d is stuck on its way out", worker.local_rank)
+            _log.debug("local rank %d is slow to exit", worker.local_rank)
             self._fail(worker, code)
 
     def _on_exit(self, worker: _Worker, code: int) -> None:
@@ -353,6 +394,7 @@ class WorkerGroup:
             hang=worker.hang.summary if worker.hang else "",
             asks_restart=asks_restart,
             state_lost=bool(training_error) and is_state_lost(report),
+            node_fault=node_fault_in(report) if training_error else None,
         )
         _log.debug("%s", replace(worker.failure, traceback=""))
         self._on_change()

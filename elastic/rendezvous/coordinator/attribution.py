@@ -1,15 +1,18 @@
 """Decides what the end of a generation costs: a restart, a node, a size, or the job."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
+from elastic.formatting import listed, printable, shorten
 from elastic.rendezvous.coordinator import size_trial
 from elastic.rendezvous.coordinator.generation import GenerationState
 from elastic.rendezvous.protocol.messages import (
+    Failure,
     JobEvent,
     JobEventKind,
     JobState,
+    NodeFault,
     Outcome,
     Quarantine,
     QuarantineEntry,
@@ -19,18 +22,23 @@ _log = logging.getLogger(__name__)
 
 # The record that holds them goes to every node.
 MOST_SET_ASIDE = 64
+_LONGEST_REASON = 800
 
 
 def attribute_failure(
-    record: JobState, ended: GenerationState, can_do_without: Callable[[str], bool]
+    record: JobState, ended: GenerationState, can_do_without: Callable[[Collection[str]], bool]
 ) -> tuple[JobState, list[JobEvent]]:
     """Returns the record after a generation that has stopped everywhere, and events to publish.
 
-    `can_do_without` tells whether the job could go on without the node that has this id.
+    `can_do_without` tells whether the job could go on without the nodes that have these ids.
     """
     spec = ended.spec
     halt = ended.halt
     assert halt is not None
+    faulty = ended.faulty_nodes()
+    if faulty and (can_do_without(faulty) or _may_be_replaced(record, ended, len(faulty))):
+        return _set_aside_faulty(record, ended, faulty)
+
     healthy_seconds = record.healthy_seconds + ended.halted_at - ended.started
     sizes = size_trial.conclude(record, ended)
     record = replace(record, halt=halt, settled=True, healthy_seconds=healthy_seconds, sizes=sizes)
@@ -46,7 +54,10 @@ def attribute_failure(
         _log.debug("counted against the size: %s", failure_event.reason)
         record, events = size_trial.count_failure(record, ended)
         return record, [failure_event, *events]
-    if record.restarts_spent >= spec.max_restarts or ended.failures()[0].lasting:
+    first = ended.failures()[0]
+    # A device may have been busy, or being reset, and the job has no other to turn to.
+    is_hopeless = first.lasting and first.node_fault is not NodeFault.DEVICE
+    if record.restarts_spent >= spec.max_restarts or is_hopeless:
         _log.debug("the job fails: %s", failure_event.reason)
         return replace(record, outcome=Outcome.FAILED), [failure_event]
 
@@ -58,10 +69,45 @@ def attribute_failure(
         record, restarts_spent=record.restarts_spent + 1, sizes=sizes, suspects=quarantine
     )
     has_struck_out = quarantine.node_id and 0 < spec.set_aside_after <= quarantine.strikes
-    if not (has_struck_out and can_do_without(quarantine.node_id)):
+    if not (has_struck_out and can_do_without([quarantine.node_id])):
         return record, [failure_event]
     quarantine, event = _set_aside(quarantine, failure_event, ended.generation.ticket)
     return replace(record, suspects=quarantine), [failure_event, event]
+
+
+def _may_be_replaced(record: JobState, ended: GenerationState, faulty: int) -> bool:
+    """Tells whether to wait for other nodes in place of that many, as if those had been lost."""
+    spec = ended.spec
+    has_run = record.has_snapshot or record.sizes.healthy_workers > 0
+    if has_run:
+        return spec.max_nodes > 1
+    # There is nothing to lose yet, so a mistake in the launch should end it at once.
+    return spec.min_nodes < spec.max_nodes and faulty < ended.generation.nodes
+
+
+def _set_aside_faulty(
+    record: JobState, ended: GenerationState, faulty: dict[str, Failure]
+) -> tuple[JobState, list[JobEvent]]:
+    """Sets aside the nodes that have a fault. It says nothing of the script, or of the size."""
+    ticket = ended.generation.ticket
+    entries = list(record.suspects.set_aside)
+    events = []
+    for node_id, failure in faulty.items():
+        reason = shorten(printable(failure.traceback), _LONGEST_REASON)
+        entries.append(QuarantineEntry(node_id, reason, ticket, failure.node_fault))
+        events.append(_set_aside_event(f"{ticket}/set-aside/{failure.rank}", failure.node, reason))
+
+    halt = ended.halt
+    failure_event = ended.failure_event()
+    assert halt is not None and failure_event is not None
+    names = listed([failure.node for failure in faulty.values()])
+    record = replace(
+        record,
+        halt=replace(halt, reason=f"{names} cannot train", blameless=True),
+        settled=True,
+        suspects=replace(record.suspects, set_aside=tuple(entries[-MOST_SET_ASIDE:])),
+    )
+    return record, [failure_event, *events]
 
 
 def _add_strike(quarantine: Quarantine, culprit: str) -> Quarantine:
@@ -82,12 +128,11 @@ def _set_aside(
     times = "once" if quarantine.strikes == 1 else f"{quarantine.strikes} times in a row"
     reason = f"it failed {times} while no other node did; last, {failure.reason}"
     entries = (*quarantine.set_aside, QuarantineEntry(quarantine.node_id, reason, ticket))
-    event = JobEvent(
-        id=f"{ticket}/set-aside",
-        kind=JobEventKind.SET_ASIDE,
-        reason=f"{failure.node} is set aside: {reason}",
-        loud=True,
-        node=failure.node,
-    )
-    _log.debug("%s", event.reason)
+    event = _set_aside_event(f"{ticket}/set-aside", failure.node, reason)
     return Quarantine(set_aside=entries[-MOST_SET_ASIDE:]), event
+
+
+def _set_aside_event(event_id: str, node: str, reason: str) -> JobEvent:
+    text = f"{node} is set aside: {reason}"
+    _log.debug("%s", text)
+    return JobEvent(id=event_id, kind=JobEventKind.SET_ASIDE, reason=text, loud=True, node=node)

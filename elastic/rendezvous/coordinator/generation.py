@@ -270,6 +270,15 @@ class GenerationState:
                 return node_id
         return ""
 
+    def faulty_nodes(self) -> dict[str, Failure]:
+        """Returns the failure of each connected member that has a `NodeFault`, by node id."""
+        faulty = {}
+        for node_id, assignment in self.assignments.items():
+            failures = self._failures.get(assignment.group_rank)
+            if failures and failures[0].node_fault:
+                faulty[node_id] = failures[0]
+        return faulty
+
     def failure_event(self) -> JobEvent | None:
         """Returns the event that names the first cause, if a worker has failed."""
         failures = self.failures()

@@ -9,6 +9,7 @@ everywhere, and its failure is attributed). Then the next is proposed.
 
 import logging
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 from elastic.formatting import count, listed, seconds
@@ -32,6 +33,7 @@ from elastic.rendezvous.protocol.messages import (
     JobState,
     Member,
     NodeAssignment,
+    NodeFault,
     Outcome,
     ProgressReport,
     Quarantine,
@@ -345,20 +347,31 @@ class Coordinator:
         return next_expiry
 
     def _release_from_quarantine(self) -> None:
-        """Releases the nodes that have passed their health check, or that the job has needed."""
+        """Releases the nodes that have passed their health check, or that the job has needed.
+
+        Those that differed from the job's members return once all of these have gone, which is how
+        a rolling upgrade ends.
+        """
         quarantine = self.record.suspects
         if not quarantine.set_aside:
             return
+        have_members_gone = self.running is None and self._have_members_gone()
         staying = []
         for entry in quarantine.set_aside:
             node = self.table.nodes.get(entry.node_id)
             is_member = self.running is not None and entry.node_id in self.assignments
             is_cleared = node is not None and node.status.cleared == entry.ticket
-            if is_member or is_cleared:
+            is_unopposed = entry.fault is NodeFault.MISMATCH and have_members_gone
+            if is_member or is_cleared or is_unopposed:
                 _log.debug("node %s is no longer set aside", entry.node_id)
             else:
                 staying.append(entry)
         self._amend(suspects=replace(quarantine, set_aside=tuple(staying)))
+
+    def _have_members_gone(self) -> bool:
+        """Whether each member of the latest generation is lost, leaving or set aside."""
+        others = self.assignments.keys() - self.quarantined().keys()
+        return all(self.table.nodes[node_id].status.leaving for node_id in others)
 
     # Carrying on from an earlier coordinator
 
@@ -489,6 +502,7 @@ class Coordinator:
     def _settle(self, running: GenerationState, now: float) -> None:
         _log.debug("generation %d has stopped everywhere", running.generation.number)
         running.settled_at = now
+        faulty = {node_id for node_id, entry in self.quarantined().items() if entry.fault}
         record, events = attribution.attribute_failure(self.record, running, self._can_do_without)
         if record.outcome:
             record = replace(record, tally=self.totals)
@@ -496,6 +510,11 @@ class Coordinator:
         for event in events:
             self.table.publish(event)
         self._wants_last_call = False
+        if len(record.suspects.set_aside) == attribution.MOST_SET_ASIDE:
+            # Those for which the record has no room would break every later generation.
+            faulty |= running.faulty_nodes().keys()
+            for node_id in (faulty & self.table.nodes.keys()) - self.quarantined().keys():
+                self.drain(node_id)
 
     def _note_passed_trial(self, running: GenerationState, now: float) -> float:
         """Records at once that a size has trained, which a new coordinator could not tell.
@@ -541,8 +560,8 @@ class Coordinator:
         running.order_halt(Halt(f"{listed(names)} joined", Urgency.PLANNED, blameless=True), now)
         return Deferral()
 
-    def _can_do_without(self, node_id: str) -> bool:
-        excluded = {node_id, *self.quarantined()}
+    def _can_do_without(self, node_ids: Collection[str]) -> bool:
+        excluded = {*node_ids, *self.quarantined()}
         others = [
             node.info
             for node in self.table.nodes.values()
@@ -567,9 +586,14 @@ class Coordinator:
 
     def _candidates(self, now: float, with_quarantined: bool) -> list[Candidate]:
         nodes = self.table.nodes
-        excluded = self.quarantined().keys() & nodes.keys()
+        entries = self.quarantined()
+        excluded = entries.keys() & nodes.keys()
         if with_quarantined:
-            excluded = {node_id for node_id in excluded if nodes[node_id].status.unhealthy}
+            excluded = {
+                node_id
+                for node_id in excluded
+                if entries[node_id].fault or nodes[node_id].status.unhealthy
+            }
         candidates = self.table.candidates(self.assignments, now)
         return [candidate for candidate in candidates if candidate.node.id not in excluded]
 

@@ -153,6 +153,15 @@ class NodeAssignment:
     newcomer: bool = False
 
 
+class NodeFault(enum.Enum):
+    """Why no worker can train on a node, whatever the script does."""
+
+    # It should have a device, and has none that works.
+    DEVICE = 1
+    # Its device, back end or versions differ from the job's.
+    MISMATCH = 2
+
+
 @dataclass(frozen=True)
 class Failure:
     """A worker that has exited with an error, or was killed."""
@@ -176,10 +185,12 @@ class Failure:
     asks_restart: bool = False
     # It is lasting because no state can be restored, which a smaller size would not change.
     state_lost: bool = False
+    # It is lasting on this node only.
+    node_fault: NodeFault | None = None
 
-    def order(self) -> tuple[bool, bool, float, int]:
+    def order(self) -> tuple[bool, bool, bool, float, int]:
         """Returns a key by which the likeliest first cause sorts first."""
-        return not self.hang, self.secondary, self.time, self.rank
+        return not self.node_fault, not self.hang, self.secondary, self.time, self.rank
 
     def headline(self) -> str:
         """Returns the error's type and message in one line, or "" if the worker has left none."""
@@ -187,6 +198,8 @@ class Failure:
             return tracebacks.hang_headline(self.hang, self.traceback)
         if self.lasting:
             kind = "StateLostError" if self.state_lost else "TrainingError"
+            if self.node_fault:
+                kind = "DeviceError" if self.node_fault is NodeFault.DEVICE else "MismatchError"
             return tracebacks.headline(f"{kind}: {self.traceback}")
         return tracebacks.error_headline(self.traceback)
 
@@ -253,12 +266,14 @@ class SizeHistory:
 
 @dataclass(frozen=True)
 class QuarantineEntry:
-    """A node that is set aside, because it kept failing while no other did."""
+    """A node that is set aside, because it has a fault, or kept failing while no other did."""
 
     node_id: str
     reason: str
     # Of the generation that it broke last. The node answers with this when it is fit to return.
     ticket: str
+    # With one, it would fail again for certain, so a job that is short of nodes leaves it out too.
+    fault: NodeFault | None = None
 
 
 @dataclass(frozen=True)

@@ -196,6 +196,73 @@ def test_a_worker_that_raises_and_then_hangs_on_its_way_out_is_a_failure(cluster
     assert "[elastic]   ValueError: stuck behind a thread" in node.stderr
 
 
+def test_a_crash_does_not_wait_for_the_time_of_a_planned_stop(cluster):
+    flags = ["--nproc-per-node=2", "--max-restarts=1", "--shutdown-timeout=3600"]
+    cluster.launch(*flags, PUPPET)
+    raiser, peer = cluster.wait_for_generation(1).workers
+    peer.run("signal.signal(signal.SIGTERM, signal.SIG_IGN)")
+
+    raiser.do("import atexit; atexit.register(signal.pause); raise ValueError")
+
+    cluster.wait_for_generation(2)
+
+
+def test_a_failure_is_reported_while_its_worker_is_stuck_in_an_exit_handler(cluster):
+    node = cluster.launch("--abort-timeout=0", PUPPET)
+
+    cluster.wait_for_generation(1).workers[0].do("""
+        import atexit, time
+        atexit.register(lambda: (time.sleep(4), print('still there')))
+        raise ValueError
+    """)
+
+    assert node.wait() == 1
+    assert "still there" not in node.stdout
+
+
+@pytest.mark.long
+def test_the_others_run_on_while_a_failed_workers_thread_saves_with_them(cluster):
+    node = cluster.launch("--nproc-per-node=2", PUPPET)
+    raiser, peer = cluster.wait_for_generation(1).workers
+    peer.run("signal.signal(signal.SIGTERM, lambda *_: (open('stopped', 'w'), sys.exit(1)))")
+
+    raiser.do("""
+        import threading
+        threading.Timer(2, lambda: report(os.path.exists('stopped'))).start()
+        raise ValueError
+    """)
+
+    assert raiser.next_report() is False
+    assert node.wait() == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("saver", "hook"), [(0, "atexit.register(save)"), (1, "signal.signal(signal.SIGTERM, save)")]
+)
+def test_a_save_that_makes_progress_outlasts_the_wait_after_a_crash(cluster, saver, hook):
+    node = cluster.launch("--nproc-per-node=2", "--abort-timeout=3", PUPPET)
+    workers = cluster.wait_for_generation(1).workers
+    workers[saver].run(f"""
+        import atexit, time
+
+        def save(*_):
+            with open('saving', 'wb', buffering=0) as file:
+                for _ in range(30):
+                    file.write(bytes(1 << 18))
+                    time.sleep(0.2)
+            os.rename('saving', 'saved')
+            os._exit(1)
+
+        {hook}
+    """)
+
+    workers[0].do("raise ValueError")
+
+    assert node.wait() == 1
+    assert (cluster.folder / "saved").exists()
+
+
 @pytest.mark.parametrize("method", ["forkserver", "spawn"])
 @pytest.mark.parametrize(
     ("code", "verdict", "detail"),

@@ -32,6 +32,7 @@ from elastic.frameworks.hugging_face.training.evaluation import (
 )
 from elastic.frameworks.hugging_face.training.session import TrainSession
 from elastic.frameworks.hugging_face.training.trackers import TrackerRuns
+from elastic.frameworks.torch import devices
 from elastic.runtime.job import Job, init
 
 
@@ -42,7 +43,7 @@ def mix_into(trainer: Any, global_batch: int | None) -> None:
     validation.check_class(type(trainer))
     validation.check_settings(trainer)
     global_batch = validation.check_global_batch(trainer, global_batch)
-    job = init(framework="torch", device=trainer.args.device)
+    job = init(framework="torch", device=_chosen_device(trainer.args))
     validation.check_job(trainer, job)
     trainer.__class__ = _subclass(trainer.__class__)
     trainer._elastic_job = job
@@ -53,6 +54,12 @@ def mix_into(trainer: Any, global_batch: int | None) -> None:
     remember_whole_loaders(trainer.accelerator)
     if job.rank == 0:
         trainer.callback_handler.call_event = TrackerRuns(trainer.callback_handler, job)
+
+
+def _chosen_device(args: Any) -> Any:
+    """Returns Trainer's device, or None if it has taken the CPU only because it found no other."""
+    has_fallen_back = args.device.type == "cpu" and not args.use_cpu and devices.why_no_device()
+    return None if has_fallen_back else args.device
 
 
 @functools.cache
