@@ -24,6 +24,10 @@ ENTRYPOINT ["elastic-rendezvous"]
 
 # Put your own script and libraries in place of the examples.
 FROM base AS job
+# torch.compile builds at run time: with gcc through Triton on a GPU, and with g++ on a CPU.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc g++ libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
 RUN pip install --no-cache-dir "$(echo /wheel/*.whl)[torch,examples,s3]"
 COPY examples /home/elastic/examples
 WORKDIR /home/elastic

@@ -206,6 +206,12 @@ class EtcdCluster:
         """Through the first member that runs, as root once `enable_auth` has been called."""
         return self.running()[0].etcdctl(*arguments, **how)
 
+    def run_script(self, script):
+        """Runs shell commands that call `etcdctl`."""
+        path = f"{Path(_program('etcdctl')).parent}:{os.environ['PATH']}"
+        environment = _environment() | {"PATH": path, "ETCDCTL_ENDPOINTS": self.running()[0].url}
+        subprocess.run(["sh", "-ec", script], env=environment, check=True, timeout=DEADLINE)
+
     def wait_healthy(self, members=None):
         """Until each serves a linearizable read. Name them if some are cut off."""
         deadline = time.monotonic() + DEADLINE

@@ -46,7 +46,7 @@ _NO_TOKEN = ("user name is empty", "permission denied")
 _REASONS = [
     ("no leader", "no leader"),
     ("leader changed", "the leader changed"),
-    ("space exceeded", "out of space"),
+    ("space exceeded", "out of space; compact it, and start it with --auto-compaction-retention"),
     ("too many requests", "overloaded"),
     *((words, "login expired") for words in _STALE_TOKEN),
     ("connection refused", "connection refused"),

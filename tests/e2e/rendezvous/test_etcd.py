@@ -1,7 +1,9 @@
 """Jobs that meet through etcd, on loopback."""
 
 import json
+import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -174,12 +176,18 @@ def test_nodes_say_why_and_give_up_when_etcd_is_full(cluster, start_etcd):
     first.on(member)[0].do("sys.exit(1)")
     newcomer = EtcdJob(cluster, etcd, "2", conf=f"{QUICK},join_timeout=4").add_node()
 
-    why = "the job's record cannot be saved (etcd: out of space)"
+    advice = "compact it, and start it with --auto-compaction-retention"
+    why = f"the job's record cannot be saved (etcd: out of space; {advice})"
     assert newcomer.wait() == 3
     assert f"gave up after 4 s: {why}" in newcomer.stderr
     member.wait_for("cannot be saved .*; waiting for up to 600 s")
     status = operate(cluster, "status", "--json", "--etcd", etcd.endpoints)
     assert jobs_in(status)["job"]["reason"] == why
+
+    page = (Path(__file__).parents[3] / "docs/guides/etcd.md").read_text()
+    etcd.run_script(re.search(r"(?s)```sh\n(etcdctl .*?)```", page)[1])
+
+    cluster.wait_for_generation(2)
 
 
 @pytest.mark.long

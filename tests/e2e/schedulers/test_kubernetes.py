@@ -149,6 +149,12 @@ def test_the_dockerfile_copies_all_that_the_wheel_needs(tmp_path):
     assert set(extras) <= project["optional-dependencies"].keys()
 
 
+def test_the_jobs_image_has_the_compilers_that_torch_compile_runs():
+    stage = (ROOT / "deploy/Dockerfile").read_text().partition("FROM base AS job")[2]
+
+    assert {"gcc", "g++"} <= set(re.search(r"apt-get install (.*)", stage)[1].split())
+
+
 def wait_for_probe(pod, name):
     deadline = time.monotonic() + DEADLINE
     while not pod.passes(name):

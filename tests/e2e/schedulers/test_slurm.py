@@ -205,6 +205,9 @@ def batch_script_of_the_docs(command):
     script = re.search(r"(?s)#!/bin/bash\n(.*?)```", (ROOT / "docs/guides/slurm.md").read_text())[1]
     script, changes = re.subn(r"elastic-run .*train\.py", lambda _: command, script)
     assert changes == 1
+    # Each of these nodes has four.
+    script, changes = re.subn(r"(?m)^(#SBATCH .*--cpus-per-task)=\d+", r"\1=2", script)
+    assert changes == 1
     return script
 
 
