@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.support.network import Network
 from tests.stacks.table import PARTS
+from tests.support.bucket import Bucket
 from tests.support.cluster import Cluster
 from tests.support.etcd import EtcdCluster
 from tests.support.puppet_job import KeptJobs
@@ -92,6 +93,13 @@ def pytest_collection():
 def pytest_runtest_setup(item):
     if (mark := item.get_closest_marker("root")) and os.geteuid() != 0 and not os.getenv("CI"):
         pytest.skip(f"needs root for {mark.args[0]}")
+
+
+@pytest.fixture
+def mounted_bucket(tmp_path_factory):
+    bucket = Bucket(tmp_path_factory.mktemp("bucket"))
+    yield bucket
+    bucket.close()
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from typing import Any, TypedDict, overload
 import numpy as np
 
 from elastic import membership
-from elastic.checkpoint import background
+from elastic.checkpoint import background, shared_reads
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.load_plan import LoadPlan, TensorFill, materialize
 from elastic.checkpoint.state import fused, numbered, values
@@ -22,8 +22,9 @@ from elastic.checkpoint.state.tensors import Fill, Frameworks, LocalTensor, rank
 from elastic.checkpoint.state.values import SCALARS
 from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from elastic.checkpoint.storage.reader import CheckpointReader
-from elastic.checkpoint.sync import DEFAULT_TIMEOUT, ByteGather, RankSync
+from elastic.checkpoint.sync import DEFAULT_TIMEOUT, ByteGather, RankSync, StoreByteGather
 from elastic.dtypes import Array, DType
+from elastic.net.security import TOKEN_VARIABLE
 from elastic.sharding.box import Box
 
 log = logging.getLogger(__name__)
@@ -149,8 +150,18 @@ def load_on(
             into=into,
             strict=strict,
             cast=cast,
-            remote=not folder.is_local,
+            folder=folder,
+            make_group=_group_maker(ranks, timeout),
         )
+
+
+def _group_maker(ranks: ByteGather, timeout: float) -> shared_reads.GroupMaker | None:
+    member = membership.current()
+    # Under another launcher, nodes have no token in common unless the user has given one.
+    can_connect = member.has_launcher or member.nodes == 1 or os.environ.get(TOKEN_VARIABLE)
+    if isinstance(ranks, StoreByteGather) and can_connect:
+        return shared_reads.host_groups(ranks.store, timeout)
+    return None
 
 
 class _Report(TypedDict):
@@ -163,6 +174,8 @@ class _Report(TypedDict):
     # When the checkpoint that it sees was saved.
     saved: float | None
     numbered: dict[str, numbered.Groups]
+    # Whether it would have its replicas read a part for it.
+    shares_reads: bool
 
 
 @gc_paused()
@@ -173,24 +186,28 @@ def load_state(
     into: object,
     strict: bool = True,
     cast: bool = False,
-    remote: bool = False,
+    folder: StoragePath | None = None,
+    make_group: shared_reads.GroupMaker | None = None,
     then: Callable[[], None] = lambda: None,
 ) -> Mismatch:
     """Fills `into` from a checkpoint or a snapshot. No rank changes it until all have a plan.
 
     `read` returns a state of lazy tensors, and when it was saved. `source` names it in messages.
-    `then` runs after the filling, and its error too reaches every rank.
+    `then` runs after the filling, and its error too reaches every rank. A checkpoint has a
+    `folder`, and with `make_group` its replicas share their reads.
     """
     saved: object = None
     saved_time: float | None = None
     plan: LoadPlan | None = None
+    # From a disk, the page cache already serves a machine's ranks, and faster.
+    shares_reads = bool(make_group and sync.size > 1 and folder and not folder.is_on_disk())
 
     def make_plan() -> _Report:
         nonlocal plan
         plan = LoadPlan(
             into, saved, Frameworks(into, cast), rank=sync.rank, size=sync.size, cast=cast
         )
-        return _report(plan, saved_time)
+        return _report(plan, saved_time, shares_reads)
 
     def read_and_plan() -> _Report:
         nonlocal saved, saved_time
@@ -207,12 +224,15 @@ def load_state(
     def gather_reports(work: Callable[[], _Report]) -> list[_Report]:
         replies = sync.gather_distinct(work)
         assert plan is not None
-        return [theirs or _report(plan, saved_time) for _, theirs in replies]
+        return [theirs or _report(plan, saved_time, shares_reads) for _, theirs in replies]
 
-    def fill(unclaimed: list[str]) -> None:
+    def fill_one(fill: TensorFill) -> None:
+        fill_tensor(fill.target, fill.source, sync.rank)
+
+    def fill_rest(fills: list[TensorFill], unclaimed: list[str]) -> None:
         assert plan is not None
         plan.unclaimed.update(unclaimed)
-        _fill_all(list(plan.fills.values()), sync, remote=remote)
+        _fill_all(fills, fill_one, sync.size, remote=bool(folder and folder.may_be_bucket()))
         plan.finish()
         then()
 
@@ -235,14 +255,18 @@ def load_state(
             raise error
         if mismatch and sync.rank == 0:
             log.warning("%s is loaded only in part.\n%s", source, mismatch)
-        sync.gather(partial(fill, unclaimed))
+        assert plan is not None
+        fills = list(plan.fills.values())
+        if make_group and all(report["shares_reads"] for report in reports):
+            fills = shared_reads.fill_replicas(fills, sync, make_group, fill_tensor=fill_one)
+        sync.gather(partial(fill_rest, fills, unclaimed))
         return mismatch
     finally:
         if plan is not None:
             plan.release()
 
 
-def _report(plan: LoadPlan, saved_time: float | None) -> _Report:
+def _report(plan: LoadPlan, saved_time: float | None, shares_reads: bool) -> _Report:
     return _Report(
         missing=plan.missing,
         misshapen=plan.misshapen,
@@ -250,6 +274,7 @@ def _report(plan: LoadPlan, saved_time: float | None) -> _Report:
         adoptable=plan.adoptable,
         saved=saved_time,
         numbered={values.name_of(key): groups for key, groups in plan.numbered.items()},
+        shares_reads=shares_reads,
     )
 
 
@@ -292,12 +317,11 @@ def _skipped_by_all(skipped_by_rank: list[list[str]]) -> list[str]:
     return unclaimed
 
 
-def _fill_all(fills: list[TensorFill], sync: RankSync, *, remote: bool) -> None:
-    def run(fill: TensorFill) -> None:
-        fill_tensor(fill.target, fill.source, sync.rank)
-
+def _fill_all(
+    fills: list[TensorFill], run: shared_reads.FillTensor, world_size: int, *, remote: bool
+) -> None:
     # Remote reads mostly wait, so they need no cores.
-    threads = _MAX_THREADS if remote else min(_cores_per_rank(sync.size), _MAX_THREADS)
+    threads = _MAX_THREADS if remote else min(_cores_per_rank(world_size), _MAX_THREADS)
     log.debug("filling %d tensors on %d threads", len(fills), max(threads, 1))
     if threads < 2:
         for fill in fills:

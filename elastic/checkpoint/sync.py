@@ -183,7 +183,7 @@ class StoreByteGather:
         self.size = size
         self._name = name
         self._gives_up = gives_up
-        self._store = store
+        self.store = store
         self._call = ""
         self._round = 0
 
@@ -199,14 +199,14 @@ class StoreByteGather:
     def _next_call(self) -> str:
         """Returns the prefix of this call's keys. It skips calls that the others gave up on."""
         while True:
-            number = self._store.add(f"{self._name}/of/{self.rank}", 1)
+            number = self.store.add(f"{self._name}/of/{self.rank}", 1)
             call = f"{self._name}/{number}"
-            if not self._store.check([f"{call}/abandoned"]):
+            if not self.store.check([f"{call}/abandoned"]):
                 return call
 
     def _gather(self, prefix: str, data: bytes, deadline: float) -> list[bytes]:
         # The last to come joins the parts, so the store sees a few messages for each rank.
-        store = self._store
+        store = self.store
         part_keys = [f"{prefix}/{rank}" for rank in range(self.size)]
         self._put(part_keys[self.rank], data)
         is_last = store.add(f"{prefix}/came", 1) == self.size
@@ -230,7 +230,7 @@ class StoreByteGather:
 
     def _clean_up(self, prefix: str, deadline: float) -> None:
         # Rank 0's process may serve the store, so it must not exit while others still read.
-        store = self._store
+        store = self.store
         all_have_left = _poll(lambda: store.add(f"{prefix}/left", 0) == self.size, deadline)
         if all_have_left:
             self._delete(f"{prefix}/all")
@@ -245,7 +245,7 @@ class StoreByteGather:
             nonlocal has_come
             # In this order, since a rank may leave right after it has set the key.
             is_hopeless = self._gives_up()
-            has_come = self._store.check([key])
+            has_come = self.store.check([key])
             return has_come or is_hopeless
 
         _poll(is_over, deadline, pollers=self.size)
@@ -255,21 +255,21 @@ class StoreByteGather:
         """Stores data of any length. The key itself is set last, and counts the further chunks."""
         starts = range(_MAX_VALUE_BYTES, len(data), _MAX_VALUE_BYTES)
         for number, start in enumerate(starts):
-            self._store.set(f"{key}+{number}", data[start : start + _MAX_VALUE_BYTES])
-        self._store.set(key, _CHUNK_COUNT.pack(len(starts)) + data[:_MAX_VALUE_BYTES])
+            self.store.set(f"{key}+{number}", data[start : start + _MAX_VALUE_BYTES])
+        self.store.set(key, _CHUNK_COUNT.pack(len(starts)) + data[:_MAX_VALUE_BYTES])
 
     def _get(self, key: str) -> bytes:
-        head = self._store.get(key)
+        head = self.store.get(key)
         (further_chunks,) = _CHUNK_COUNT.unpack_from(head)
-        rest = [self._store.get(f"{key}+{number}") for number in range(further_chunks)]
+        rest = [self.store.get(f"{key}+{number}") for number in range(further_chunks)]
         return b"".join([head[_CHUNK_COUNT.size :], *rest])
 
     def _delete(self, key: str) -> None:
-        self._store.delete_key(key)
+        self.store.delete_key(key)
         number = 0
-        while self._store.check([f"{key}+{number}"]):
+        while self.store.check([f"{key}+{number}"]):
             # Some stores cannot delete.
-            was_deleted = self._store.delete_key(f"{key}+{number}")
+            was_deleted = self.store.delete_key(f"{key}+{number}")
             if not was_deleted:
                 return
             number += 1

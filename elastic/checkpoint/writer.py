@@ -23,8 +23,7 @@ from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.storage import index
-from elastic.checkpoint.storage.directory import STAGED
-from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors
+from elastic.checkpoint.storage.filesystem import STAGED, StoragePath, explain_os_errors
 from elastic.checkpoint.storage.index import DATA_FILE, Index
 from elastic.checkpoint.storage.safetensors import FileDigest, TensorWrite, write_file
 from elastic.sharding.grid import Grid
@@ -42,9 +41,9 @@ _MAX_THREADS = 4
 class StagedCheckpoint:
     """A checkpoint that is being written.
 
-    A new local folder is filled under a hidden name, and renamed: it is `staged`. An existing one,
-    or one in an object store, is filled in place. The `token` gives its files new names, so the
-    checkpoint that is there stays good until its index is replaced.
+    A new folder is filled under a hidden name, and renamed: it is `staged`. An existing one, or
+    one in a bucket, mounted or not, is filled in place, with the index last. The `token` gives its
+    files new names, so the checkpoint that is there stays good until its index is replaced.
     """
 
     def __init__(self, target: StoragePath, token: str, staged: bool) -> None:
@@ -52,10 +51,12 @@ class StagedCheckpoint:
         self.token = token
         self.staged = staged
         self.folder = target.parent / f".{target.name}.{token}.partial" if staged else target
+        # Named as a draft of the index is, and removed with those.
+        self._marker = self.folder / f".{index.NAME}.{token}.partial"
 
     @classmethod
     def begin(cls, target: StoragePath) -> Self:
-        """Checks that `target` can become a checkpoint, and draws a token. Writes nothing."""
+        """Checks that `target` can become a checkpoint, and draws a token. Leaves nothing there."""
         with explain_os_errors("write", target):
             exists = target.exists()
             if exists and not target.is_folder():
@@ -64,7 +65,8 @@ class StagedCheckpoint:
                 raise CheckpointError(
                     f"{target / index.NAME} is another program's. Save to another folder."
                 )
-        return cls(target, secrets.token_hex(4), staged=target.is_local and not exists)
+            staged = not exists and target.can_appear_whole()
+        return cls(target, secrets.token_hex(4), staged)
 
     def file_of(self, rank: int) -> StoragePath:
         return self.folder / f"rank-{rank:05}.{self.token}.safetensors"
@@ -73,6 +75,18 @@ class StagedCheckpoint:
         """Creates the folder that the files go to."""
         with explain_os_errors("create", self.folder):
             self.folder.make_folder()
+
+    def show_to_other_nodes(self) -> None:
+        """Makes `is_shared` true wherever the folder is mounted. A bucket shows no empty folder."""
+        if self.folder.is_local and not self.staged:
+            with explain_os_errors("write in", self.folder), self._marker.writing():
+                pass
+
+    def is_shared(self) -> bool:
+        """Whether this node has the folder in which another has called `show_to_other_nodes`."""
+        if not self.folder.is_local:
+            return True
+        return self.folder.is_folder() if self.staged else self._marker.exists()
 
     def write_rank_file(
         self,
@@ -118,9 +132,9 @@ class StagedCheckpoint:
                 (self.folder / index.NAME).replace_with(new_index.to_bytes())
                 if self.staged:
                     self.folder.move_to(self.target)
-            except OSError:
-                # In place, the index may have been replaced after all.
-                if self.staged:
+            except OSError as error:
+                # In place, the index may have been replaced after all, unless that was refused.
+                if self.staged or isinstance(error, PermissionError):
                     self.discard()
                 raise
         log.debug("committed %s, with %d data files", self.target, len(new_index.files))
@@ -140,6 +154,10 @@ class StagedCheckpoint:
                 data_file = DATA_FILE.fullmatch(name)
                 if data_file and data_file[1] == self.token:
                     (self.folder / name).remove()
+            if self.folder.is_local:
+                self._marker.remove()
+                if self.folder.may_be_bucket() and not self.folder.names():
+                    self.folder.remove()
         except OSError as error:
             log.debug("cannot discard %s: %s", self.folder, error)
 
@@ -158,10 +176,10 @@ class StagedCheckpoint:
         target = self.target
         for name in target.names():
             data_file = DATA_FILE.fullmatch(name)
-            staged = STAGED.fullmatch(name)
-            if (data_file and data_file[1] != self.token) or (staged and staged[1] == index.NAME):
+            if (data_file and data_file[1] != self.token) or index.is_draft(name):
                 (target / name).remove()
         if not target.is_local:
+            target.abort_uploads(lambda path: bool(DATA_FILE.fullmatch(path)))
             return
         for name in target.parent.names():
             staged = STAGED.fullmatch(name)

@@ -56,10 +56,15 @@ NOT_RUN = {
     ): "it is a transcript; tests/e2e/launcher/test_check.py runs the command",
     ("daemon.md", "systemctl"): "tests/e2e/schedulers/test_systemd.py runs the unit's command",
     ("failover.md", ""): "tests/e2e/rendezvous/test_failover.py runs the command as it is printed",
+    ("etcd.md", "etcdctl"): "tests/e2e/rendezvous/test_etcd.py runs it on an etcd that is full",
     ("slurm.md", ""): "tests/e2e/schedulers/test_slurm.py submits it to a real Slurm",
     ("kubernetes.md", ""): "it needs a cluster; tests/e2e/schedulers/ runs the manifests' commands",
     ("spot.md", ""): "tests/e2e/schedulers/test_spot.py runs the recipes against a stand-in",
 }
 
 # Flags that a page's prose names, and that are another program's, as {"page.md": ["--flag"]}.
-FOREIGN_FLAGS = {"slurm.md": ["--no-kill", "--signal"]}
+FOREIGN_FLAGS = {
+    "slurm.md": ["--no-kill", "--signal", "--mem"],
+    "etcd.md": ["--auto-compaction-retention"],
+    "checkpoints.md": ["--allow-delete", "--allow-overwrite"],
+}

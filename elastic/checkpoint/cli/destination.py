@@ -8,6 +8,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 
+from elastic import mounts
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats.paddle import pdparams
 from elastic.checkpoint.formats.source import is_foreign_checkpoint
@@ -86,14 +87,20 @@ def _holds_more(folder: StoragePath) -> CheckpointError:
 
 def staged(target: StoragePath, force: bool) -> contextlib.AbstractContextManager[StoragePath]:
     """Gives the path to write to. What is made there or beside it is in place after the block."""
-    return _staged_locally(target, force) if target.is_local else _written_in_place(target)
+    if target.is_local:
+        probed = os.path.join(os.path.dirname(os.path.realpath(target.path)), "elastic-ckpt")
+        if mounts.can_rename(probed, is_folder=True):
+            return _staged_locally(target, force)
+    return _written_in_place(target)
 
 
 @contextlib.contextmanager
 def _written_in_place(target: StoragePath) -> Iterator[StoragePath]:
-    # An object store cannot rename.
+    # A bucket cannot rename.
     with explain_os_errors("write", target):
         _remove_weights(target)
+        if target.is_local:
+            target.parent.make_folder()
         try:
             yield target
         except BaseException:

@@ -11,15 +11,17 @@ from elastic.checkpoint import background
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.state.tensors import ranks_of_call
 from elastic.checkpoint.storage import index
-from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors, storage_path
+from elastic.checkpoint.storage.filesystem import (
+    STAGED,
+    StoragePath,
+    explain_os_errors,
+    storage_path,
+)
 from elastic.checkpoint.storage.reader import CheckpointReader, verify
 from elastic.checkpoint.storage.safetensors import checked_size
 from elastic.checkpoint.sync import DEFAULT_TIMEOUT, ByteGather, RankSync
 
 log = logging.getLogger(__name__)
-
-# The hidden name of a folder or file that is still being written. The group is its final name.
-STAGED = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial", re.DOTALL)
 
 
 def latest(
@@ -82,8 +84,9 @@ def prune(saved: StoragePath, keep: int) -> None:
         staged = STAGED.fullmatch(name)
         if staged and _series_of(staged[1]) == series:
             (folder / name).remove()
-        elif _series_of(name) == series and _is_unfinished(folder / name):
+        elif _series_of(name) == series and is_unfinished(folder / name):
             remove(folder / name)
+    folder.abort_uploads(lambda path: _series_of(path.partition("/")[0]) == series)
 
 
 def _candidates(folder: StoragePath) -> list[str]:
@@ -93,7 +96,7 @@ def _candidates(folder: StoragePath) -> list[str]:
             raise CheckpointError(f"{folder} is itself a checkpoint. Load it, or name its parent.")
         for name in sorted(set(folder.names()) - set(names)):
             with contextlib.suppress(PermissionError):
-                if not STAGED.fullmatch(name) and _is_unfinished(folder / name):
+                if not STAGED.fullmatch(name) and is_unfinished(folder / name):
                     log.warning("passing over %s, which has no %s", folder / name, index.NAME)
     return names
 
@@ -128,7 +131,8 @@ def _series_of(name: str) -> str:
     return re.sub(r"\d+(?=\D*$)", "0", name)
 
 
-def _is_unfinished(folder: StoragePath) -> bool:
+def is_unfinished(folder: StoragePath) -> bool:
+    """Returns whether it has rank files and no index."""
     return index.has_data_files(folder) and not (folder / index.NAME).exists()
 
 
@@ -158,7 +162,7 @@ def remove(folder: StoragePath) -> None:
     (folder / index.NAME).remove()
     folder.sync()
     for name in folder.names():
-        if index.DATA_FILE.fullmatch(name):
+        if index.DATA_FILE.fullmatch(name) or index.is_draft(name):
             (folder / name).remove()
     if not folder.names():
         folder.remove()

@@ -1,24 +1,34 @@
-"""Where files are kept: a folder, or whatever fsspec reaches."""
+"""Where files are kept: a folder, which may be a mounted bucket, or whatever fsspec reaches."""
 
 import contextlib
 import ctypes
 import errno
+import logging
 import os
+import re
 import secrets
 import shutil
 import stat
+import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from elastic import mounts
 from elastic.checkpoint.errors import CheckpointError, DamagedError
+from elastic.checkpoint.storage import s3_upload
 from elastic.paths import PathError, expand_home
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
+log = logging.getLogger(__name__)
+
 Write = Callable[[bytes | memoryview], object]
 # Fills a buffer from an offset, and returns how much it got. Threads may share it.
 ReadAt = Callable[[memoryview, int], int]
+
+# The hidden name of a folder or file that is still being written. The group is its final name.
+STAGED = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial", re.DOTALL)
 
 _FILE_BUFFER_BYTES = 256 << 10
 # The disk is asked to start writing whenever this much more has been written.
@@ -30,6 +40,9 @@ _OBJECT_STORES = ("s3", "gs", "gcs", "abfs")
 _START_WRITING = 2
 _WRITE_AND_WAIT = 7
 _UNSUPPORTED = (errno.ENOSYS, errno.EINVAL, errno.ESPIPE, errno.EOPNOTSUPP, errno.EPERM)
+# In seconds. Mountpoint opens no file for reading while it is written, nor the other way round.
+_BUSY_TIMEOUT = 5.0
+_BUSY_INTERVAL = 0.02
 _sync_file_range = getattr(ctypes.CDLL(None, use_errno=True), "sync_file_range", None)
 _progress_watchers: list[Callable[[], None]] = []
 
@@ -48,7 +61,7 @@ def note_progress() -> None:
 class StoragePath:
     """A local file or folder, and the base of remote ones. Methods raise `OSError`."""
 
-    # Only a local folder can be renamed atomically, or be a link.
+    # Whether the system's own calls reach it, as they do a mounted bucket.
     is_local = True
 
     def __init__(self, path: str) -> None:
@@ -81,11 +94,24 @@ class StoragePath:
     def absolute(self) -> "StoragePath":
         return self._at(os.path.join(os.getcwd(), self.path)) if self.is_local else self
 
+    def may_be_bucket(self) -> bool:
+        """Whether a folder here may last only while it has files, and each request be billed."""
+        return not self.is_local or mounts.is_fuse(self.path)
+
+    def is_on_disk(self) -> bool:
+        """Whether it is on this machine's own disk, and not reached over a network."""
+        return self.is_local and mounts.is_disk(self.path)
+
+    def can_appear_whole(self) -> bool:
+        """Whether a folder that was filled under another name can take this one, atomically."""
+        # A bucket that does rename a folder copies it, file by file.
+        return not self.may_be_bucket() and mounts.can_rename(self.path, is_folder=True)
+
     def is_folder(self) -> bool:
-        return os.path.isdir(self.path)
+        return self.exists() and os.path.isdir(self.path)
 
     def exists(self) -> bool:
-        return os.path.lexists(self.path)
+        return mounts.exists(self.path)
 
     def size(self) -> int:
         return os.stat(self.path).st_size
@@ -93,12 +119,14 @@ class StoragePath:
     def version(self) -> str:
         """Returns a text that changes when the file is written or touched."""
         status = os.lstat(self.path)
-        return f"{status.st_ino}/{status.st_mtime_ns}"
+        # A bucket's files get new numbers at any time.
+        number = 0 if self.may_be_bucket() else status.st_ino
+        return f"{number}/{status.st_mtime_ns}"
 
     def names(self) -> list[str]:
         """Lists a folder, sorted. One that does not exist is empty."""
         try:
-            return sorted(os.listdir(self.path))
+            return sorted(mounts.uncached(os.listdir, self.path))
         except FileNotFoundError:
             return []
 
@@ -112,7 +140,7 @@ class StoragePath:
     def reading(self) -> Iterator[ReadAt]:
         """Opens the file, for reads at any offset."""
         # Without the flag, a named pipe would hold us for ever.
-        fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+        fd = mounts.uncached(lambda path: _open(path, os.O_RDONLY | os.O_NONBLOCK), self.path)
 
         def read_at(buffer: memoryview, offset: int) -> int:
             done = os.preadv(fd, [buffer], offset)
@@ -133,7 +161,7 @@ class StoragePath:
     @contextlib.contextmanager
     def writing(self) -> Iterator[Write]:
         """Creates the file. It is durable at the end, and its name after the folder's `sync`."""
-        with open(self.path, "xb", buffering=_FILE_BUFFER_BYTES) as file:
+        with open(self._create(), "wb", buffering=_FILE_BUFFER_BYTES) as file:
             written = 0
             # Up to here, the disk has been asked to write.
             started = 0
@@ -157,14 +185,25 @@ class StoragePath:
             note_progress()
 
     def replace_with(self, data: bytes) -> None:
-        """Sets the file's contents, atomically and durably."""
+        """Sets the file's contents, atomically and durably.
+
+        A bucket that cannot rename has it overwritten. A kill may cut that short, and then the
+        whole contents are in the hidden file beside it.
+        """
         staged = self.parent / f".{self.name}.{secrets.token_hex(4)}.partial"
         try:
             with staged.writing() as write:
                 write(data)
-            staged.move_to(self)
+            try:
+                staged.move_to(self)
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+                self._overwrite(data)
         finally:
-            staged.remove()
+            # A bucket may be mounted so that nothing can be deleted.
+            with contextlib.suppress(PermissionError):
+                staged.remove()
 
     def make_folder(self) -> None:
         if not self.is_folder():
@@ -178,7 +217,12 @@ class StoragePath:
 
     def sync(self) -> None:
         """Makes the names in a folder durable."""
-        fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        except FileNotFoundError:
+            if self.may_be_bucket():
+                return
+            raise
         # Some network filesystems cannot sync a folder, and need not.
         with contextlib.suppress(OSError):
             os.fsync(fd)
@@ -187,10 +231,45 @@ class StoragePath:
     def remove(self) -> None:
         """Removes a file, or a folder with all that is in it, if it exists."""
         with contextlib.suppress(FileNotFoundError):
-            if self.is_folder() and not os.path.islink(self.path):
-                shutil.rmtree(self.path)
-            else:
+            if not self.is_folder() or os.path.islink(self.path):
                 os.remove(self.path)
+            elif self.may_be_bucket():
+                for name in self.names():
+                    (self / name).remove()
+                # Mountpoint refuses this, and drops the folder by itself.
+                with contextlib.suppress(PermissionError):
+                    os.rmdir(self.path)
+            else:
+                shutil.rmtree(self.path)
+
+    def abort_uploads(self, is_dead: Callable[[str], bool]) -> None:
+        """Frees what killed writers have left of files below it, which S3 keeps but does not list.
+
+        `is_dead` gets each one's relative path.
+        """
+
+    def _create(self) -> int:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        try:
+            return os.open(self.path, flags, 0o666)
+        except FileNotFoundError:
+            if not self.may_be_bucket():
+                raise
+        # The folder has gone with its last file.
+        os.makedirs(self.parent.path, exist_ok=True)
+        return os.open(self.path, flags, 0o666)
+
+    def _overwrite(self, data: bytes) -> None:
+        try:
+            fd = _open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        except PermissionError as error:
+            why = "its mount can neither rename nor overwrite a file"
+            advice = "Give Mountpoint --allow-overwrite and --allow-delete, or use an s3:// URL"
+            raise PermissionError(error.errno, f"{why}. {advice}", self.path) from None
+        with open(fd, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(fd)
 
     def _at(self, path: str) -> "StoragePath":
         return StoragePath(path)
@@ -253,7 +332,7 @@ class _RemotePath(StoragePath):
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Write]:
-        with self._errors(), self._filesystem.open(self.path, "wb") as file:
+        with self._errors(), self._open_for_writing() as file:
 
             def write(data: bytes | memoryview) -> None:
                 file.write(data)
@@ -285,6 +364,24 @@ class _RemotePath(StoragePath):
         elif self.exists():
             self._call("rm_file")
 
+    def abort_uploads(self, is_dead: Callable[[str], bool]) -> None:
+        if not self._is_on_s3():
+            return
+        try:
+            with self._errors():
+                s3_upload.abort_uploads(self._filesystem, self.path, is_dead)
+        except OSError as error:
+            # It takes a permission of its own.
+            log.debug("cannot list the unfinished uploads in %s: %s", self, error)
+
+    def _is_on_s3(self) -> bool:
+        return "s3" in self._filesystem.protocol
+
+    def _open_for_writing(self) -> Any:
+        if self._is_on_s3():
+            return s3_upload.S3Upload(self._filesystem, self.path, note_progress)
+        return self._filesystem.open(self.path, "wb")
+
     def _at(self, path: str) -> StoragePath:
         return _RemotePath(self._filesystem, path)
 
@@ -306,6 +403,18 @@ class _RemotePath(StoragePath):
             raise
         except Exception as error:
             raise OSError(0, f"{type(error).__name__}: {error}", str(self)) from error
+
+
+def _open(path: str, flags: int) -> int:
+    """Opens a file, and waits briefly if a mounted bucket has it open the other way."""
+    deadline = time.monotonic() + _BUSY_TIMEOUT
+    while True:
+        try:
+            return os.open(path, flags, 0o666)
+        except PermissionError as error:
+            if error.errno != errno.EPERM or time.monotonic() > deadline:
+                raise
+        time.sleep(_BUSY_INTERVAL)
 
 
 def _sync_in_parts(fd: int, size: int) -> None:

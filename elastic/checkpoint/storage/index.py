@@ -12,7 +12,7 @@ from xxhash import xxh3_64_hexdigest
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.state import entries, values
 from elastic.checkpoint.state.entries import SPREAD, Entries, TensorEntry
-from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors
+from elastic.checkpoint.storage.filesystem import STAGED, StoragePath, explain_os_errors
 from elastic.checkpoint.storage.safetensors import FileDigest
 from elastic.sharding.box import Shape
 from elastic.sharding.layout import Layout
@@ -80,7 +80,7 @@ def read_index(folder: StoragePath) -> Index:
     file = folder / NAME
     with explain_os_errors("read", file):
         try:
-            data = file.read(_MAX_BYTES)
+            data = _read(folder, _MAX_BYTES)
         except (FileNotFoundError, NotADirectoryError):
             raise _absent(folder) from None
     try:
@@ -117,7 +117,7 @@ def invalid(folder: StoragePath, error: Exception) -> DamagedError:
 def saved_time(folder: StoragePath) -> float | None:
     """Reads only when it was saved. None if there is no index of ours, or its head is damaged."""
     try:
-        head = _HEAD.search((folder / NAME).read(_HEAD_BYTES))
+        head = _HEAD.search(_read(folder, _HEAD_BYTES))
         return float(head[2]) if head else None
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
@@ -131,6 +131,24 @@ def has_data_files(folder: StoragePath) -> bool:
 def is_ours(folder: StoragePath) -> bool:
     """Returns whether it is one of our checkpoints, be it whole, damaged or unfinished."""
     return saved_time(folder) is not None or has_data_files(folder)
+
+
+def is_draft(name: str) -> bool:
+    """Returns whether a file in a checkpoint's folder is an index that was on its way."""
+    staged = STAGED.fullmatch(name)
+    return staged is not None and staged[1] == NAME
+
+
+def _read(folder: StoragePath, most: int) -> bytes:
+    """Reads the index, or its draft if a kill has cut it short: see `StoragePath.replace_with`."""
+    data = (folder / NAME).read(most)
+    if len(data) == most or data.endswith(b"\n"):
+        return data
+    for name in filter(is_draft, folder.names()):
+        draft = (folder / name).read(_MAX_BYTES)
+        if draft.startswith(data) and draft.endswith(b"\n"):
+            return draft[:most]
+    return data
 
 
 def _absent(folder: StoragePath) -> CheckpointError:

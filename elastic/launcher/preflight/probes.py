@@ -16,9 +16,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from elastic import cgroups, installed
 from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.storage import directory
 from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
+from elastic.checkpoint.writer import write_checkpoint
 from elastic.concurrency.backoff import Backoff, wait_until
 from elastic.concurrency.exits import OutputTail, ProcessExit, run_probe
 from elastic.formatting import seconds
@@ -30,6 +34,7 @@ from elastic.net.address import AgentAddress, is_loopback
 from elastic.net.machine import this_machine
 from elastic.net.rpc import Message
 from elastic.snapshot.checkpoint_id import CheckpointId
+from elastic.snapshot.persist.checkpoint_dir import CheckpointDir
 
 _log = logging.getLogger(__name__)
 
@@ -210,10 +215,15 @@ class FolderTest:
         self._folder = folder
         self._nonce = int(nonce)
         folder.make_folder()
-        # As a checkpoint is written: synced, and then renamed.
         self._file_of(self._rank).replace_with(self._text_of(self._rank).ljust(_TEST_FILE_BYTES))
+        try:
+            self._save_and_prune(CheckpointDir(self._config.directory))
+        except CheckpointError as error:
+            return {"failure": str(error).rstrip(".")}
+        # A mounted bucket may report no size at all.
+        usage = shutil.disk_usage(folder.path) if folder.is_local else None
         return {
-            "free": shutil.disk_usage(folder.path).free if folder.is_local else None,
+            "free": usage.free if usage and usage.total else None,
             "newest": _newest_checkpoint_size(folder) if is_first and folder.is_local else 0,
         }
 
@@ -246,6 +256,16 @@ class FolderTest:
                 self._file_of(self._rank).remove()
         except OSError as error:
             _log.debug("cannot remove the test's file: %s", error)
+
+    def _save_and_prune(self, folder: CheckpointDir) -> None:
+        """Does what the job will do there, with the job's own code."""
+        folder.check_writable()
+        checkpoint = folder.root / f"{self._file_of(self._rank).name}-checkpoint"
+        write_checkpoint({"test": np.zeros(1)}, checkpoint)
+        is_whole = directory.looks_whole(checkpoint)
+        directory.remove(checkpoint)
+        if not is_whole:
+            raise CheckpointError(f"a checkpoint in {folder.root} cannot be read back")
 
     def _file_of(self, rank: int) -> StoragePath:
         assert self._folder is not None

@@ -11,6 +11,7 @@ import json
 import logging
 import os
 import queue
+import shutil
 import signal
 import sys
 import threading
@@ -295,7 +296,8 @@ def _write(model: ShardedModel, gather: Callable[[], WholeState], beside: Path) 
         path = _unused_path(beside, framework.suffix)
         unfinished = path.with_name(f".{path.name}.{model.mesh.rank}")
         framework.save(whole.values, str(unfinished))
-        unfinished.replace(path)
+        # It copies where a mounted bucket cannot rename.
+        shutil.move(unfinished, path, shutil.copyfile)
     except (CheckpointError, RuntimeError, OSError, MemoryError) as error:
         return _failure(error)
     outcome = f"The model's whole weights are safe: rank {model.mesh.rank} wrote {path}."

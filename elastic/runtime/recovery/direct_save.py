@@ -6,6 +6,7 @@ All ranks call each of these functions together.
 import logging
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.saving import Extras, SaveOperation
@@ -221,7 +222,7 @@ def _bring_boundaries(
 
 def _copy(source: StoragePath, target: StoragePath) -> None:
     """Copies a checkpoint to a local folder, with the frozen weights that it refers to."""
-    if target.exists():
+    if (target / index.NAME).exists():
         return
     found = index.read_index(source)
     if found.frozen:
@@ -231,12 +232,15 @@ def _copy(source: StoragePath, target: StoragePath) -> None:
     staged = StagedCheckpoint.begin(target)
     staged.prepare()
     buffer = memoryview(bytearray(_COPY_BYTES))
+    files = {}
     try:
-        for name, _digest in found.files.values():
-            with (source / name).reading() as read_at, (staged.folder / name).writing() as write:
+        for rank, (name, digest) in found.files.items():
+            copy = staged.file_of(rank)
+            files[rank] = copy.name, digest
+            with (source / name).reading() as read_at, copy.writing() as write:
                 for offset in range(0, (source / name).size(), len(buffer)):
                     write(buffer[: read_at(buffer, offset)])
-        (staged.folder / index.NAME).replace_with(found.to_bytes())
-        staged.folder.move_to(target)
-    finally:
+    except BaseException:
         staged.discard()
+        raise
+    staged.commit(replace(found, files=files))

@@ -58,7 +58,8 @@ class FileRollback:
             # Another rank may have been quicker.
             with contextlib.suppress(FileNotFoundError):
                 if str(path) not in still_open:
-                    _backup_of(path).replace(path)
+                    # It copies where a mounted bucket cannot rename.
+                    shutil.move(_backup_of(path), path, shutil.copyfile)
                 # A rename does nothing if both are the same file.
                 _backup_of(path).unlink()
 

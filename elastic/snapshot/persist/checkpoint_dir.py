@@ -16,8 +16,12 @@ from typing import Any
 from elastic.checkpoint.errors import CheckpointError, DamagedError
 from elastic.checkpoint.state import fused
 from elastic.checkpoint.storage import directory, index
-from elastic.checkpoint.storage.directory import STAGED
-from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors, storage_path
+from elastic.checkpoint.storage.filesystem import (
+    STAGED,
+    StoragePath,
+    explain_os_errors,
+    storage_path,
+)
 from elastic.checkpoint.storage.reader import CheckpointReader
 from elastic.checkpoint.storage.safetensors import TensorWrite
 from elastic.concurrency.backoff import Backoff, wait_until
@@ -77,6 +81,27 @@ class CheckpointDir:
             self.root.make_folder()
         if self.root.is_local and not os.access(self.root.path, os.W_OK | os.X_OK):
             raise CheckpointError(f"cannot write in {self.root}. Name a folder that you own.")
+        if self.root.is_local and self.root.may_be_bucket():
+            with explain_os_errors("use", self.root):
+                self._check_can_replace_and_delete()
+
+    def _check_can_replace_and_delete(self) -> None:
+        """Tries what `owner` and pruning need, and a bucket may be mounted without."""
+        probe = self.root / f".probe.{secrets.token_hex(4)}.partial"
+        try:
+            probe.replace_with(b"\n")
+            probe.replace_with(b"\n")
+        except OSError:
+            with contextlib.suppress(OSError):
+                probe.remove()
+            raise
+        try:
+            probe.remove()
+        except PermissionError:
+            raise CheckpointError(
+                f"cannot delete {probe}, so no checkpoint could be pruned. Give Mountpoint "
+                "--allow-delete, or use an s3:// URL."
+            ) from None
 
     def wait_until_writable(self, timeout: float) -> None:
         """Returns once a file can be written here, or after that many seconds."""
@@ -198,6 +223,12 @@ class CheckpointDir:
                     self._remove(checkpoint)
             self._prune_frozen(saved)
 
+        def is_older(path: str) -> bool:
+            checkpoint = CheckpointId.parse(path.partition("/")[0])
+            return checkpoint is not None and checkpoint < saved
+
+        self.root.abort_uploads(is_older)
+
     def _still_needed(self, saved: CheckpointId, keep: int) -> set[CheckpointId]:
         """Returns the checkpoints before `saved` that must stay."""
         # If it cannot be read, nothing tells this job's checkpoints from another's.
@@ -236,10 +267,10 @@ class CheckpointDir:
         log.debug("pruning %s", path)
         # Another writer may be pruning too.
         with contextlib.suppress(FileNotFoundError):
-            directory.remove(path)
-            if not self.root.is_local:
+            if self.root.may_be_bucket() and not (path / index.NAME).exists():
                 # An unfinished milestone's.
                 (path / KEEP).remove()
+            directory.remove(path)
 
     def _prune_frozen(self, saved: CheckpointId) -> None:
         """Removes unused frozen weights, but no newer ones: their checkpoint may be on its way."""
@@ -261,8 +292,10 @@ class CheckpointDir:
         for name in names:
             if STAGED.fullmatch(name):
                 (home / name).remove()
-            elif name not in needed and (index.saved_time(home / name) or newest) < newest:
-                directory.remove(home / name)
+            elif name not in needed:
+                is_older = (index.saved_time(home / name) or newest) < newest
+                if is_older or directory.is_unfinished(home / name):
+                    directory.remove(home / name)
 
     def _named(self) -> list[CheckpointId]:
         """Lists what is named as a job's checkpoints are, finished or not."""
@@ -279,8 +312,8 @@ class CheckpointDir:
                 raise
             log.debug("passing over %s: %s", child, error)
             return False
-        # An object store is filled in place, so there a first save may have been cut short.
-        if has_a_jobs_name and self.root.is_local and not (child / index.NAME).exists():
+        # A bucket is filled in place, so there a first save may have been cut short.
+        if has_a_jobs_name and not (child / index.NAME).exists() and child.can_appear_whole():
             raise CheckpointError(
                 f"{child} has no {index.NAME}, and there is no other checkpoint. Restore "
                 "that file, or remove the folder to start at step 0."

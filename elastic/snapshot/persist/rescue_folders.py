@@ -15,10 +15,11 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
-from elastic import logs
+from elastic import logs, mounts
 from elastic.formatting import size
 
 # By name, since this may run as `__main__`.
@@ -95,15 +96,14 @@ def create(folder: str, run_id: str) -> None:
     path.mkdir(mode=0o700, exist_ok=True)
     if not _is_own(path):
         raise UnfitFolderError(f"{folder} is a link, or another user's")
-    (path / _IGNORE).write_text("*\n")
-    (path / _MARK).write_text(_MARK_TEXT)
-    if not (path / RUN_ID).exists():
-        (path / RUN_ID).write_bytes(f"{run_id}\n".encode(errors="replace"))
+    for name, text in {_IGNORE: "*\n", _MARK: _MARK_TEXT, RUN_ID: f"{run_id}\n"}.items():
+        if not (path / name).exists():
+            (path / name).write_bytes(text.encode(errors="replace"))
 
 
 def is_marked(folder: str) -> bool:
     """Whether the folder is marked as holding unfinished training."""
-    return os.path.exists(os.path.join(folder, _MARK))
+    return mounts.exists(os.path.join(folder, _MARK))
 
 
 def unmark(folder: str) -> None:
@@ -183,20 +183,35 @@ def _is_own(folder: Path) -> bool:
 
 
 def _owner_of_new_files(folder: Path) -> int:
-    with tempfile.TemporaryFile(dir=folder) as file:
+    with _probe_file(folder) as file:
         return os.fstat(file.fileno()).st_uid
 
 
+@contextlib.contextmanager
+def _probe_file(folder: Path) -> Iterator[IO[bytes]]:
+    if not mounts.is_fuse(str(folder)):
+        # With no name, so that no kill leaves it behind.
+        with tempfile.TemporaryFile(dir=folder) as file:
+            yield file
+        return
+    # A bucket deletes a file only once that has been uploaded.
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".probe.", suffix=".partial") as named:
+        try:
+            yield named.file
+        finally:
+            named.flush()
+            os.fsync(named.fileno())
+
+
 def _nearest_existing(folder: str) -> Path:
-    path = Path(folder)
-    return next(parent for parent in (path, *path.parents) if os.path.exists(parent))
+    return Path(mounts.nearest_existing(folder))
 
 
 @functools.cache
 def _bytes_per_second(folder: Path) -> float:
     # Random, since a filesystem may compress.
     block = os.urandom(1 << 20)
-    with tempfile.TemporaryFile(dir=folder) as file:
+    with _probe_file(folder) as file:
         began = time.monotonic()
         for _ in range(_PROBE_BYTES // len(block)):
             file.write(block)

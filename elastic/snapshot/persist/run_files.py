@@ -19,8 +19,9 @@ log = logging.getLogger(__name__)
 _REACHED = "reached"
 _SAVE = "SAVE"
 _LONGEST = 4096
-# In seconds, between two polls of a local folder and of an object store.
+# In seconds, between two polls of a folder, of a mounted bucket and of an object store.
 _LOCAL_INTERVAL = 0.25
+_MOUNTED_INTERVAL = 2.0
 _REMOTE_INTERVAL = 10.0
 
 # A loop, and how many of its steps are done.
@@ -102,7 +103,10 @@ class CheckpointDirWatcher:
         self._thread.join(_LOCAL_INTERVAL if has_work else 0)
 
     def _poll(self) -> None:
-        interval = _LOCAL_INTERVAL if self._folder.root.is_local else _REMOTE_INTERVAL
+        root = self._folder.root
+        interval = _REMOTE_INTERVAL
+        if root.is_local:
+            interval = _MOUNTED_INTERVAL if root.may_be_bucket() else _LOCAL_INTERVAL
         is_closed = False
         while not is_closed:
             is_closed = self._closed.wait(interval)
@@ -110,7 +114,7 @@ class CheckpointDirWatcher:
                 try:
                     task()
                 except (OSError, CheckpointError) as error:
-                    log.debug("cannot use %s for now: %s", self._folder.root, error)
+                    log.debug("cannot use %s for now: %s", root, error)
 
     def _write_mark(self) -> None:
         mark = self.mark
@@ -154,6 +158,7 @@ def _create(file: StoragePath, data: bytes) -> None:
         log.debug("another process has created %s", file)
     except OSError:
         # A filesystem with no links.
-        file.replace_with(data)
+        if not file.exists():
+            file.replace_with(data)
     finally:
         staged.remove()

@@ -22,7 +22,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from elastic import logs
+from elastic import logs, mounts
 
 if TYPE_CHECKING:
     from elastic.checkpoint.storage.filesystem import StoragePath
@@ -50,8 +50,8 @@ def announce(directory: str, node: Fields) -> bool:
     """Writes a node's file, and removes the oldest. Returns whether the folder can take claims."""
     folder = _open_folder(directory)
     folder.make_folder()
-    can_claim = folder.is_local and _has_links(Path(folder.path))
-    earlier = _read_local_node(Path(folder.path), node["id"]) if can_claim else None
+    can_claim = folder.is_local and _has_links(folder)
+    earlier = _read_local_node(Path(folder.path), node["id"]) if folder.is_local else None
     since = earlier["since"] if earlier else node["number"]
     fields = node | {"can_claim": can_claim, "since": since}
     (folder / f"{node['id']}{_NODE_SUFFIX}").replace_with(json.dumps(fields).encode())
@@ -92,16 +92,19 @@ def claim(
         return _answer(NOT_SHARED)
     if is_url:
         return _answer()
+    can_claim = True
     if asker["announced"] is not None:
         own = _read_local_node(folder, asker["id"])
         if own is None or own["since"] > asker["announced"]:
             # Its mount may have dropped, while a rival still has the real one.
             return _answer(NOT_THE_SAME)
+        # If not, its file already tells every rival that the folder is no witness.
+        can_claim = own["can_claim"]
 
     has_withdrawn = False
     try:
         folder.mkdir(exist_ok=True)
-        unknown = _unknown_claims(folder, run, proposal=proposal, known=known, append=True)
+        unknown = _unknown_claims(folder, run, proposal=proposal, known=known, append=can_claim)
     except OSError as error:
         if outvoted_in:
             raise
@@ -145,14 +148,14 @@ def _unknown_claims(
     unknown: list[Fields] = []
     for index in itertools.count():
         path = folder / f"{prefix}-{index}.claim"
-        if not path.exists():
+        if not mounts.exists(str(path)):
             if unknown or not append:
                 break
             is_ours = _create(path, json.dumps(proposal).encode())
             if is_ours:
                 break
         try:
-            earlier = json.loads(path.read_bytes())
+            earlier = json.loads(_read(path))
         except ValueError:
             raise OSError(0, f"{path} is damaged") from None
         if not is_accounted_for(earlier, proposal, known):
@@ -184,20 +187,21 @@ def _create(path: Path, data: bytes) -> bool:
     return True
 
 
-def _has_links(folder: Path) -> bool:
+def _has_links(folder: "StoragePath") -> bool:
     probe = folder / f".{secrets.token_hex(8)}.partial"
-    link = probe.with_suffix(".link")
-    probe.touch()
+    link = folder / f".{secrets.token_hex(8)}.link"
+    with probe.writing():
+        pass
     try:
-        os.link(probe, link)
+        os.link(probe.path, link.path)
     except OSError as error:
         if error.errno not in _NO_LINKS:
             raise
         log.debug("%s cannot be a witness: %s", folder, error)
         return False
     finally:
-        probe.unlink()
-    link.unlink()
+        probe.remove()
+    link.remove()
     return True
 
 
@@ -214,9 +218,13 @@ def _read_nodes(folder: "StoragePath") -> list[Fields]:
 
 def _read_local_node(folder: Path, node_id: str) -> Fields | None:
     try:
-        return _parse_node((folder / f"{node_id}{_NODE_SUFFIX}").read_bytes())
+        return _parse_node(_read(folder / f"{node_id}{_NODE_SUFFIX}"))
     except FileNotFoundError:
         return None
+
+
+def _read(file: Path) -> bytes:
+    return mounts.uncached(lambda path: Path(path).read_bytes(), str(file))
 
 
 def _parse_node(data: bytes) -> Fields | None:

@@ -180,6 +180,8 @@ class CheckpointWriter:
 
         try:
             staged.prepare()
+            if shares:
+                staged.show_to_other_nodes()
             descriptors.make_room_for(len(shares))
             unwritten: list[int] = []
             with ThreadPoolExecutor(_MOST_AGENTS_AT_ONCE) as pool:
@@ -319,7 +321,7 @@ class CheckpointWriter:
             target = folder.path_of(CheckpointId.of(snapshot.progress))
         staged = StagedCheckpoint(target, share.token, share.is_staged)
         # Without a folder in common the leader writes it all, so that one node has it whole.
-        if staged.folder.is_local and not staged.folder.is_folder():
+        if not staged.is_shared():
             return WriterResult(error=f"{folder.root} is not shared")
         return WriterResult(files=_RankFileWriter(snapshot, staged).write(share.ranks))
 

@@ -14,6 +14,7 @@ from tests.integration.hugging_face.outcomes import (
     run_plain,
     samples_seen,
 )
+from tests.support.bucket import WRITABLE
 from tests.support.cluster import Cluster
 from tests.support.daemon import operate
 
@@ -126,6 +127,24 @@ def test_trainers_own_checkpoints_outlive_a_kill_during_a_save_and_are_resumed(
     assert min(samples_seen(again)) == (1, 9)
     assert_same_weights(outcome(cluster, "job"), undisturbed[0])
     assert not list((cluster.folder / "job").glob(".*"))
+
+
+@pytest.mark.long
+@pytest.mark.root("a FUSE mount")
+def test_so_they_do_in_a_mounted_bucket(cluster, undisturbed, mounted_bucket):
+    output = mounted_bucket.mount(*WRITABLE) / "job"
+    (temporary := cluster.folder / "temporary").mkdir()
+    env = HERE | {"DISK": str(output), "TMPDIR": str(temporary)}
+    cluster.run("--max-restarts", 0, JOB, "job", "--dies-saving", 12, env=env, code=1)
+    mounted_bucket.object("job/checkpoint-10/optimizer.pt").write_text("cut short")
+
+    again = cluster.run(JOB, "job", env=env)
+
+    assert min(samples_seen(again)) == (1, 9)
+    assert_same_weights(outcome(cluster, "job"), undisturbed[0])
+    folders = list(output.iterdir())
+    assert len(folders) == 2 and all((path / "trainer_state.json").exists() for path in folders)
+    assert not list(temporary.glob(".elastic-saving*"))
 
 
 @pytest.mark.long

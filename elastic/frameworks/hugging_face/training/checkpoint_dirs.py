@@ -1,12 +1,19 @@
-"""Finds, publishes and prunes `Trainer`'s own `checkpoint-N` folders, each atomically."""
+"""Finds, publishes and prunes `Trainer`'s own `checkpoint-N` folders.
+
+A folder is whole once it has `STATE_FILE`. Where folders can be renamed, it is never seen without.
+"""
 
 import functools
+import hashlib
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import torch
 
+from elastic import mounts
+from elastic.checkpoint.storage.filesystem import StoragePath
 from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face.training.distributed import from_all_ranks
 from elastic.paths import PathError, expand_home
@@ -22,24 +29,35 @@ _CPU_LOADER_PRIORITY = 9173
 
 
 class TrainerCheckpointDirs:
-    """The checkpoints in `output_dir`. Each is written in `stage`, and then moved into place."""
+    """The checkpoints in `output_dir`. Each is written in a stage, and then moved into place."""
 
     def __init__(self, output_dir: str, job: Job) -> None:
         self._output = Path(output_dir)
         self._job = job
+        output = hashlib.sha256(os.fsencode(self._output.absolute())).hexdigest()[:8]
+        self._temporary_prefix = f"{_STAGE}-{output}-"
+
+    def make_stage(self) -> Path:
+        """Returns the folder that Trainer is to write a checkpoint in."""
         # Apart from that of a generation that was cut off, and from other nodes'.
-        self.stage = self._output / f"{_STAGE}-{job.generation}-{job.rank}"
+        stage = self._output / f"{_STAGE}-{self._job.generation}-{self._job.rank}"
+        if mounts.can_rename(str(stage), is_folder=False):
+            return stage
+        # On such a bucket, Trainer's own ways to write a file would fail.
+        return Path(tempfile.mkdtemp(prefix=self._temporary_prefix))
 
     def remove_stages(self) -> None:
         """Removes what killed workers have half written."""
-        for stage in self._output.glob(f"{_STAGE}-*"):
+        in_output = self._output.glob(f"{_STAGE}-*")
+        temporary = Path(tempfile.gettempdir()).glob(f"{self._temporary_prefix}*")
+        for stage in [*in_output, *temporary]:
             shutil.rmtree(stage, ignore_errors=True)
 
     def agree_on(self, asked: ResumeFrom) -> str | None:
         """Returns the newest that any rank is asked for. With no shared disk, they differ."""
         if asked is True:
-            whole = self._output.glob(f"checkpoint-*/{STATE_FILE}")
-            asked = max((str(file.parent) for file in whole), key=_step_of, default=None)
+            whole = filter(_is_whole, self._output.glob("checkpoint-*"))
+            asked = max(map(str, whole), key=_step_of, default=None)
         try:
             own = expand_home(os.fspath(asked)) if asked else None
         except PathError as error:
@@ -49,26 +67,45 @@ class TrainerCheckpointDirs:
 
     def ranks_with(self, checkpoint: str) -> list[int]:
         """Returns the ranks that can read the checkpoint. Call it on every rank."""
-        is_here = os.path.isfile(os.path.join(checkpoint, STATE_FILE))
+        is_here = _is_whole(Path(checkpoint))
         return [rank for rank, found in enumerate(from_all_ranks(self._job, is_here)) if found]
 
-    def publish(self, name: str, best: str | None, limit: int | None) -> None:
-        """Moves it out of the stage, and then keeps only the newest `limit`, as Trainer does."""
-        _move(self.stage / name, self._output / name)
-        os.utime(self._output / name)
-        if limit and limit > 0:
-            found = self._oldest_first()
-            protected = (self._output / name, Path(best or ""))
-            removable = [path for path in found if path not in protected]
-            for path in removable[: max(len(found) - limit, 0)]:
+    def publish(self, staged: Path, best: str | None, limit: int | None) -> None:
+        """Moves it out of its stage, and then keeps only the newest `limit`, as Trainer does."""
+        stage = staged.parent
+        target = self._output / staged.name
+        if StoragePath(str(target)).can_appear_whole():
+            _move(staged, target)
+            os.utime(target)
+            for old in _beyond_limit(self._oldest_first(), limit, keep=(target, Path(best or ""))):
                 # Or a kill would leave half of it under a checkpoint's name.
-                path.rename(self.stage / path.name)
-        shutil.rmtree(self.stage)
+                old.rename(stage / old.name)
+        else:
+            if stage.parent != self._output:
+                # Its files are copied, and a kill would leave half of one.
+                (target / STATE_FILE).unlink(missing_ok=True)
+            _move_files(staged, target)
+            self._prune_in_place(limit, keep=(target, Path(best or "")))
+        StoragePath(str(stage)).remove()
+
+    def _prune_in_place(self, limit: int | None, keep: tuple[Path, Path]) -> None:
+        found = self._oldest_first()
+        # A bucket's folders have no time of their own.
+        whole = sorted(
+            filter(_is_whole, found), key=lambda path: _write_order(path, path / STATE_FILE)
+        )
+        expired = _beyond_limit(whole, limit, keep=keep)
+        # Half a checkpoint takes no whole one's place, and goes when its turn would have come.
+        last_step = max((_step_of(path.name) for path in expired), default=-1)
+        halves = {path for path in found if _step_of(path.name) < last_step} - {*whole, *keep}
+        for old in [*halves, *expired]:
+            (old / STATE_FILE).unlink(missing_ok=True)
+            StoragePath(str(old)).remove()
 
     def _oldest_first(self) -> list[Path]:
         named = self._output.glob("checkpoint-*")
         found = [path for path in named if path.is_dir() and _step_of(path.name) >= 0]
-        return sorted(found, key=lambda path: (path.stat().st_mtime_ns, _step_of(path.name)))
+        return sorted(found, key=lambda path: _write_order(path, path))
 
 
 @functools.cache
@@ -84,6 +121,33 @@ def let_torch_load_onto_numbered_cpus() -> None:
 def _step_of(checkpoint: str) -> int:
     number = checkpoint.rstrip("/").rpartition("-")[2]
     return int(number) if number.isdecimal() else -1
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    # In a bucket, a kill may leave the file empty.
+    state = checkpoint / STATE_FILE
+    return mounts.exists(str(state)) and state.is_file() and state.stat().st_size > 0
+
+
+def _write_order(checkpoint: Path, dated: Path) -> tuple[int, int]:
+    return dated.stat().st_mtime_ns, _step_of(checkpoint.name)
+
+
+def _beyond_limit(found: list[Path], limit: int | None, *, keep: tuple[Path, Path]) -> list[Path]:
+    if not (limit and limit > 0):
+        return []
+    removable = [path for path in found if path not in keep]
+    return removable[: max(len(found) - limit, 0)]
+
+
+def _move_files(new: Path, target: Path) -> None:
+    """Moves a folder's files one by one, and copies those that cannot be renamed."""
+    target.mkdir(parents=True, exist_ok=True)
+    for child in sorted(new.iterdir(), key=lambda child: child.name == STATE_FILE):
+        if child.is_dir():
+            _move_files(child, target / child.name)
+        else:
+            shutil.move(child, target / child.name, shutil.copyfile)
 
 
 def _move(new: Path, target: Path) -> None:

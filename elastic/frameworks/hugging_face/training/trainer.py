@@ -273,7 +273,8 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
             if self._elastic_session:
                 self._elastic_session.check_finite()
             if args.should_save:
-                write_into(str(dirs.stage))
+                stage = dirs.make_stage()
+                write_into(str(stage))
             else:
                 # Its generators alone would make half a checkpoint on a disk of its own.
                 with tempfile.TemporaryDirectory() as discarded:
@@ -281,8 +282,8 @@ class ElasticTrainerMixin(_compat.PrivateHooks):
             state.best_model_checkpoint = best
             if args.should_save:
                 if is_best:
-                    state.save_to_json(str(dirs.stage / name / STATE_FILE))
-                dirs.publish(name, best, args.save_total_limit)
+                    state.save_to_json(str(stage / name / STATE_FILE))
+                dirs.publish(stage / name, best, args.save_total_limit)
             # Or another rank's `on_save` would not find it.
             self.accelerator.wait_for_everyone()
             if args.push_to_hub:

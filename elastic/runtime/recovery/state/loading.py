@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from elastic.checkpoint.loading import Mismatch, MismatchError, load_state
+from elastic.checkpoint.shared_reads import host_groups
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.values import Key
 from elastic.checkpoint.sync import RankSync
@@ -48,7 +49,7 @@ def load_into(
             rng.adopt(other, context.own_digests, source.progress.step)
 
     with extra_state.with_added_parameters(state, extra, ranks.rank):
-        _load_state(state, source, name=name, ranks=ranks, then=restore_rng)
+        _load_state(context, state, source, name=name, ranks=ranks, then=restore_rng)
     if isinstance(state, dict) and not isinstance(state, positions.WithPositions):
         # Of a stream that the script has left for good.
         state.pop(positions.KEY, None)
@@ -74,6 +75,7 @@ def load_into(
 
 
 def _load_state(
+    context: RecoveryContext,
     state: object,
     source: Snapshot | StoredCheckpoint,
     *,
@@ -82,11 +84,19 @@ def _load_state(
     then: Callable[[], None],
 ) -> None:
     """Loads the state itself, with room for what the loop had added to it, and calls `then`."""
-    is_remote = isinstance(source, StoredCheckpoint) and not source.reader.folder.is_local
-    load = partial(load_state, ranks, name, lambda: (source.state, None), state)
+    load = partial(
+        load_state,
+        ranks,
+        name,
+        lambda: (source.state, None),
+        state,
+        folder=source.reader.folder if isinstance(source, StoredCheckpoint) else None,
+        make_group=host_groups(context.store, context.timeout),
+        then=then,
+    )
     try:
         try:
-            load(remote=is_remote, then=then)
+            load()
         except MismatchError as error:
             reshaped = set(source.extra.get("reshaped", ()))
             if not reshaped and (error.mismatch.missing or error.mismatch.misshapen):
@@ -94,7 +104,7 @@ def _load_state(
             unexpected = set(error.mismatch.unexpected)
             places = _additions((), state, source.state, unexpected=unexpected, reshaped=reshaped)
             with _placeholders_at(places):
-                load(remote=is_remote, then=then)
+                load()
     except MismatchError as error:
         if source.world_size != ranks.size and _only_lacks_merge_functions(error.mismatch):
             raise TrainingError(

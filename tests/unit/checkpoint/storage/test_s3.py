@@ -3,19 +3,26 @@
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 import s3fs
+from moto.s3.exceptions import AccessForbidden
+from moto.s3.models import S3Backend
 from moto.server import ThreadedMotoServer
 
 from elastic.checkpoint import CheckpointError, latest, load, save
 from elastic.checkpoint.state.tensors import Sharded
+from elastic.checkpoint.storage import s3_upload
+from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
 from tests.support.cluster import DEADLINE, free_port
 from tests.unit.checkpoint.cli.test_main import ELASTIC_CKPT
 from tests.unit.checkpoint.thread_ranks import load_all, save_all
+
+PART = 64 << 10
 
 
 @pytest.fixture
@@ -68,6 +75,82 @@ def test_overwriting_keeping_and_passing_over(s3, caplog):
     assert f"s3://{shard} is damaged" in caplog.text
     with pytest.raises(CheckpointError, match="s3://absent/c"):
         save({"w": np.ones(1)}, "s3://absent/c")
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr("moto.s3.models.S3_UPLOAD_PART_MIN_SIZE", 1)
+    monkeypatch.setattr(s3_upload, "PART_BYTES", PART)
+
+
+def on_each_part(monkeypatch, hook):
+    """Has the server call `hook` with a part's number before it stores that."""
+    upload_part = S3Backend.upload_part
+
+    def hooked(self, bucket, upload, number, value):
+        hook(number)
+        return upload_part(self, bucket, upload, number, value)
+
+    monkeypatch.setattr(S3Backend, "upload_part", hooked)
+
+
+def unfinished_uploads(s3):
+    return [upload["Key"] for upload in s3.list_multipart_uploads("bucket")]
+
+
+def test_parts_go_up_together_and_the_writer_waits_for_them(s3, small_parts, monkeypatch):
+    at_once = s3_upload.PARTS_AT_ONCE
+    data = np.random.default_rng(0).bytes(2 * at_once * PART + 5)
+    written = []
+    written_by_then = []
+    together = threading.Barrier(at_once, lambda: written_by_then.append(len(written)), DEADLINE)
+    on_each_part(monkeypatch, lambda number: number <= at_once and together.wait())
+
+    with storage_path("s3://bucket/file").writing() as write:
+        for start in range(0, len(data), PART):
+            write(data[start : start + PART])
+            written.append(start)
+
+    assert s3.cat("bucket/file") == data
+    assert at_once > 1 and written_by_then[0] <= at_once
+
+
+@pytest.mark.parametrize("cause", ["server", "writer"])
+def test_an_upload_that_fails_is_aborted(s3, small_parts, monkeypatch, cause):
+    def refuse_the_second(number):
+        if number == 2 and cause == "server":
+            raise AccessForbidden("no")
+
+    on_each_part(monkeypatch, refuse_the_second)
+
+    with pytest.raises(OSError), storage_path("s3://bucket/file").writing() as write:
+        write(bytes(3 * PART))
+        if cause == "writer":
+            raise OSError
+
+    assert s3.ls("bucket") == unfinished_uploads(s3) == []
+
+
+def test_parts_grow_so_that_a_large_file_does_not_run_out_of_them(s3, small_parts, monkeypatch):
+    monkeypatch.setattr(s3_upload, "_EQUAL_PARTS", 2)
+    monkeypatch.setattr(s3_upload, "_PARTS_PER_DOUBLING", 1)
+    numbers = []
+    on_each_part(monkeypatch, numbers.append)
+
+    with storage_path("s3://bucket/file").writing() as write:
+        write(bytes(16 * PART))
+
+    assert len(numbers) == 5 and s3.size("bucket/file") == 16 * PART
+
+
+def test_the_uploads_of_killed_saves_go_with_the_old_checkpoints(s3):
+    left = ["run/best/rank-00000.0123abcd.safetensors", "run/notes.txt"]
+    for key in [*left, "run/step-1/rank-00000.0123abcd.safetensors"]:
+        s3.call_s3("create_multipart_upload", Bucket="bucket", Key=key)
+
+    save({"w": np.ones(1)}, "s3://bucket/run/step-2", keep=1)
+
+    assert sorted(unfinished_uploads(s3)) == left
 
 
 @pytest.mark.long
