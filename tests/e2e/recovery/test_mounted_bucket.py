@@ -1,6 +1,7 @@
 """A `--checkpoint-dir` in a bucket that each node has mounted for itself."""
 
 import os
+import signal
 import sys
 
 import pytest
@@ -106,6 +107,23 @@ def test_a_flag_that_the_mount_lacks_is_named_at_the_start(
 
     assert f"Give Mountpoint {lacking}" in " ".join(node.output.split())
     assert steps_done(cluster) == []
+
+
+@pytest.mark.long
+def test_a_rescue_goes_to_a_bucket_and_is_resumed_from(cluster, mounted_bucket):
+    mount = mounted_bucket.mount(*WRITABLE)
+    node = cluster.launch(*EVERY_STEP, f"--rescue-dir={mount}", *learner())
+    train(cluster, 1)
+
+    node.signal(signal.SIGTERM)
+
+    assert node.wait() == 128 + signal.SIGTERM
+    (checkpoint,) = mount.glob("*/step-*")
+    step = step_in(checkpoint)
+    resumed = cluster.run(
+        f"--checkpoint-dir={checkpoint.parent}", *learner(settings=f"total = {step + 1}")
+    )
+    assert resumed.stdout.count("did step") == 1
 
 
 @pytest.mark.long

@@ -187,7 +187,8 @@ def test_nodes_say_why_and_give_up_when_etcd_is_full(cluster, start_etcd):
     page = (Path(__file__).parents[3] / "docs/guides/etcd.md").read_text()
     etcd.run_script(re.search(r"(?s)```sh\n(etcdctl .*?)```", page)[1])
 
-    cluster.wait_for_generation(2)
+    # The worker's failure can be recorded at last.
+    assert member.wait() == 1
 
 
 @pytest.mark.long

@@ -171,6 +171,33 @@ def test_a_bucket_can_be_measured_for_a_rescue(mounted_bucket, monkeypatch):
     assert mounted_bucket.listing() == []
 
 
+def test_a_restart_puts_the_scripts_own_file_back_without_a_rename(mounted_bucket):
+    file = mounted_bucket.mount(*WRITABLE) / "best.pt"
+    file.write_text("newer")
+    script = f"""
+        from elastic.runtime.recovery.file_rollback import this_file_rollback
+        this_file_rollback().begin()
+        with open({str(file)!r}, "w") as file:
+            file.write("older")
+        this_file_rollback().restore()
+    """
+
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=DEADLINE)
+
+    assert file.read_text() == "newer" and mounted_bucket.listing() == ["best.pt"]
+
+
+def test_an_index_that_a_kill_has_left_empty_is_read_from_its_draft(mounted_bucket):
+    folder = mounted_bucket.mount(*WRITABLE) / "run"
+    save(state_of(1), folder / "c")
+    index = mounted_bucket.object("run/c/index.json")
+
+    index.rename(mounted_bucket.object("run/c/.index.json.0123abcd.partial"))
+    index.touch()
+
+    assert load(latest(folder))["step"] == 1
+
+
 def test_what_another_machine_has_made_is_seen_though_its_absence_is_cached(mounted_bucket):
     here = mounted_bucket.mount(*WRITABLE, CACHES_ABSENCE)
     there = mounted_bucket.mount(*WRITABLE)
