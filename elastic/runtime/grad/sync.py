@@ -243,7 +243,9 @@ class GradSync(abc.ABC):
     def _begin_passes(self) -> None:
         self.recover()
         self._update_plain_collector()
-        # For a model or an optimizer that is newer than the loop.
+        # For a model or an optimizer that is newer than the loop. By now its collectors have asked
+        # for the very groups that they need.
+        self.mesh.plan_gradients(self._plan_owner, [])
         self.mesh.connect_planned()
         for collector in self._collectors:
             collector.begin_passes()

@@ -2,7 +2,8 @@
 //
 // Each stream is a thread, so a collective really is under way after its launch. Its XCCL runs
 // over Unix sockets. It has only the two kernels that copy strided tensors. For the rest, Paddle
-// falls back on the CPU's.
+// falls back on the CPU's. If HOST_DEVICE_LOG names a file, it gets a line for each communicator
+// that is made, each launch, and each query of an event.
 
 #include <poll.h>
 #include <sys/socket.h>
@@ -17,6 +18,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -81,6 +83,15 @@ class Queue : public std::enable_shared_from_this<Queue> {
   size_t pushed_ = 0, done_ = 0;
 };
 
+void Log(const char* kind, const std::string& communicator, size_t ranks, const char* call) {
+  const char* path = std::getenv("HOST_DEVICE_LOG");
+  FILE* file = path ? std::fopen(path, "ae") : nullptr;
+  if (!file) return;
+  const char* thread = gettid() == getpid() ? "MainThread" : "other";
+  std::fprintf(file, "%s %s %zu %s %s\n", kind, communicator.c_str(), ranks, call, thread);
+  std::fclose(file);
+}
+
 struct Span {
   char* data = nullptr;
   size_t size = 0;
@@ -101,6 +112,7 @@ struct C_Event_st {
 struct C_CCLComm_st {
   size_t rank, size;
   std::vector<int> sockets;
+  std::string id;
 
   // Every collective is this: a span to each rank, and one from each.
   void Exchange(Spans out, Spans in) {
@@ -163,6 +175,7 @@ void Fold(void* result, const void* all_terms, size_t count, size_t ranks, C_CCL
 
 C_Status Launch(C_CCLComm comm, C_Stream stream, C_DataType type, Spans out, Spans in) {
   if (!SizeOf(type)) return C_ERROR;
+  Log("launch", comm->id, comm->size, "move");
   stream->queue->Push([=] { comm->Exchange(out, in); });
   return C_SUCCESS;
 }
@@ -171,6 +184,7 @@ C_Status Launch(C_CCLComm comm, C_Stream stream, C_DataType type, Spans out, Spa
 C_Status LaunchFold(C_CCLComm comm, C_Stream stream, C_DataType type, C_CCLReduceOp op, Spans out,
                     void* result, size_t count) {
   if (SizeOf(type) != 4 || op == AVG) return C_ERROR;
+  Log("launch", comm->id, comm->size, "reduce");
   stream->queue->Push([=] {
     const size_t bytes = result ? 4 * count : 0;
     std::vector<char> terms(comm->size * bytes);
@@ -189,7 +203,8 @@ sockaddr_un AddressOf(const C_CCLRootId* id, size_t rank) {
 }
 
 C_Status Connect(size_t size, C_CCLRootId* id, size_t rank, C_CCLComm* made) {
-  auto* comm = *made = new C_CCLComm_st{rank, size, std::vector<int>(size, -1)};
+  auto* comm = *made = new C_CCLComm_st{rank, size, std::vector<int>(size, -1), (char*)id->data};
+  Log("connect", comm->id, size, "-");
   const int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
   sockaddr_un address = AddressOf(id, rank);
   if (bind(listener, (sockaddr*)&address, sizeof address) || listen(listener, size)) return C_FAILED;
@@ -261,6 +276,7 @@ void AddStreams(C_DeviceInterface& it) {
     return *event = {stream->queue, stream->queue->Last()}, C_SUCCESS;
   };
   it.query_event = [](C_Device, C_Event event) {
+    Log("query", "-", 0, "-");
     return !event->queue || event->queue->HasDone(event->job) ? C_SUCCESS : C_FAILED;
   };
   it.synchronize_event = [](C_Device, C_Event event) {

@@ -1,0 +1,151 @@
+"""All ranks launch in one order, from one thread, on communicators that were made beforehand."""
+
+import json
+
+import pytest
+
+from tests.support import strict_device
+from tests.support.launch_order import assert_one_order
+
+KIND, COMMUNICATOR, RANKS, CALL, THREAD = range(5)
+
+
+@pytest.fixture
+def ask(ranks_for):
+    def on_ranks(function, mesh, **options):
+        job = ranks_for(mesh, "sccl")
+        job.run("from tests.integration.devices import launches")
+        return job.ask(f"launches.{function}({mesh!r}, **{options})")
+
+    return on_ranks
+
+
+def of_kind(kind, events):
+    return [event for event in events if event[KIND] == kind]
+
+
+def assert_orderly(results):
+    launches = [of_kind("launch", result["events"]) for result in results]
+    assert_one_order([[(e[COMMUNICATOR], e[CALL]) for e in own] for own in launches])
+    for result in results:
+        assert {event[THREAD] for event in result["events"]} <= {"MainThread", "autograd"}
+        assert not of_kind("connect", result["events"][result["before_steps"] :])
+        assert not result.get("waits")
+
+
+def communicators(result):
+    """Their ranks, as in "01 01 02"."""
+    connected = of_kind("connect", result["events"])
+    return " ".join(sorted("".join(map(str, event[RANKS])) for event in connected))
+
+
+FSDP = {"stage": 2, "shard_parameters": True}
+# With the communicators of rank 0. Ranks that sum gradients have one for that and one for the rest.
+MESHES = {
+    "dp": ("dp=2", {"how": "as it is"}, "01 01"),
+    "ddp": ("dp=2", {"how": "ddp"}, "01"),
+    "stage-1": ("sharding=2", {"stage": 1}, "01 01"),
+    "stage-2": ("sharding=2", {"stage": 2}, "01 01"),
+    "fsdp": ("sharding=2", FSDP, "01"),
+    "tp": ("tp=2", {}, "01 01"),
+    "sp": ("sp=2", {}, "01 01"),
+    "pp": ("pp=2", {}, "01 01"),
+    "ep": ("ep=2", {}, "01 01"),
+    "tied": ("pp=4", {"is_tied": True}, "01 0123 0123 03"),
+    "hybrid": ("dp=2,sharding=2", {"stage": 2}, "01 01 0123 02"),
+    "dp-tp": ("dp=2,tp=2", {}, "01 0123 0123 02 02"),
+    "sp-tp": ("sp=2,tp=2", {}, "01 0123 0123 02 02"),
+    "fsdp-tp": ("sharding=2,tp=2", FSDP, "01 01 0123 02"),
+    "triple": ("pp=2,sharding=2,ep=2", {"stage": 2, "is_tied": True}, "01 01 0123 02 02"),
+}
+
+
+@pytest.mark.long_except("dp", "pp", "tp")
+@pytest.mark.parametrize("name", MESHES)
+def test_each_mesh(ask, name):
+    mesh, options, expected = MESHES[name]
+
+    results = ask("train", mesh, **options)
+
+    assert_orderly(results)
+    assert communicators(results[0]) == expected
+
+
+UNEVEN = {
+    "dp": ("dp=2", {}),
+    "ep": ("ep=2", {}),
+    "sp": ("sp=2", {"check_plan": False}),
+    "fsdp": ("sharding=2", FSDP),
+    "batch-norm": ("dp=2", {"synchronizes": True}),
+}
+
+
+@pytest.mark.long_except("ep")
+@pytest.mark.parametrize("name", UNEVEN)
+def test_a_rank_that_lacks_a_gradient_keeps_the_order(ask, name):
+    mesh, options = UNEVEN[name]
+
+    assert_orderly(ask("train", mesh, odd_rank=1, **options))
+
+
+@pytest.mark.long
+def test_buckets_overlap_with_backward_where_that_keeps_the_order(ask):
+    (result, _) = ask("train", "dp=2")
+
+    assert "autograd" in {event[THREAD] for event in result["events"]}
+
+
+@pytest.mark.long
+def test_one_call_aborts_every_communicator_at_once(ask, kept_jobs):
+    result = ask("abort", "sharding=2,tp=2")[0]
+    kept_jobs.end()
+
+    connected, aborted = (
+        {event[COMMUNICATOR] for event in of_kind(kind, result["events"])}
+        for kind in ("connect", "abort")
+    )
+    assert len(connected) > 4 and aborted == connected
+    assert len(result["errors"]) == 3
+    assert all("rank 0 has aborted the group: enough" in error for error in result["errors"])
+
+
+TRAINER = """
+    import json, os
+    import torch, transformers
+    import elastic
+    from tests.integration.torch_jobs import models
+    from tests.support.strict_device import sccl
+
+    class Mark(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            marks.append(len(sccl.events))
+
+    marks = []
+    device = elastic.init().device
+    # Accelerate knows no such device, but runs a job for the CPU on the one that it is given.
+    os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
+    arguments = transformers.TrainingArguments(
+        "out", max_steps=2, use_cpu=True, report_to=[], save_strategy="no"
+    )
+    trainer = transformers.Trainer(
+        models.language_model("llama"),
+        arguments,
+        train_dataset=[{"input_ids": [1, 2, n], "labels": [1, 2, n]} for n in range(40)],
+        callbacks=[Mark()],
+    )
+    elastic.attach(trainer)
+    trainer.train()
+    with open(f"launches-{os.environ['RANK']}.json", "w") as file:
+        json.dump({"events": sccl.events, "before_steps": marks[0]}, file)
+"""
+
+
+@pytest.mark.long
+def test_an_attached_trainer(cluster):
+    script = cluster.write("train.py", TRAINER)
+
+    cluster.run("--nproc-per-node=2", script, env=strict_device.environment())
+
+    results = [json.loads((cluster.folder / f"launches-{r}.json").read_text()) for r in range(2)]
+    assert_orderly(results)
+    assert communicators(results[0]) == "01"
