@@ -16,8 +16,8 @@ from elastic.collectives.group import Check
 from elastic.collectives.grpc.communicator import Communicator
 from elastic.collectives.grpc.diagnosis import FaultDiagnosis
 from elastic.collectives.grpc.host import Copy
+from elastic.collectives.grpc.matching import DTYPES, MessageMatcher, P2POp
 from elastic.collectives.grpc.transport.base import FRAME_BYTES, ClosedError
-from elastic.collectives.matching import DTYPES, MessageMatcher, P2POp
 from elastic.concurrency.backoff import Backoff
 from elastic.concurrency.threads import SerialExecutor
 from elastic.dtypes import DType

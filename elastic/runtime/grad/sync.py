@@ -275,8 +275,13 @@ class GradSync(abc.ABC):
         return {parameter: spec for parameter, spec in self.specs.items() if parameter not in taken}
 
     def _plan_groups(self) -> None:
-        """Tells the mesh which groups a plain optimizer would need, if all its parameters train."""
-        sums = {(spec.layout.grid, spec.summed_axes) for spec in self._plain_specs().values()}
+        """Tells the mesh which groups a plain optimizer would need."""
+        sums = {
+            (spec.layout.grid, spec.summed_axes)
+            for parameter, spec in self._plain_specs().items()
+            # Until there is an optimizer, the script may still thaw any.
+            if not self._sharded or self.autograd.requires_grad(parameter)
+        }
         self.mesh.plan_gradients(self._plan_owner, sums)
 
     def _update_plain_collector(self) -> None:

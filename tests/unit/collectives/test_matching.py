@@ -7,7 +7,7 @@ from elastic import dtypes
 from elastic.collectives.errors import AbortedError, CallMismatchError, CollectiveError
 from elastic.collectives.faults import FaultState
 from elastic.collectives.group import Group
-from elastic.collectives.matching import MessageMatcher, P2POp
+from elastic.collectives.grpc.matching import MessageMatcher, P2POp
 
 INT64 = dtypes.BY_NAME["int64"]
 
