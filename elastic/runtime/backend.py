@@ -35,8 +35,8 @@ class Evaluator(Protocol):
     def weight(self) -> WeightFunction | None:
         """What the model's own loss is the mean of. None counts samples."""
 
-    def float64_tensor(self, values: Sequence[float]) -> Any:
-        """Returns the values as a tensor that the mesh's groups carry."""
+    def start_reading(self, number: Any) -> Callable[[], float]:
+        """Returns a function that gives a tensor's only element. Only that waits for a device."""
 
     def evaluating(self, seed: int) -> AbstractContextManager[None]:
         """Sets eval mode and no gradients. Afterwards the model and generators are as before."""

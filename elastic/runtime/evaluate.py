@@ -2,8 +2,7 @@
 
 import contextlib
 import itertools
-import json
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 from elastic.errors import TrainingError, check_count
@@ -17,9 +16,12 @@ from elastic.runtime.data.streams.hugging_face import is_split_by_node
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.monitor.heartbeat import progress_reporter
 from elastic.runtime.passes import micro_batch_weight
+from elastic.runtime.review.operations import gather
 
 # Of a stream, ranks read so many rounds and then compare, which drains a pipeline.
 _ROUNDS_AT_ONCE = 16
+# How many results may stay on the device before they are read, which is a wait.
+_MAX_UNREAD = 1024
 _SEED = derive_seed(0, "evaluation")
 
 # A key of the dict that `loss_fn` returns, or None for a lone number.
@@ -142,8 +144,10 @@ class _Means:
 
     def __init__(self, mesh: JobMesh, evaluator: Evaluator) -> None:
         self._mesh = mesh
-        self._tensor = evaluator.float64_tensor
+        self._evaluator = evaluator
         self._sums: dict[_Metric, float] = {}
+        # Each with its weight.
+        self._unread: list[tuple[_Metric, Callable[[], float], float]] = []
         self._weight = 0.0
 
     def add(self, result: Any, weight: float) -> None:
@@ -155,20 +159,30 @@ class _Means:
         # A mean over nothing is NaN, even times zero.
         if weight:
             for name, value in values.items():
-                self._sums[name] += value * weight
+                self._unread.append((name, self._start_reading(value), weight))
             self._weight += weight
+        if len(self._unread) >= _MAX_UNREAD:
+            self._read()
+
+    def _start_reading(self, value: Any) -> Callable[[], float]:
+        if isinstance(value, int | float):
+            return lambda: float(value)
+        return self._evaluator.start_reading(value)
+
+    def _read(self) -> None:
+        for name, read, weight in self._unread:
+            self._sums[name] += read() * weight
+        self._unread = []
 
     def all_reduce(self) -> float | dict[str, float]:
         """Returns the means over all ranks."""
-        names = self._names_of_last_rank()
+        self._read()
+        # The last rank's, since earlier pipeline stages have seen no result.
+        names: list[_Metric] = gather(self._mesh, list(self._sums))[-1]
         has_other_names = bool(self._sums) and self._sums.keys() != set(names)
         terms = [self._sums.get(name, 0.0) for name in names]
         terms += [self._weight, float(has_other_names)]
-        if self._mesh.sizes.world_size > 1:
-            totals = self._tensor(terms)
-            self._mesh.group().all_reduce(totals)
-            terms = totals.tolist()
-        *sums, weight, ranks_with_other_names = terms
+        *sums, weight, ranks_with_other_names = self._mesh.reduce_on_host(terms)
         if ranks_with_other_names:
             raise _metrics_differ(names)
         if not weight:
@@ -180,36 +194,22 @@ class _Means:
             return sums[0] / weight
         return {str(name): total / weight for name, total in zip(names, sums, strict=True)}
 
-    def _names_of_last_rank(self) -> list[_Metric]:
-        """Returns the last rank's names, since earlier pipeline stages have seen no result."""
-        last = self._mesh.sizes.world_size - 1
-        if last == 0:
-            return list(self._sums)
-        group = self._mesh.group()
-        text = json.dumps(list(self._sums)).encode()
-        length = self._tensor([len(text)])
-        group.broadcast(length, last)
-        size = int(length[0])
-        codes = self._tensor(list(text.ljust(size)[:size]))
-        group.broadcast(codes, last)
-        names: list[_Metric] = json.loads(bytes(map(int, codes.tolist())))
-        return names
 
-
-def _metrics_in(result: Any) -> dict[_Metric, float]:
+def _metrics_in(result: Any) -> dict[_Metric, Any]:
     if not isinstance(result, Mapping):
-        return {None: _as_number(result, None)}
+        return {None: _one_number(result, None)}
     if not (result and all(isinstance(name, str) for name in result)):
         raise TrainingError(f"loss_fn gave a dict with the keys {list(result)}. Use names.")
-    return {name: _as_number(value, name) for name, value in result.items()}
+    return {name: _one_number(value, name) for name, value in result.items()}
 
 
-def _as_number(value: Any, name: _Metric) -> float:
+def _one_number(value: Any, name: _Metric) -> Any:
+    """Returns the value, if it is a number or a tensor of one."""
     if isinstance(value, int | float):
-        return float(value)
+        return value
     shape = getattr(value, "shape", None)
     if shape is not None and all(length == 1 for length in shape):
-        return float(value.item())
+        return value
     what = type(value).__name__ if shape is None else f"shape {list(shape)}"
     where = f" for {name!r}" if name else ""
     raise TrainingError(

@@ -88,6 +88,10 @@ class EvaluationRunner(ModelRunner):
                 return None
             return (self._objective.loss_fn(output, batch),)
 
+    def start_reading(self, number: Any) -> Callable[[], float]:
+        value = float(number.item())
+        return lambda: value
+
     @abstractmethod
     def _eval_mode(self, seed: int) -> AbstractContextManager[None]:
         """Sets eval mode, no gradients and the first data rank's buffers, and undoes all that."""
@@ -131,9 +135,11 @@ class MicroBatchRunner(ModelRunner):
             if review:
                 stack.enter_context(review.around_forward_backward(self))
             reviewed = review.around_micro_batches() if review else contextlib.nullcontext()
-            with self._grad_sync.managed_passes(), reviewed:
-                self._run_schedule()
-            total = review.finish_passes(self._loss_sum, self) if review else self._loss_sum
+            with self._grad_sync.managed_passes():
+                with reviewed:
+                    self._run_schedule()
+                loss = review.end_micro_batches(self._loss_sum) if review else None
+            total = review.finish_passes(loss, self) if review else self._loss_sum
             return total / (self._mesh.sp * self._mesh.tp)
 
     def _run_schedule(self) -> None:
@@ -181,9 +187,9 @@ class MicroBatchRunner(ModelRunner):
             # A mean over nothing is NaN, and so would its gradient be, even times zero.
             self._zero_gradients_of(output)
             # The loss may also use a parameter directly, such as a temperature.
-            if not loss.isfinite():
+            if hook := self._hook_unless_finite(loss):
                 leaves = self._leaves_of(loss) - _expert_parameters(self._grad_sync)
-                self._hooks += [leaf.register_hook(self._zeroed) for leaf in leaves]
+                self._hooks += [leaf.register_hook(hook) for leaf in leaves]
         return loss * (share * self._loss_scale)
 
     @contextlib.contextmanager
@@ -272,8 +278,12 @@ class MicroBatchRunner(ModelRunner):
         """Returns the loss in the dtype in which it is scaled."""
         return loss
 
+    def _hook_unless_finite(self, loss: Tensor) -> Callable[[Tensor], Tensor] | None:
+        """Returns a gradient hook that gives zeros if the loss is not finite, or else no hook."""
+        return None if loss.isfinite() else self._zeroed
+
     @abstractmethod
-    def _scale_of(self, scaler: Any) -> float:
+    def _scale_of(self, scaler: Any) -> float | Tensor:
         """Returns the factor of the script's `GradScaler`, or 1 with None."""
 
     @abstractmethod

@@ -444,7 +444,7 @@ OPTIMIZERS = mentions("torch.optim:Optimizer", *_OPTIMIZER_HOOKS, *_STEP_HOOKS)
 # Keys of a scheduler's state that change as it steps. We only leave them out where they are.
 SCHEDULER_POSITION = ("_step_count", "_last_lr")
 SCHEDULERS = mentions("torch.optim.lr_scheduler:LRScheduler", *SCHEDULER_POSITION)
-SCALER = mentions("torch.amp:GradScaler", "_unscale_grads_", "_step_supports_amp_scaling")
+SCALER = mentions("torch.amp:GradScaler", "_unscale_grads_", "_step_supports_amp_scaling", "_scale")
 
 
 def has_optimizer_state_hooks(optimizer: object) -> bool:
@@ -466,6 +466,11 @@ class SkipsOwnSteps:
     """An optimizer whose `step` a `GradScaler` calls even after an overflow."""
 
     _step_supports_amp_scaling = True
+
+
+def scale_version(scaler: Any) -> int | None:
+    """Returns a count that grows whenever the scaler may have changed its scale."""
+    return None if scaler._scale is None else version_of(scaler._scale)
 
 
 def unscale_method(scaler: Any) -> Callable[..., dict[torch.device, Tensor]]:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from elastic import descriptors, membership
 from elastic.collectives.world import BACKENDS, choose_backend
 from elastic.errors import TrainingError
-from elastic.frameworks.torch import _compat, devices
+from elastic.frameworks.torch import _compat, devices, transfers
 from elastic.frameworks.torch.compile import sharing
 from elastic.frameworks.torch.distributed import vendor
 from elastic.frameworks.torch.distributed.groups import check_backend
@@ -26,8 +26,8 @@ from elastic.frameworks.torch.parallel import meta_changes
 from elastic.frameworks.torch.review.live_objects import LEAVES
 from elastic.frameworks.torch.state.export import TorchStateDicts
 from elastic.frameworks.torch.training import batches, loaders, passes, step_batches
-from elastic.runtime.backend import LossFunction, WeightFunction
-from elastic.runtime.data.sampler import LoadedMicroBatch
+from elastic.runtime.backend import Collate, LossFunction, WeightFunction
+from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.updates import note_training
 from elastic.runtime.meeting import Meet, Setup
@@ -65,7 +65,6 @@ class TorchBackend:
     """Trains with torch, on the script's default process group or on one of its own."""
 
     framework = "torch"
-    load = staticmethod(batches.load)
     describe_loader = staticmethod(loaders.describe_loader)
     own_pass = staticmethod(step_batches.own_pass)
     loop_norms = staticmethod(partial(LoopNorms, leaves=LEAVES))
@@ -87,6 +86,12 @@ class TorchBackend:
         else:
             log.debug("using the script's own default process group")
         self.store = _dist.PrefixStore("elastic", _compat.default_store())
+
+    def load(
+        self, dataset: Any, collate: Collate | None, steps: Iterable[list[MicroBatch]], loaders: int
+    ) -> Generator[list[LoadedMicroBatch], None, None]:
+        pin_memory = loaders > 0 and transfers.is_asynchronous(self.device)
+        return batches.load(dataset, collate, steps, loaders, pin_memory=pin_memory)
 
     def forward_backward(
         self,

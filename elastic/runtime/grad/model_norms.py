@@ -10,8 +10,7 @@ since the script may be going by a total of only this rank's gradients.
 """
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from elastic.collectives.group import Tensor
@@ -23,6 +22,9 @@ from elastic.runtime.job_mesh import JobMesh, reduce_numbers
 
 # The framework's own.
 Device = Any
+# Takes this rank's shards of gradients by their parameters' numbers, and starts to add up their
+# squares over all ranks on the device. The function that it returns waits for the sums.
+LateSquares = Callable[[Mapping[int, Tensor]], Callable[[], list[float]]]
 
 # The operations that ask a question of each element, by their names in all frameworks.
 ELEMENT_TESTS = frozenset({"isnan", "isinf", "isfinite"})
@@ -51,14 +53,42 @@ class GradientReader(Protocol):
         """Returns each one's sum of absolute values to that power, or for infinity the largest."""
 
 
-@dataclass(eq=False)
+def norm_from(squares: Sequence[float], spec: ParamSpec) -> float:
+    """Returns a gradient's 2-norm from all ranks' sums. Each stage has counted a tied weight."""
+    return math.sqrt(squares[spec.number] / spec.stages)
+
+
 class LocalGradient:
     """Describes what this rank has in one `grad`, for a plain optimizer."""
 
-    model_norms: "ModelNorms"
-    spec: ParamSpec
-    # Of the whole gradient, if it is sharded and the script has at most scaled it since backward.
-    norm: float | None = None
+    def __init__(self, model_norms: "ModelNorms", spec: ParamSpec) -> None:
+        self.model_norms = model_norms
+        self.spec = spec
+        # Gives the whole model's sums of squares, until `norm` has been taken from them.
+        self.late_squares: Callable[[], list[float]] | None = None
+        self._norm: float | None = None
+        # Give the numbers by which the gradient has been multiplied since `_norm` held.
+        self._factors: list[Callable[[], float]] = []
+
+    @property
+    def norm(self) -> float | None:
+        """Of the whole gradient, if it is sharded and has at most been scaled since backward."""
+        if self.late_squares:
+            self._norm = norm_from(self.late_squares(), self.spec)
+            self.late_squares = None
+        while self._norm is not None and self._factors:
+            self._norm *= abs(self._factors.pop(0)())
+        return self._norm
+
+    @norm.setter
+    def norm(self, norm: float | None) -> None:
+        self.late_squares = None
+        self._factors.clear()
+        self._norm = norm
+
+    def scale_norm(self, factor: Callable[[], float]) -> None:
+        """Notes that the gradient has been scaled. The factor is read only if the norm is."""
+        self._factors.append(factor)
 
     def max_over_shards(self, local: Tensor) -> Tensor:
         """Replaces this rank's scalar by the largest among the ranks that have a shard."""
@@ -112,10 +142,10 @@ class ModelNorms:
         # For each reading since the passes, the numbers of the parameters that it was of.
         self._readings: dict[object, Collection[int]] = {}
         self._has_tested = False
-        # The numbers of the whole model's parameters whose gradients are not finite.
-        self._non_finite: set[int] = set()
+        # Gives each gradient's sum of squares over all ranks, by the parameter's number.
+        self._squares: Callable[[], list[float]] = list
 
-    def measure(self, plain: Collection[Tensor]) -> None:
+    def measure(self, plain: Collection[Tensor], late_squares: LateSquares | None = None) -> None:
         """Finds the 2-norms of the plain optimizers' gradients, and starts to track those.
 
         Every rank calls it, after the passes.
@@ -129,21 +159,27 @@ class ModelNorms:
         }
         local_flags = [0.0] * mesh.sizes.world_size
         local_flags[mesh.rank] = float(bool(self._local_numbers()))
-        local = self._local_squares(gradients) + local_flags
-        totals = mesh.reduce_on_host(local)
-        squares = totals[: self.num_params]
-        flags = totals[self.num_params :]
+        shards = self._counted_shards(gradients)
+        if late_squares:
+            self._squares = late_squares(shards)
+            flags = mesh.reduce_on_host(local_flags)
+        else:
+            own = dict(zip(shards, autograd.power_sums(list(shards.values()), 2.0), strict=True))
+            local = [own.get(number, 0.0) for number in range(self.num_params)]
+            totals = mesh.reduce_on_host(local + local_flags)
+            squares = totals[: self.num_params]
+            self._squares = lambda: squares
+            flags = totals[self.num_params :]
 
         self._readings.clear()
         self._has_tested = False
-        self._non_finite = {n for n, square in enumerate(squares) if not math.isfinite(square)}
         if self.lacks_parameters:
             ranks_with_gradients = [rank for rank, flag in enumerate(flags) if flag]
             self._totals = ModelTotals(mesh, ranks_with_gradients)
             autograd.watch_totals(self._totals)
         for parameter, gradient in gradients.items():
             if gradient.spec.is_sharded:
-                gradient.norm = math.sqrt(squares[gradient.spec.number])
+                gradient.late_squares = self._squares
             autograd.track(parameter, gradient)
 
     # Gathering the other ranks' values
@@ -246,7 +282,9 @@ class ModelNorms:
     def check_step(self) -> None:
         """Raises if an optimizer's step, or the script's own update, would be wrong now."""
         self.check_readings()
-        if self._has_tested and self._non_finite and not self._non_finite & self._local_numbers():
+        squares = self._squares() if self._has_tested else []
+        non_finite = {number for number, square in enumerate(squares) if not math.isfinite(square)}
+        if non_finite and not non_finite & self._local_numbers():
             raise TrainingError(
                 "the script has tested its gradients one by one, and steps, but on "
                 f"{self.mesh} this rank has only some of them, and another rank's is not finite. "
@@ -259,21 +297,14 @@ class ModelNorms:
         has_gradient = self._autograd.has_gradient
         return {spec.number for parameter, spec in self._specs.items() if has_gradient(parameter)}
 
-    def _local_squares(self, gradients: Mapping[Tensor, LocalGradient]) -> list[float]:
-        """Returns this rank's term of each gradient's sum of squares, by the parameter's number."""
-        counted = [
-            parameter
+    def _counted_shards(self, gradients: Mapping[Tensor, LocalGradient]) -> dict[int, Tensor]:
+        """Returns the parts of gradients that this rank measures, by the parameter's number."""
+        return {
+            gradient.spec.number: self._autograd.local_gradient(parameter)
             for parameter, gradient in gradients.items()
             if (gradient.spec.is_sharded or self.lacks_parameters)
             and gradient.spec.is_first_replica(self.mesh.rank)
-        ]
-        shards = [self._autograd.local_gradient(parameter) for parameter in counted]
-        squares = [0.0] * self.num_params
-        for parameter, square in zip(counted, self._autograd.power_sums(shards, 2.0), strict=True):
-            spec = self._specs[parameter]
-            # Each stage that holds a tied weight counts it.
-            squares[spec.number] = square / spec.stages
-        return squares
+        }
 
 
 class GradientNumber(float):

@@ -7,7 +7,7 @@ norm needs a collective. Changes are made to each rank's shards, and compared be
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from elastic.collectives.group import Tensor
@@ -17,7 +17,7 @@ from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.grad.autograd import Autograd
 from elastic.runtime.grad.buckets import BucketEntry
 from elastic.runtime.grad.collector import GradCollector
-from elastic.runtime.grad.model_norms import ModelNorms
+from elastic.runtime.grad.model_norms import LateSquares, ModelNorms, norm_from
 from elastic.runtime.grad.views import ZERO, Change, GradientView, power_of, scale
 
 log = logging.getLogger(__name__)
@@ -61,11 +61,24 @@ class ShardedGradient:
         self.index = index
         self.model_norms = owner.model_norms
         self.version = 0
-        # By order, those that are known.
-        self.norms: dict[float, float] = {}
+        self._norms: dict[float, float] = {}
+        # Gives the whole model's sums of squares, until the 2-norm has been taken from them.
+        self.late_squares: Callable[[], list[float]] | None = None
         # After the optimizer's step the values are gone, and only the known norms are left.
         self.is_consumed = False
         self._owner = owner
+
+    @property
+    def norms(self) -> dict[float, float]:
+        """By order, those that are known."""
+        if self.late_squares:
+            self.norms = {2.0: norm_from(self.late_squares(), self._owner.entries[self.index].spec)}
+        return self._norms
+
+    @norms.setter
+    def norms(self, norms: dict[float, float]) -> None:
+        self.late_squares = None
+        self._norms = norms
 
     @property
     def is_pending(self) -> bool:
@@ -147,14 +160,17 @@ class ShardedGradients(GradCollector):
         self._local_squares.clear()
         self._used_before_passes = set(self.reducer.used)
 
-    def end_passes(self, reduce_now: bool) -> None:
+    def end_passes(self, reduce_now: bool, late_squares: LateSquares | None = None) -> None:
         """Puts placeholders in `grad`. Every rank calls it.
 
         Unless `reduce_now`, what is still unreduced waits for the step or the first read.
         """
         self.passes_since_step += 1
         self.reducer.finish()
-        self._synchronize(reduce_now)
+        if late_squares:
+            self._synchronize_without_waiting(late_squares)
+        else:
+            self._synchronize(reduce_now)
 
     def close(self) -> None:
         super().close()
@@ -340,21 +356,34 @@ class ShardedGradients(GradCollector):
             self.reducer.reduce_remaining(any_rank_has_late=sums.any_late)
             self._local_squares.clear()
             sums = self._sum_over_mesh()
-        self._is_reduced = not sums.any_unreduced
-
-        used = {index for index, entry in enumerate(self.entries) if sums.uses[entry.spec.number]}
-        self.reducer.used = used
-        self._add_placeholders(used)
+        used = self._accept(sums)
         if self._is_reduced:
             for index in used:
                 gradient = self.placeholders[index]
                 gradient.norms[2.0] = math.sqrt(sums.squares[gradient.number])
         return GradStats(norm=math.sqrt(sum(sums.squares)), used=set(used))
 
-    def _sum_over_mesh(self) -> _MeshSums:
+    def _synchronize_without_waiting(self, late_squares: LateSquares) -> None:
+        """Does as `_synchronize`, but the norms stay on the device until the script reads one."""
+        used = self._accept(self._sum_over_mesh(with_squares=False))
+        if self._is_reduced:
+            shards = self._counted_shards(used).items()
+            squares = late_squares({self.entries[i].spec.number: shard for i, shard in shards})
+            for index in used:
+                self.placeholders[index].late_squares = squares
+
+    def _accept(self, sums: _MeshSums) -> set[int]:
+        """Makes the placeholders of the gradients that any rank has, and returns their indices."""
+        self._is_reduced = not sums.any_unreduced
+        used = {index for index, entry in enumerate(self.entries) if sums.uses[entry.spec.number]}
+        self.reducer.used = used
+        self._add_placeholders(used)
+        return used
+
+    def _sum_over_mesh(self, with_squares: bool = True) -> _MeshSums:
         """Runs one all-reduce. Raises if the ranks have changed a gradient differently."""
         has_unreduced = self.reducer.has_unreduced
-        if not has_unreduced:
+        if with_squares and not has_unreduced:
             unknown = [i for i in range(len(self.entries)) if i not in self._local_squares]
             self._local_squares |= dict.fromkeys(unknown, 0.0)
             self._local_squares |= self._local_power_sums(unknown, 2.0)
@@ -383,15 +412,19 @@ class ShardedGradients(GradCollector):
         return sums
 
     def _local_power_sums(self, indices: Iterable[int], order: float) -> dict[int, float]:
-        """Measures the shards that count on this rank, so that a stage counts each element once."""
+        shards = self._counted_shards(indices)
+        powers = self._autograd.power_sums(list(shards.values()), order)
+        return dict(zip(shards, powers, strict=True))
+
+    def _counted_shards(self, indices: Iterable[int]) -> dict[int, Tensor]:
+        """Returns the shards that count on this rank, so that a stage counts each element once."""
         shards = {}
         for index in indices:
             bucket = self.reducer.bucket_of[index]
             start, stop = bucket.owned(index)
             if bucket.is_first_replica and bucket.reduced is not None and start < stop:
                 shards[index] = bucket.gradient_of(index)
-        powers = self._autograd.power_sums(list(shards.values()), order)
-        return dict(zip(shards, powers, strict=True))
+        return shards
 
     def _check_changed_alike(self, digest_sums: list[float]) -> None:
         digests = self._digests

@@ -15,7 +15,7 @@ from elastic.runtime.barrier import wait_for_ranks
 from elastic.runtime.grad.autograd import Autograd
 from elastic.runtime.grad.buckets import BucketEntry
 from elastic.runtime.grad.collector import AllReduceGrads, GradCollector
-from elastic.runtime.grad.model_norms import ModelNorms
+from elastic.runtime.grad.model_norms import LateSquares, ModelNorms
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.sharded import ShardedGradients
 from elastic.runtime.job_mesh import JobMesh, reduce_numbers
@@ -155,8 +155,8 @@ class GradSync(abc.ABC):
     def on_backward(self, _: Tensor) -> None:
         """Joins the backward pass that is running. It is a tensor hook."""
 
-    def begin_backward(self) -> bool:
-        """Begins passes of one round, unless some are under way.
+    def begin_backward(self, *, is_last: bool = False) -> bool:
+        """Begins passes of one round, unless some are under way. `is_last` is of the step.
 
         If it returns True, `end_backward` or `interrupt` must follow.
         """
@@ -165,18 +165,24 @@ class GradSync(abc.ABC):
         self._begin_passes()
         for sharded in self._sharded:
             # Most steps have one pass, whose norms are then known. Further ones wait for the step.
-            sharded.begin_round(is_last=not sharded.passes_since_step)
+            sharded.begin_round(is_last=is_last or not sharded.passes_since_step)
         if self._plain:
             self._plain.begin_round(is_last=True)
         return True
 
-    def end_backward(self) -> None:
-        """Ends what `begin_backward` began, and reviews it."""
+    def end_backward(self, late_squares: LateSquares | None = None) -> None:
+        """Ends what `begin_backward` began, and reviews it.
+
+        Give `late_squares` if the step has more passes, and this one must not wait for the device.
+        """
         self._end_round()
-        self._end_passes(reduce_now=False)
         # Under DDP one rank may run a backward pass alone, as for a saliency map.
-        if self.review and not self.wrapper_reduces:
-            self.review.finish_backward()
+        review = None if self.wrapper_reduces else self.review
+        if review:
+            review.end_backward()
+        self._end_passes(reduce_now=False, late_squares=late_squares)
+        if review:
+            review.finish_backward(may_wait=late_squares is None)
 
     def _hook_parameters(self) -> None:
         """Catches the passes of a script that calls another method than `forward`, or a part."""
@@ -258,16 +264,16 @@ class GradSync(abc.ABC):
         for collector in self._collectors:
             collector.end_round()
 
-    def _end_passes(self, reduce_now: bool) -> None:
+    def _end_passes(self, reduce_now: bool, late_squares: LateSquares | None = None) -> None:
         self.in_passes = False
         for sharded in self._sharded:
-            sharded.end_passes(reduce_now)
+            sharded.end_passes(reduce_now, late_squares)
         if self._plain:
             self._plain.end_passes()
         plain = self._plain.parameters if self._plain else []
         has_sharded = any(self.specs[parameter].is_sharded for parameter in plain)
         if has_sharded or self.model_norms.lacks_parameters:
-            self.model_norms.measure(plain)
+            self.model_norms.measure(plain, late_squares)
 
     def _plain_specs(self) -> dict[Tensor, ParamSpec]:
         """Returns the parameters that no `ShardedOptimizer` has."""

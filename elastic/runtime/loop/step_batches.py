@@ -155,6 +155,10 @@ class StepBatches:
     def is_in_last_micro_batch(self) -> bool:
         return self._running is self._micro_batches[-1]
 
+    @property
+    def has_more_micro_batches(self) -> bool:
+        return self._running is not None and not self.is_in_last_micro_batch
+
     def check_may_step(self) -> None:
         """Refuses an optimizer step before the loop over the micro-batches has run to its end."""
         if self._was_cut_short:
@@ -269,6 +273,11 @@ def check_may_step(*_: object) -> None:
 def is_in_last_micro_batch() -> bool:
     """Returns whether the script is working on this rank's last micro-batch of a step."""
     return StepBatches.current is not None and StepBatches.current.is_in_last_micro_batch
+
+
+def has_more_micro_batches() -> bool:
+    """Returns whether the script is working on a micro-batch that others of the step follow."""
+    return StepBatches.current is not None and StepBatches.current.has_more_micro_batches
 
 
 def synchronize_last_micro_batch(wrapper: Any) -> None:

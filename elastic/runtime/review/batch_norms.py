@@ -116,7 +116,11 @@ class RunningStatistics:
             self._mark(None)
         marks = self._marks
         self._marks = []
-        values = np.array([self._operations.to_numpy(mark.values) for mark in marks])
+        values = np.zeros(0)
+        if marks:
+            # Read as one, with one wait for the device.
+            joined = self._operations.concatenate([mark.values for mark in marks])
+            values = self._operations.to_numpy(joined).reshape(len(marks), -1)
         if not self._has_agreed:
             values = self._keep_common_norms(values)
         if not self._norms:
@@ -180,10 +184,8 @@ class RunningStatistics:
             terms = (added * layout.decay_over(later[own])).sum(axis=0)
             if mesh.data_rank == 0:
                 terms += layout.to_sums(start) * layout.decay_over(assumed.sum(axis=0))
-            message = np.concatenate([calls.ravel(), terms])
-            reduced = self._operations.doubles(message, mesh.backend.device)
-            mesh.group("dp", "sharding").all_reduce(reduced)
-            sums = self._operations.to_numpy(reduced)
+            sums = np.concatenate([calls.ravel(), terms])
+            mesh.host_group("dp", "sharding").all_reduce(sums)
             self._last_calls = sums[: calls.size].reshape(calls.shape)
             if np.array_equal(self._last_calls, assumed):
                 return assumed, sums[calls.size :]

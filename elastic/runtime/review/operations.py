@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -32,6 +32,12 @@ class TensorOperations(Protocol):
 
     def checksums(self, tensors: Sequence[Tensor]) -> list[int]:
         """Returns a number for each tensor that changes with any of its bits."""
+
+    def start_checksums(self, tensors: Sequence[Tensor]) -> Callable[[], list[int]]:
+        """Returns a function that gives their present `checksums`. Only that waits for a device."""
+
+    def start_reading(self, scalar: Tensor) -> Callable[[], float]:
+        """Does the same for the value of a tensor with no dimensions."""
 
     def copy(self, tensor: Tensor, device: Any) -> Tensor:
         """Returns its values as a contiguous tensor that the mesh's groups can carry."""

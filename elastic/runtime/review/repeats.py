@@ -281,13 +281,20 @@ def state_checksums(
     mesh: JobMesh, operations: TensorOperations, model: BufferSource
 ) -> dict[str, int]:
     """Returns a checksum of each buffer and number that one pass may leave for the next."""
-    checksums = _buffer_checksums(operations, model) if mesh.data_size * mesh.sp > 1 else {}
-    if mesh.data_size > 1:
-        # A flag marks the first call, as in each of Paddle's layers, and counts nothing.
-        for name, number in numbers_in(model):
-            if not isinstance(number, bool):
-                checksums[name] = hash(number)
-    return checksums
+    return start_state_checksums(mesh, operations, model)()
+
+
+def start_state_checksums(
+    mesh: JobMesh, operations: TensorOperations, model: BufferSource
+) -> Callable[[], dict[str, int]]:
+    """Returns a function that gives the present `state_checksums`."""
+    buffers = model.buffers() if mesh.data_size * mesh.sp > 1 else {}
+    names = list(buffers)
+    read = operations.start_checksums(list(buffers.values()))
+    numbers = numbers_in(model) if mesh.data_size > 1 else ()
+    # A flag marks the first call, as in each of Paddle's layers, and counts nothing.
+    of_numbers = {name: hash(number) for name, number in numbers if not isinstance(number, bool)}
+    return lambda: dict(zip(names, read(), strict=True)) | of_numbers
 
 
 def numbers_in(model: BufferSource) -> Iterator[tuple[str, float]]:

@@ -2,13 +2,16 @@
 
 They cost a checksum of each parameter and buffer before and after, and one small all-reduce, which
 also carries the loss. The ranks do more only if that shows something to do.
+
+A device's checksums are read late, together with the gradients' norms, so that a step waits for the
+device once.
 """
 
 import contextlib
 import gc
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -31,7 +34,7 @@ from elastic.runtime.review.repeats import (
     Repeatable,
     RepeatableWithLoss,
     RepeatChecks,
-    state_checksums,
+    start_state_checksums,
 )
 from elastic.runtime.review.replicas import Replicas
 from elastic.runtime.review.spectral_norms import PowerIterations, SpectralNorm, without_iterating
@@ -86,6 +89,13 @@ class _Findings(NamedTuple):
     cannot_repeat: float
 
 
+class _LateChecksums(NamedTuple):
+    """Functions that give the model's checksums of one moment, and may wait for the device."""
+
+    parameters: Callable[[], dict[Tensor, int]]
+    buffers: Callable[[], dict[str, int]]
+
+
 class Review:
     """Reviews the passes of one model, on a mesh of several ranks."""
 
@@ -114,7 +124,11 @@ class Review:
         self._changes = ForwardChanges()
         self._reviews = 0
         # As the passes that are under way began.
-        self._before = Checksums({}, {})
+        self._before = _LateChecksums(dict, dict)
+        # As they ended.
+        self._after: _LateChecksums | None = None
+        # Both of those, for each pass whose changes have not been looked at.
+        self._unread: list[tuple[_LateChecksums, _LateChecksums]] = []
         self._table_hooks = contextlib.ExitStack()
 
         # In `forward_backward`:
@@ -145,7 +159,7 @@ class Review:
         self._leaves.follow_optimizers()
         self._leaves.take_reached()
         self._call = None
-        self._before = self._with_state(self._parameter_checksums())
+        self._before = self._start_checksums()
         self._leaves.is_in_passes = True
         self._mesh.gradient_factor = self._mesh.data_size
         self._scale_averaged(1 / self._mesh.data_size)
@@ -182,13 +196,19 @@ class Review:
         tensors = [tensor for table in self.model.tables for tensor in (table.weight, table.marks)]
         return values_kept(self._mesh, self._operations, tensors)
 
-    def finish_passes(self, loss: Tensor, passes: Repeatable) -> Tensor:
-        """Reviews the passes, and returns the sum of all ranks' `loss`, a float64 scalar."""
+    def end_micro_batches(self, loss: Tensor) -> Callable[[], float]:
+        """Begins to read the checksums, and this rank's part of the loss, a float64 scalar."""
+        self._start_reading_end()
+        return self._operations.start_reading(loss)
+
+    def finish_passes(self, loss: Callable[[], float], passes: Repeatable) -> Tensor:
+        """Reviews the passes, and returns the sum of all ranks' `loss` on the device."""
         self._has_finished_passes = True
         if self._iterations:
             self._iterations.share_last_vectors()
             self._report(self._iterations.problem)
-        return self._review(loss, passes)
+        total = self._review(loss, passes)
+        return self._operations.doubles([total], self._mesh.backend.device)[0]
 
     def _scale_averaged(self, factor: float) -> None:
         """Scales the gradients that a wrapper will average, where they must be summed."""
@@ -216,11 +236,19 @@ class Review:
         if self._leaves.is_in_passes or not self._is_trained():
             return
         self._call = call
-        self._before = self._with_state(self._parameter_checksums())
+        self._before = self._start_checksums()
         self._hook_tables()
 
-    def finish_backward(self) -> None:
-        """Reviews a backward pass that the script has run itself."""
+    def end_backward(self) -> None:
+        """Begins to read the checksums for `finish_backward`."""
+        if not self._leaves.is_in_passes:
+            self._start_reading_end()
+
+    def finish_backward(self, *, may_wait: bool = True) -> None:
+        """Reviews a backward pass that the script has run itself.
+
+        Unless `may_wait`, what needs the device's checksums is left to a later pass of the step.
+        """
         # This model is then used by another's loss, and what else is reached is the other's.
         if self._leaves.is_in_passes:
             return
@@ -240,7 +268,7 @@ class Review:
                     self._report(_UNREPEATABLE.format(name))
         self._before_own_pass = {}
         self._table_hooks.close()
-        self._review(None, call)
+        self._review(None, call, may_wait=may_wait or is_thorough(self._reviews))
         self._leaves.follow_optimizers()
 
     # For evaluation, and the check of a plan
@@ -258,21 +286,27 @@ class Review:
 
     # The review itself
 
-    def _review(self, loss: Tensor | None, passes: Repeatable | None) -> Tensor:
+    def _review(
+        self, loss: Callable[[], float] | None, passes: Repeatable | None, *, may_wait: bool = True
+    ) -> float:
         """Looks on this rank, sums the findings, and acts on them on all ranks together.
 
         `loss` is None after a script's own backward pass, and `passes` if it bypassed the model.
         """
         is_own_pass = loss is None
         self.merge_tables()
-        checksums = self._parameter_checksums()
-        suspects = self._find_suspects(checksums) if passes else Suspects([], [])
+        after = self._after or self._start_checksums()
+        self._after = None
+        if passes:
+            self._unread.append((self._before, after))
+        checksums = after.parameters() if may_wait else {}
+        suspects = self._find_suspects() if passes and may_wait else Suspects([], [])
         outside, others = self._split_reached(is_own_pass)
-        weights = self._model_checksum(checksums) if others and is_own_pass else None
+        weights = self._model_checksum(after.parameters()) if others and is_own_pass else None
         updated = self._manual_updates.find(others, weights)
         own = _Findings(
             problems=self.model.problem is not None,
-            replica_imbalance=self._replicas.imbalance(checksums),
+            replica_imbalance=self._replicas.imbalance(checksums) if may_wait else 0,
             changed_freezing=self._freezing.has_changed(),
             outside_gradients=len(outside),
             new_outside_parameters=not self._outside.are_matched(outside),
@@ -283,7 +317,8 @@ class Review:
             changed_by_loss=len(self._loss_state.changed) if self._loss_state else 0,
             cannot_repeat=passes is None,
         )
-        total_loss, found = self._sum_over_ranks(loss, own)
+        total_loss, *sums = self._mesh.reduce_on_host([loss() if loss else 0.0, *own])
+        found = _Findings(*sums)
         if any(found):
             log.debug("review %d of model %d: %s", self._reviews, self.number, found)
         self._reviews += 1
@@ -317,13 +352,6 @@ class Review:
         """Keeps this rank's first problem, which the next review raises on every rank."""
         self.model.problem = self.model.problem or problem
 
-    def _sum_over_ranks(self, loss: Tensor | None, own: _Findings) -> tuple[Tensor, _Findings]:
-        sums = self._operations.doubles([0.0, *map(float, own)], self._mesh.backend.device)
-        if loss is not None:
-            sums[0] = loss
-        self._mesh.group().all_reduce(sums)
-        return sums[0], _Findings(*sums.tolist()[1:])
-
     def _split_reached(self, is_own_pass: bool) -> tuple[set[Leaf], dict[Leaf, Tensor]]:
         """Returns the outside parameters that have got a gradient, and the other such leaves."""
         outside = set()
@@ -337,12 +365,23 @@ class Review:
                 others[leaf] = tensor
         return outside, others
 
-    def _find_suspects(self, checksums: Mapping[Tensor, int]) -> Suspects:
-        suspects = self._changes.find(
-            self._before,
-            self._with_state(checksums),
-            model=self.model,
-            is_thorough=is_thorough(self._reviews),
+    def _find_suspects(self) -> Suspects:
+        """Looks at the changes of all the passes that have not been looked at."""
+        unread = self._unread
+        self._unread = []
+        found = [
+            self._changes.find(
+                self._read(before),
+                self._read(after),
+                model=self.model,
+                is_thorough=is_thorough(self._reviews),
+            )
+            for before, after in unread
+        ]
+        suspects = Suspects(
+            list(dict.fromkeys(parameter for own in found for parameter in own.parameters)),
+            list(dict.fromkeys(name for own in found for name in own.buffers)),
+            has_untrusted_parameters=any(own.has_untrusted_parameters for own in found),
         )
         for parameter in suspects.parameters:
             self._report(self.model.problem_with_changing(parameter))
@@ -382,17 +421,29 @@ class Review:
         return any(map(self._autograd.requires_grad, self.model.names))
 
     def _parameter_checksums(self) -> dict[Tensor, int]:
+        return self._start_parameter_checksums()()
+
+    def _start_parameter_checksums(self) -> Callable[[], dict[Tensor, int]]:
         parameters = list(self.model.names)
-        return dict(zip(parameters, self._operations.checksums(parameters), strict=True))
+        read = self._operations.start_checksums(parameters)
+        return lambda: dict(zip(parameters, read(), strict=True))
+
+    def _start_checksums(self) -> _LateChecksums:
+        buffers = start_state_checksums(self._mesh, self._operations, self.model)
+        return _LateChecksums(self._start_parameter_checksums(), buffers)
+
+    def _start_reading_end(self) -> None:
+        """Starts the checksums ahead of the wait for the gradients, unless the review writes."""
+        will_write = self.model.tables or self._iterations
+        self._after = None if will_write else self._start_checksums()
 
     def _without_tables(self, checksums: Mapping[Tensor, int]) -> dict[Tensor, int]:
         """Leaves out the `max_norm` tables, which every forward pass may change."""
         tables = {table.weight for table in self.model.tables}
         return {weight: checksum for weight, checksum in checksums.items() if weight not in tables}
 
-    def _with_state(self, checksums: Mapping[Tensor, int]) -> Checksums:
-        buffers = state_checksums(self._mesh, self._operations, self.model)
-        return Checksums(self._without_tables(checksums), buffers)
+    def _read(self, late: _LateChecksums) -> Checksums:
+        return Checksums(self._without_tables(late.parameters()), late.buffers())
 
     def _model_checksum(self, checksums: Mapping[Tensor, int]) -> int | None:
         """Returns one checksum for all weights, or None if they are frozen and so never step."""

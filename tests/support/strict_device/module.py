@@ -154,6 +154,12 @@ def _native_dropout(tensor, probability, train):
     return tensor * mask * scale, mask
 
 
+def _histc(tensor, bins=100, min=0, max=0):
+    """CUDA's kernel also takes integers, which transformers' experts rely on."""
+    counts = tensor.new_empty(bins, dtype=torch.float64)
+    return torch.histc(tensor.double(), bins, min, max, out=counts).to(tensor.dtype)
+
+
 def _register_autocast():
     header = (_TORCH / "include/ATen/autocast_mode.h").read_text().replace("\\\n", "")
     for policy, name in enumerate(_AUTOCAST_LISTS):
@@ -169,6 +175,7 @@ torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
 _register_autocast()
 _kernels = torch.library.Library("aten", "IMPL")
 _kernels.impl("native_dropout", _native_dropout, "PrivateUse1")
+_kernels.impl("histc", _histc, "PrivateUse1")
 default_generators = tuple(torch.ops.strict.default_generator(index) for index in range(16))
 
 

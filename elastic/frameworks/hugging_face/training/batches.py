@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 from accelerate.data_loader import SeedableRandomSampler
+from accelerate.utils import send_to_device
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.hugging_face.training import one_process
 from elastic.frameworks.hugging_face.training.data_checks import DataChangeCheck, load_checked
+from elastic.frameworks.torch.training.batches import on_device
 from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch, derive_seed
 from elastic.runtime.data.source import DataSource
 from elastic.runtime.job_mesh import JobMesh
@@ -96,9 +98,17 @@ class ElasticBatches(DataSource):
     def load_step(self) -> list[LoadedMicroBatch]:
         """Loads the current step. Call it after the callbacks, which may change the dataset."""
         self.start_epoch()
-        self.current.extend(next(self._loaded))
+        for batch, spec in next(self._loaded):
+            self.current.append(LoadedMicroBatch(self._on_device(batch), spec))
         self.data_changes.accept()
         return self.current
+
+    def _on_device(self, batch: Any) -> Any:
+        """Moves it as a plain Trainer's loader does, but without a wait if it may pin."""
+        device = self._mesh.backend.device
+        if self._loader.pin_memory or device.type == "cpu":
+            return on_device(batch, device)
+        return send_to_device(batch, device)
 
     def _load_epoch(
         self, epoch: int, numbers: list[int]

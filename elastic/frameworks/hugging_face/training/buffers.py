@@ -4,12 +4,13 @@ DDP would keep rank 0's, which has seen only that rank's micro-batches.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
 
 from elastic.frameworks.hugging_face.validation import refuse
+from elastic.frameworks.torch import transfers
 from elastic.frameworks.torch.review.norms import batch_norms_in
 from elastic.runtime.job_mesh import JobMesh
 
@@ -20,6 +21,9 @@ class ModelBuffers:
     def __init__(self, model: nn.Module, mesh: JobMesh) -> None:
         self._model = model
         self._names: list[str] = []
+        self._is_on_device = transfers.is_asynchronous(mesh.backend.device)
+        # For each micro-batch since `check`, gives whether each buffer has stayed the same.
+        self._unread: list[Callable[[], list[bool]]] = []
         if mesh.sizes.world_size == 1:
             return
         norms = dict(batch_norms_in(model, mesh.backend.device))
@@ -31,22 +35,31 @@ class ModelBuffers:
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Raises if the block changes one."""
+        """Raises if the block changes one. On a device `check` does, so that no block waits."""
         copies = {name: self._model.get_buffer(name).clone() for name in self._names}
         yield
-        for name, before in copies.items():
-            if not _is_same(before, self._model.get_buffer(name)):
-                raise refuse(
-                    f"a micro-batch that changes the buffer {name}, since they run on several "
-                    "workers at the same time",
-                    "Change it in a callback's on_step_end, or train on one worker",
-                )
+        if not copies:
+            return
+        flags = [_is_same(before, self._model.get_buffer(name)) for name, before in copies.items()]
+        stacked = torch.stack([flag.to(flags[0].device) for flag in flags])
+        self._unread.append(transfers.start_reading(stacked))
+        if not self._is_on_device:
+            self.check()
+
+    def check(self) -> None:
+        """Raises if any block has changed one. It must come before the model is saved."""
+        while self._unread:
+            for name, is_same in zip(self._names, self._unread.pop(0)(), strict=True):
+                if not is_same:
+                    raise refuse(
+                        f"a micro-batch that changes the buffer {name}, since they run on several "
+                        "workers at the same time",
+                        "Change it in a callback's on_step_end, or train on one worker",
+                    )
 
 
-def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if first.shape != second.shape:
-        return False
+def _is_same(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     # A sparse tensor, such as a graph's edges, cannot be compared.
-    if first.layout != torch.strided:
-        return True
-    return bool(((first == second) | (first != first)).all())
+    if first.shape != second.shape or first.layout != torch.strided:
+        return torch.full((), first.shape == second.shape, device=first.device)
+    return ((first == second) | (first != first)).all()

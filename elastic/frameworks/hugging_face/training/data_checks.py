@@ -18,6 +18,8 @@ from elastic.frameworks.hugging_face.script_state.variables import (
     is_followed,
 )
 from elastic.frameworks.hugging_face.validation import refuse
+from elastic.frameworks.torch import transfers
+from elastic.frameworks.torch.training import batches
 from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.recovery.context import can_keep_state
@@ -38,9 +40,16 @@ def load_checked(
     """Loads the steps' micro-batches. If several processes do, a count of calls is refused."""
     workers = loader.num_workers
     if mesh.data_size == 1 and not workers:
-        return mesh.backend.load(loader.dataset, loader.collate_fn, steps, workers)
+        return batches.load(loader.dataset, loader.collate_fn, steps, workers)
     # Each "sample" is its own index, and the collate function does all of the loading.
-    return mesh.backend.load(range(sys.maxsize), _DataParts(loader).load_or_refuse, steps, workers)
+    return batches.load(
+        range(sys.maxsize),
+        _DataParts(loader).load_or_refuse,
+        steps,
+        workers,
+        pin_memory=loader.pin_memory and transfers.is_asynchronous(mesh.backend.device),
+        prefetch_factor=loader.prefetch_factor,
+    )
 
 
 class DataChangeCheck:

@@ -1,13 +1,17 @@
 """Exchanges objects between the ranks, and sums the gradients that DDP leaves out."""
 
+import pickle
 import weakref
-from typing import TypeVar
+from typing import TypeVar, cast
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from elastic.collectives.grpc.group import GrpcGroup
 from elastic.runtime.job import Job
+from elastic.runtime.job_mesh import reduce_numbers
 
 Value = TypeVar("Value")
 
@@ -17,20 +21,36 @@ _frozen_when_wrapped = weakref.WeakKeyDictionary[
 ]()
 
 
+def host_group(job: Job) -> GrpcGroup:
+    """Returns all ranks, for objects and numbers. Over NCCL each would wait for the GPU."""
+    return cast(GrpcGroup, job.mesh.world.host_group(range(job.world_size), "Trainer"))
+
+
 def from_all_ranks(job: Job, own: Value) -> list[Value]:
     """Returns every rank's value, in the order of the ranks."""
-    gathered = [own] * job.world_size
-    if job.world_size > 1:
-        dist.all_gather_object(gathered, own)
-    return gathered
+    if job.world_size == 1:
+        return [own]
+    group = host_group(job)
+    pickled = pickle.dumps(own)
+    (longest,) = reduce_numbers(group, [len(pickled)], "max")
+    # Unpickling stops before the padding.
+    padded = np.frombuffer(bytearray(pickled.ljust(int(longest))), np.uint8)
+    parts = [np.empty_like(padded) for _ in range(group.size)]
+    group.all_gather(parts, padded)
+    return [pickle.loads(part.data) for part in parts]
 
 
 def from_rank_0(job: Job, own: Value) -> Value:
     """Returns rank 0's value on every rank."""
-    shared = [own]
-    if job.world_size > 1:
-        dist.broadcast_object_list(shared, 0)
-    return shared[0]
+    if job.world_size == 1:
+        return own
+    group = host_group(job)
+    pickled = pickle.dumps(own) if job.rank == 0 else b""
+    (length,) = reduce_numbers(group, [len(pickled)])
+    data = np.frombuffer(bytearray(pickled.ljust(int(length))), np.uint8)
+    group.broadcast(data, 0)
+    shared: Value = pickle.loads(data.data)
+    return shared
 
 
 def has_ddp(model: torch.nn.Module) -> bool:
@@ -47,15 +67,14 @@ def frozen_in_ddp(model: torch.nn.Module) -> list[torch.nn.Parameter]:
     return []
 
 
-def sum_thawed_gradients(frozen: list[torch.nn.Parameter]) -> None:
+def sum_thawed_gradients(job: Job, frozen: list[torch.nn.Parameter]) -> None:
     """Sums the gradients of what was thawed after DDP's wrapping. Call it on every rank."""
     thawed = [parameter for parameter in frozen if parameter.requires_grad]
     if not thawed:
         return
     has_gradient = [parameter.grad is not None for parameter in thawed]
-    ranks_with_gradient = torch.tensor(has_gradient, dtype=torch.int32, device=thawed[0].device)
-    dist.all_reduce(ranks_with_gradient)
-    for parameter, count in zip(thawed, ranks_with_gradient.tolist(), strict=True):
+    ranks_with_gradient = reduce_numbers(host_group(job), has_gradient)
+    for parameter, count in zip(thawed, ranks_with_gradient, strict=True):
         if not count:
             continue
         if parameter.grad is None:

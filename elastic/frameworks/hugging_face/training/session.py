@@ -312,6 +312,7 @@ class TrainSession:
 
     def _record_step(self, *, is_epoch_over: bool = False) -> None:
         self.snapshot.record_step(is_epoch_over=is_epoch_over)
+        self._buffers.check()
         if self._trainer.state.global_step % self._batches.steps_in_epoch == 0:
             self.snapshot.attributes.begin_epoch()
 
@@ -386,13 +387,12 @@ class TrainSession:
             for parameter in set(model.parameters()).difference(self._frozen):
                 if parameter.grad is not None:
                     parameter.grad.mul_(ranks)
-            sum_thawed_gradients(self._frozen)
+            sum_thawed_gradients(self._job, self._frozen)
         return loss * (0 if slot.spec.is_padding else ranks)
 
     def _merge_changes(self) -> None:
         self._statistics.merge(rounds=len(self._changes))
-        by_rank = [self._changes] * self._job.world_size
-        dist.all_gather_object(by_rank, self._changes)
+        by_rank = from_all_ranks(self._job, self._changes)
         self._changes = []
         # Micro-batches are dealt in turn, so one process has them round by round.
         in_order = list(itertools.chain.from_iterable(zip(*by_rank, strict=True)))
@@ -422,6 +422,8 @@ class TrainSession:
     def log_save_evaluate(self, running_loss: torch.Tensor, proceed: Callable[[], None]) -> None:
         """Has Trainer log, save and evaluate after a step or an epoch, and ends after the last."""
         self.snapshot.follow_loss(running_loss)
+        if self._trainer.control.should_save or self._trainer.control.should_evaluate:
+            self._buffers.check()
         if self._has_steps:
             proceed()
         if self._is_between_epochs and self._trainer.control.should_training_stop:

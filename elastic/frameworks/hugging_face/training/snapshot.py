@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from accelerate.optimizer import AcceleratedOptimizer
 from transformers.trainer_callback import ExportableState
 
@@ -16,8 +15,9 @@ from elastic.frameworks.hugging_face import _compat
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.hugging_face.peft_configs import as_json
 from elastic.frameworks.hugging_face.script_state.attributes import SavedAttributes, named_callbacks
-from elastic.frameworks.hugging_face.training.distributed import from_rank_0
+from elastic.frameworks.hugging_face.training.distributed import from_rank_0, host_group
 from elastic.runtime.job import Job
+from elastic.runtime.job_mesh import reduce_numbers
 
 _STATE_FIELDS = (
     *("epoch", "num_input_tokens_seen", "total_flos"),
@@ -44,7 +44,10 @@ def state_of(trainer: Any, snapshot: "TrainerSnapshot") -> dict[str, Any]:
 
 
 class WeightsCopy:
-    """A copy on the CPU of the model's trainable weights and buffers."""
+    """A copy of the model's trainable weights and buffers.
+
+    It is taken between steps, and stays on the device, in the room that the gradients have left.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
@@ -56,7 +59,7 @@ class WeightsCopy:
 
     def take(self) -> None:
         """Copies them from the model."""
-        self.tensors = {name: live.to("cpu", copy=True) for name, live in self._live().items()}
+        self.tensors = {name: live.clone() for name, live in self._live().items()}
 
     def restore(self) -> None:
         """Copies them back into the model, and drops them."""
@@ -222,11 +225,7 @@ class TrainerSnapshot:
         assert self._running_loss is not None
         # Trainer adds these up only when it logs, by when a rank may be gone.
         own = [self._running_loss.item(), trainer.current_flos]
-        sums = torch.tensor(own, dtype=torch.float64)
-        if self._job.world_size > 1:
-            sums = sums.to(trainer.args.device)
-            dist.all_reduce(sums)
-        loss, flos = sums.tolist()
+        loss, flos = reduce_numbers(host_group(self._job), own) if self._job.world_size > 1 else own
         loss /= self._job.world_size
         self._running_loss.fill_(loss)
         trainer.state.total_flos += flos

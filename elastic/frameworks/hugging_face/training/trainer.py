@@ -24,7 +24,7 @@ from elastic.frameworks.hugging_face.training.checkpoint_dirs import (
     STATE_FILE,
     TrainerCheckpointDirs,
 )
-from elastic.frameworks.hugging_face.training.distributed import has_ddp
+from elastic.frameworks.hugging_face.training.distributed import has_ddp, host_group
 from elastic.frameworks.hugging_face.training.evaluation import (
     CustomEvaluation,
     SharedEvaluation,
@@ -45,6 +45,9 @@ def mix_into(trainer: Any, global_batch: int | None) -> None:
     global_batch = validation.check_global_batch(trainer, global_batch)
     job = init(framework="torch", device=_chosen_device(trainer.args))
     validation.check_job(trainer, job)
+    if job.world_size > 1:
+        # Ranks wait there for rank 0's callbacks.
+        host_group(job).timeout = trainer.args.ddp_timeout
     trainer.__class__ = _subclass(trainer.__class__)
     trainer._elastic_job = job
     trainer._elastic_global_batch = global_batch

@@ -234,10 +234,6 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.astype("float32") if tensor.dtype in _16_BIT_DTYPES else tensor
 
 
-def float64_tensor(values: Sequence[float], device: str) -> Tensor:
-    return paddle.to_tensor(values, "float64")
-
-
 def power_sums(tensors: Sequence[Tensor], order: float) -> list[float]:
     if not tensors:
         return []

@@ -18,6 +18,7 @@ from elastic.frameworks.paddle.review.repeated_calls import ModelCall
 from elastic.frameworks.paddle.state import export, layers
 from elastic.frameworks.paddle.training import nested
 from elastic.runtime.export.shard_sizes import Weight
+from elastic.runtime.grad.model_norms import LateSquares
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.sync import MODEL_ATTRIBUTE, GradSync
 from elastic.runtime.job_mesh import JobMesh
@@ -105,8 +106,8 @@ class PaddleGradSync(GradSync):
         if self.in_passes:
             self.interrupt()
 
-    def _end_passes(self, reduce_now: bool) -> None:
-        super()._end_passes(reduce_now)
+    def _end_passes(self, reduce_now: bool, late_squares: LateSquares | None = None) -> None:
+        super()._end_passes(reduce_now, late_squares)
         if self.mesh.pp * self.mesh.tp * self.mesh.ep > 1:
             plain.watch_steps()
 

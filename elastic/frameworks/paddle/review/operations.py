@@ -1,6 +1,7 @@
 """Implements `TensorOperations` for Paddle. That protocol documents each function."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,15 @@ def fill(tensors: Sequence[Tensor], values: Array) -> None:
         start += tensor.size
 
 
+def start_reading(scalar: Tensor) -> Callable[[], float]:
+    return partial(float, scalar.clone())
+
+
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
+    return start_checksums(tensors)()
+
+
+def start_checksums(tensors: Sequence[Tensor]) -> Callable[[], list[int]]:
     results = [0] * len(tensors)
     on_device: dict[int, Tensor] = {}
     for index, tensor in enumerate(tensors):
@@ -51,12 +60,17 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
             # A sum of integers has one result in any order, and Paddle widens it to int64.
             words = arrays.view_of(packed, [size // 4], dtypes.BY_NAME["int32"])
             on_device[index] = words.sum()
-    if on_device:
-        # One wait for the device, and not one for each tensor.
-        sums = paddle.stack(list(on_device.values()))
-        for index, total in zip(on_device, sums.numpy().tolist(), strict=True):
+    if not on_device:
+        return lambda: results
+    sums = paddle.stack(list(on_device.values()))
+    indices = list(on_device)
+
+    def finish() -> list[int]:
+        for index, total in zip(indices, sums.numpy().tolist(), strict=True):
             results[index] = total
-    return results
+        return results
+
+    return finish
 
 
 def _packed(tensor: Tensor) -> Any:

@@ -1,7 +1,7 @@
 """Paddle's part in the passes of `step.forward_backward` and `job.evaluate`."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,7 +11,6 @@ from paddle import Tensor, nn
 from elastic.errors import TrainingError
 from elastic.frameworks.paddle import _compat, arrays, devices
 from elastic.frameworks.paddle.distributed.device_ops import Streams
-from elastic.frameworks.paddle.grad import autograd
 from elastic.frameworks.paddle.grad.data_parallel import check_is_layer, grad_sync_of
 from elastic.frameworks.paddle.grad.sync import PaddleGradSync
 from elastic.frameworks.paddle.optim.scaler import scale_of
@@ -107,9 +106,6 @@ class PaddleEvaluator(_PaddleRunner, EvaluationRunner):
     def __init__(self, mesh: JobMesh, model: nn.Layer, loss_fn: LossFunction | None) -> None:
         check_is_layer(model, mesh)
         super().__init__(mesh, model, PaddleGradSync.find(model), loss_fn)
-
-    def float64_tensor(self, values: Sequence[float]) -> Tensor:
-        return autograd.float64_tensor(values, self._device)
 
     @contextlib.contextmanager
     def _eval_mode(self, seed: int) -> Iterator[None]:

@@ -2,13 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch import _compat, transfers
 from elastic.frameworks.torch.grad import tracked
 from elastic.frameworks.torch.grad.placeholder import Placeholder
 from elastic.frameworks.torch.grad.totals import patch_for_totals
@@ -18,6 +18,7 @@ from elastic.runtime.grad.buckets import BucketEntry, BufferOps
 from elastic.runtime.grad.model_norms import LocalGradient
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.views import Change, GradientView
+from elastic.runtime.job_mesh import JobMesh
 
 # Buckets
 
@@ -201,15 +202,23 @@ def apply_change(flat: Tensor, change: Change) -> None:
     operations[change.kind](*change.arguments)
 
 
-def float64_tensor(values: Sequence[float], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.float64, device=device)
-
-
 def power_sums(tensors: Sequence[Tensor], order: float) -> list[float]:
     if not tensors:
         return []
     sums: list[float] = torch.stack([_power_sum(tensor, order) for tensor in tensors]).tolist()
     return sums
+
+
+def late_squares(
+    shards: Mapping[int, Tensor], *, mesh: JobMesh, num_params: int
+) -> Callable[[], list[float]]:
+    """Implements `LateSquares`."""
+    squares = torch.zeros(num_params, dtype=torch.float64, device=mesh.backend.device)
+    for number, shard in shards.items():
+        squares[number] = _power_sum(shard, 2.0)
+    if mesh.sizes.world_size > 1:
+        mesh.group().all_reduce(squares)
+    return transfers.start_reading(squares)
 
 
 def _power_sum(tensor: Tensor, order: float) -> Tensor:

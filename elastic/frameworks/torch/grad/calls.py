@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch import _compat, transfers
+from elastic.frameworks.torch.state.tensors import local_of
 
 Operand = TypeVar("Operand")
 
@@ -38,6 +41,9 @@ _METADATA = {
 }
 # For each function that takes a norm, what it calls the order.
 _ORDER_KEYWORDS = {"norm": "p", "linalg_norm": "ord", "linalg_vector_norm": "ord"}
+
+# For each number on a device that has been read: its version then, and what gives its value.
+_readings: Any = WeakIdKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -108,15 +114,20 @@ class Call:
 
     def factor(self) -> float | None:
         """Returns what it multiplies by, or None unless it scales by one number."""
+        read = self.late_factor()
+        return read() if read else None
+
+    def late_factor(self) -> Callable[[], float] | None:
+        """Returns a function that gives `factor`. Only that waits for a device."""
         operation = self.name.removesuffix("_")
         if operation == "neg":
-            return -1.0
+            return lambda: -1.0
         if operation not in ("mul", "div") or self.keywords.get("rounding_mode"):
             return None
-        number = as_number(self.argument(1, "other"))
-        if number is None or operation == "mul":
-            return number
-        return 1 / number if number else math.inf
+        read = _start_reading_number(self.argument(1, "other"))
+        if read is None or operation == "mul":
+            return read
+        return lambda: 1 / read() if read() else math.inf
 
     def run(self) -> Any:
         """Runs it as for plain tensors."""
@@ -153,8 +164,22 @@ class Call:
 
 def as_number(value: object) -> float | None:
     """Returns the value of a Python number or a real tensor with one element, or else None."""
-    if isinstance(value, Tensor):
-        with _compat.without_subclass_functions():
-            is_number = value.numel() == 1 and not value.is_complex()
-            return float(value.detach()) if is_number else None
-    return float(value) if isinstance(value, Real) else None
+    read = _start_reading_number(value)
+    return read() if read else None
+
+
+def _start_reading_number(value: object) -> Callable[[], float] | None:
+    if not isinstance(value, Tensor):
+        return partial(float, value) if isinstance(value, Real) else None
+    with _compat.without_subclass_functions():
+        if value.numel() != 1 or value.is_complex():
+            return None
+        is_plain = local_of(value) is value and not value.is_inference()
+        if not (is_plain and transfers.is_asynchronous(value.device)):
+            return partial(float, float(value.detach()))
+        # Clipping multiplies every gradient by the same tensor, which is read once.
+        version = _compat.version_of(value)
+        if value not in _readings or _readings[value][0] != version:
+            _readings[value] = version, transfers.start_reading(value.detach().reshape(()).double())
+        read: Callable[[], float] = _readings[value][1]
+        return read

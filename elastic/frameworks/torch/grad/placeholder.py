@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch import _compat, transfers
 from elastic.frameworks.torch.grad import values
 from elastic.frameworks.torch.grad.calls import Call, as_number
 from elastic.runtime.grad import views
@@ -185,9 +185,11 @@ def _reduce(call: Call, subject: Placeholder) -> Tensor:
     result = torch.tensor(total, dtype=torch.float64).to(dtype)
     source = view.sources[0]
     if len(view.sources) == 1:
-        return values.of_one_gradient(result.to(subject.device), source.number, source.model_norms)
+        return values.of_one_gradient(
+            transfers.to_device(result, subject.device), source.number, source.model_norms
+        )
     source.model_norms.note_total(result.item())
-    return result.to(subject.device)
+    return transfers.to_device(result, subject.device)
 
 
 def _finish_test(call: Call, subject: Placeholder) -> Tensor:
@@ -197,7 +199,7 @@ def _finish_test(call: Call, subject: Placeholder) -> Tensor:
     test = NORM_TESTS.get((subject.test or "", call.name))
     if test is None or len(call.arguments) > 1 or call.keywords:
         _refuse(call)
-    return torch.tensor(subject.gradient_view.passes(test), device=subject.device)
+    return transfers.from_numbers(subject.gradient_view.passes(test), subject.device, torch.bool)
 
 
 def _reshape(call: Call, subject: Placeholder) -> Placeholder:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch import _compat, transfers
 from elastic.frameworks.torch.grad import accumulation_hooks, autograd, tracked
 from elastic.frameworks.torch.review.live_objects import LEAVES
 from elastic.frameworks.torch.review.model import TorchModel
@@ -21,6 +21,7 @@ from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.sharded import ShardedGradients
 from elastic.runtime.grad.sync import MODEL_ATTRIBUTE, GradSync
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.loop import step_batches
 from elastic.runtime.review.review import Review
 
 
@@ -73,7 +74,8 @@ class TorchGradSync(GradSync):
         return self.wrapper is not None and not self._sharded
 
     def on_backward(self, _: Tensor) -> None:
-        if self.begin_backward():
+        is_on_device = transfers.is_asynchronous(self.mesh.backend.device)
+        if self.begin_backward(is_last=is_on_device and step_batches.is_in_last_micro_batch()):
             # Queued twice, to run after FSDP2's own callback, which hands over the last gradients.
             _compat.after_backward(partial(_compat.after_backward, _BackwardEnd(self)))
 
@@ -99,7 +101,14 @@ class _BackwardEnd:
 
     def __call__(self) -> None:
         self._is_called = True
-        self._grad_sync.end_backward()
+        grad_sync = self._grad_sync
+        mesh = grad_sync.mesh
+        late_squares = None
+        if transfers.is_asynchronous(mesh.backend.device) and step_batches.has_more_micro_batches():
+            late_squares = partial(
+                autograd.late_squares, mesh=mesh, num_params=grad_sync.num_params
+            )
+        grad_sync.end_backward(late_squares)
 
     def __del__(self) -> None:
         if not self._is_called:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from elastic.frameworks.torch import transfers
 from elastic.runtime.grad.model_totals import ModelTotals, check_sum
 from elastic.runtime.wrapping import Function, wrap_in_place
 
@@ -50,5 +51,5 @@ def _get_total_norm(original: Function, tensors: Any, *args: Any, **kwargs: Any)
 
 def _scalar(value: float, device: torch.device) -> Tensor:
     """Returns it in float32 if that holds it, since the other stages' dtype is not known here."""
-    wide = torch.tensor(value, dtype=torch.float64, device=device)
-    return wide.float() if wide.float() == wide else wide
+    wide = torch.tensor(value, dtype=torch.float64, device="cpu")
+    return transfers.to_device(wide.float() if wide.float() == wide else wide, device)

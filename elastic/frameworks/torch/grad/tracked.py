@@ -7,6 +7,7 @@ plain class back while an optimizer steps, and from the next pass on.
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch import _compat, transfers
 from elastic.frameworks.torch.grad import values
 from elastic.frameworks.torch.grad.calls import Call
 from elastic.frameworks.torch.state.tensors import local_of
@@ -119,14 +120,12 @@ def resume() -> None:
         _mark(tensor, vars(tensor)[_ORIGIN])
 
 
-def note_scaled(gradient: Tensor, factor: float, version_before: int) -> None:
+def note_scaled(gradient: Tensor, factor: Callable[[], float], version_before: int) -> None:
     """Scales the gradient's known norm too, so that reading it still needs no other rank."""
     origin = _origin_of(gradient)
     if origin and origin.version == version_before:
         origin.version = version_of(gradient)
-        local = origin.gradients[0]
-        if local.norm is not None:
-            local.norm *= abs(factor)
+        origin.gradients[0].scale_norm(factor)
 
 
 def version_of(gradient: Tensor) -> int:
@@ -199,8 +198,8 @@ def _dispatch(call: Call) -> Any:
     if _reduces_to_scalar(call):
         return _reduce(call, origin)
 
-    factor = call.factor()
-    if factor is None or not name.endswith("_"):
+    factor = call.late_factor() if name.endswith("_") else None
+    if factor is None:
         return _run_and_mark(call)
     model_norms.check_readings()
     version = version_of(subject)
@@ -260,7 +259,7 @@ def _reduce_over_shards(call: Call, origin: _Origin) -> Tensor:
     order = call.norm_order()
     if order == 2 and local.norm is not None and origin.version == version_of(subject):
         dtype = call.keywords.get("dtype") or subject.dtype.to_real()
-        return torch.tensor(local.norm, dtype=torch.float64).to(subject.device, dtype)
+        return transfers.from_numbers(local.norm, subject.device, dtype)
     if order == math.inf and origin.version is not None:
         # torch's own fails on a rank whose shard is empty.
         magnitudes = local_of(subject).detach().abs().flatten()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch import _compat, transfers
 from elastic.frameworks.torch.grad.calls import Call, as_number
 from elastic.runtime.grad.model_norms import ELEMENT_TESTS, REORDERINGS, GradientNumber, ModelNorms
 
@@ -100,10 +100,11 @@ def _follow(call: Call, result: Tensor, marked: list[GradientValues]) -> Tensor 
         # It reduces the vector, so it must see the whole model's. A vector of one is still a
         # selection, unless it is a gradient's number in another shape.
         gathered = model_norms.gather_vector(first.numbers, first.flatten().tolist())
-        vector = torch.tensor(gathered, dtype=torch.float64).to(first.device, first.dtype)
-        total: Tensor = call.run_on(vector)
+        # On the host if it can be, where reading the total is no wait for the device.
+        device = first.device if len(call.operands(Tensor)) > 1 else torch.device("cpu")
+        total: Tensor = call.run_on(transfers.from_numbers(gathered, device, first.dtype))
         model_norms.note_total(total.item())
-        return total
+        return transfers.to_device(total, first.device)
     is_elementwise = result.numel() == first.numel() and result.is_floating_point()
     is_of_same_gradients = all(values.numbers == first.numbers for values in marked)
     if is_elementwise and is_of_same_gradients and call.name not in REORDERINGS:

@@ -91,7 +91,8 @@ class _ExpertDispatcher:
     def _dispatch(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         # First choices come first, so that a full expert turns second choices away.
         experts, order = chosen.t().flatten().sort(stable=True)
-        counts = torch.bincount(experts, minlength=self.total)
+        # `bincount` would wait for the device.
+        counts = experts.new_zeros(self.total).index_add_(0, experts, torch.ones_like(experts))
         if self.capacity:
             limit = math.ceil(self.capacity * len(order) / self.total)
             places = torch.arange(len(order), device=order.device)
@@ -102,13 +103,16 @@ class _ExpertDispatcher:
         ranks = self.ep.size if self.ep else 1
         if self.ep:
             own = [self.total // ranks] * ranks
-            send_counts = counts.view(ranks, -1).sum(1).tolist()
-            counts = self.ep.exchange(counts, own, own)
-            receive_counts = counts.view(ranks, -1).sum(1).tolist()
+            sent = counts
+            counts = self.ep.exchange(sent, own, own)
+            # The one wait for the device: an all-to-all takes its sizes from the host.
+            both = torch.stack([sent, counts]).view(2, ranks, -1).sum(2)
+            send_counts, receive_counts = both.tolist()
             rows = self.ep.exchange(rows, receive_counts, send_counts)
 
         own_experts = torch.arange(self.total // ranks, device=rows.device).repeat(ranks)
-        rows = self._run_local(rows, own_experts.repeat_interleave(counts), weights.dtype)
+        of_rows = own_experts.repeat_interleave(counts, output_size=len(rows))
+        rows = self._run_local(rows, of_rows, weights.dtype)
 
         if self.ep:
             rows = self.ep.exchange(rows, send_counts, receive_counts)

@@ -1,11 +1,12 @@
 """Implements `TensorOperations` for torch. That protocol documents each function."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from elastic.dtypes import Array
+from elastic.frameworks.torch import transfers
 from elastic.frameworks.torch.state.tensors import local_of
 from elastic.runtime.review.operations import checksum_at
 
@@ -13,7 +14,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int32}
 
 
 def doubles(values: Sequence[float] | Array, device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.float64, device=device)
+    return transfers.from_numbers(values, device)
 
 
 def concatenate(tensors: Sequence[Tensor]) -> Tensor:
@@ -36,7 +37,14 @@ def to_numpy(tensor: Tensor) -> Array:
     return tensor.numpy(force=True)
 
 
+start_reading = transfers.start_reading
+
+
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
+    return start_checksums(tensors)()
+
+
+def start_checksums(tensors: Sequence[Tensor]) -> Callable[[], list[int]]:
     results = [0] * len(tensors)
     on_devices: dict[int, Tensor] = {}
     for index, tensor in enumerate(tensors):
@@ -48,13 +56,18 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
             results[index] = checksum_at(packed.data_ptr(), packed.nbytes)
         else:
             on_devices[index] = sum_of_bits(packed)
-    if on_devices:
-        # One wait for the device, and not one for each tensor.
-        device = next(iter(on_devices.values())).device
-        sums = torch.stack([total.to(device) for total in on_devices.values()])
-        for index, total in zip(on_devices, sums.tolist(), strict=True):
+    if not on_devices:
+        return lambda: results
+    device = next(iter(on_devices.values())).device
+    read = transfers.start_reading(torch.stack([total.to(device) for total in on_devices.values()]))
+    indices = list(on_devices)
+
+    def finish() -> list[int]:
+        for index, total in zip(indices, read(), strict=True):
             results[index] = total
-    return results
+        return results
+
+    return finish
 
 
 def has_plain_memory(tensor: Tensor) -> bool:

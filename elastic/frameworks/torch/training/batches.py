@@ -1,12 +1,15 @@
-"""Loads micro-batches, and moves one to the device."""
+"""Loads micro-batches, pins them, and moves one to the device."""
 
-from collections.abc import Generator, Iterable
+import inspect
+from collections.abc import Generator, Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, default_collate
 
+from elastic.frameworks.torch import transfers
 from elastic.frameworks.torch.training import nested, seeds
 from elastic.runtime.backend import Collate
 from elastic.runtime.data.batches import StepDataset
@@ -14,7 +17,23 @@ from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch
 from elastic.runtime.recovery import sigterm
 
 
-class _UnwatchedLoader(DataLoader[list[LoadedMicroBatch]]):
+@dataclass
+class _LoadedStep:
+    """A step's micro-batches, as a `DataLoader` carries them."""
+
+    micro_batches: list[LoadedMicroBatch]
+
+    def pin_memory(self) -> "_LoadedStep":
+        """The loader calls it, on a thread of its own if it has workers."""
+        return _LoadedStep(
+            [
+                LoadedMicroBatch(nested.map_leaves(_pinned, batch, _is_movable), spec)
+                for batch, spec in self.micro_batches
+            ]
+        )
+
+
+class _UnwatchedLoader(DataLoader[_LoadedStep]):
     """Its iterators are ours, and so need no position of their own in a snapshot."""
 
     def __iter__(self) -> Any:
@@ -38,16 +57,17 @@ def load(
     # Not `runtime.data.prefetch`, which always forks, and copies each batch through a pipe. A
     # script's loader would lose shared-memory batches, pinning beside the training,
     # `get_worker_info`, `timeout` and the `spawn` that a dataset on a GPU needs.
-    yield from _UnwatchedLoader(
+    loader = _UnwatchedLoader(
         source,
         batch_size=None,
         sampler=steps,
         num_workers=loaders,
-        collate_fn=list,
+        collate_fn=_LoadedStep,
         # Or it would draw from the script's.
         generator=torch.Generator(),
         **options,
     )
+    yield from (step.micro_batches for step in loader)
 
 
 def prepare_loader() -> None:
@@ -57,11 +77,31 @@ def prepare_loader() -> None:
 
 
 def on_device(batch: Any, device: torch.device) -> Any:
-    """Returns the batch with everything that has a `to` method moved to the device."""
+    """Returns the batch with everything that has a `to` method moved to the device.
+
+    The host does not wait for the copies. What the loader has not pinned is pinned here.
+    """
     if device.type == "cpu":
         return batch
-    return nested.map_leaves(lambda leaf: leaf.to(device), batch, _is_movable)
+    return nested.map_leaves(partial(_moved, device=device), batch, _is_movable)
 
 
 def _is_movable(value: object) -> bool:
+    # The `to` of transformers' mappings only moves each of their tensors.
+    if isinstance(value, Mapping) and type(value).__module__.startswith("transformers."):
+        return False
     return callable(getattr(value, "to", None))
+
+
+def _pinned(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return transfers.pinned_copy(leaf) if transfers.can_pin(leaf) else leaf
+    return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf
+
+
+def _moved(leaf: Any, device: torch.device) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return transfers.prefetch(leaf, device)
+    if inspect.ismethod(leaf.to) and "non_blocking" in inspect.signature(leaf.to).parameters:
+        return leaf.to(device, non_blocking=True)
+    return leaf.to(device)

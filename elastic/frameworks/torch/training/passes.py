@@ -1,8 +1,9 @@
 """torch's part in the passes of `step.forward_backward` and `job.evaluate`."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,8 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
 from elastic.errors import TrainingError
-from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch import _compat, transfers
 from elastic.frameworks.torch.compile import sharing
-from elastic.frameworks.torch.grad import autograd
 from elastic.frameworks.torch.grad.data_parallel import check_is_module, grad_sync_of
 from elastic.frameworks.torch.grad.sync import TorchGradSync
 from elastic.frameworks.torch.optim.scaler import scale_of
@@ -85,7 +85,12 @@ class TorchMicroBatchRunner(_TorchRunner, MicroBatchRunner):
         with _wrappers_restored(self._model), no_sync:
             yield
 
-    def _scale_of(self, scaler: Any) -> float:
+    def _hook_unless_finite(self, loss: Tensor) -> Callable[[Tensor], Tensor] | None:
+        if not transfers.is_asynchronous(loss.device):
+            return super()._hook_unless_finite(loss)
+        return partial(_zeroed_unless, tensors.local_of(loss).isfinite())
+
+    def _scale_of(self, scaler: Any) -> float | Tensor:
         return scale_of(scaler, self._mesh)
 
     def _float64_zero(self) -> Tensor:
@@ -120,8 +125,10 @@ class TorchEvaluator(_TorchRunner, EvaluationRunner):
         check_is_module(model, mesh)
         super().__init__(mesh, model, TorchGradSync.find(model), loss_fn)
 
-    def float64_tensor(self, values: Sequence[float]) -> Tensor:
-        return autograd.float64_tensor(values, self._device)
+    def start_reading(self, number: Any) -> Callable[[], float]:
+        if type(number) is not Tensor:
+            return super().start_reading(number)
+        return transfers.start_reading(number.reshape(()))
 
     @contextlib.contextmanager
     def _eval_mode(self, seed: int) -> Iterator[None]:
@@ -138,6 +145,17 @@ class TorchEvaluator(_TorchRunner, EvaluationRunner):
             finally:
                 # These casts lead to no gradient.
                 torch.clear_autocast_cache()
+
+
+def _zeroed_unless(is_finite: Tensor, gradient: Any) -> Any:
+    """A gradient hook that leaves the choice to the device, where it can."""
+    if gradient is None:
+        return None
+    if gradient.is_sparse or gradient.device != is_finite.device:
+        return gradient if is_finite else torch.zeros_like(gradient)
+    kept = gradient.clone()
+    tensors.local_of(kept).masked_fill_(~is_finite, 0)
+    return kept
 
 
 def leaves_of(loss: Tensor, has_experts: bool) -> set[Tensor]:

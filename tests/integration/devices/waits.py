@@ -1,0 +1,233 @@
+"""Steps on the strict device, with their waits recorded. Each function runs on every rank."""
+
+import contextlib
+import gc
+import os
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+from transformers import TrainerCallback
+
+import elastic
+from elastic.runtime.data.sampler import GlobalBatchSampler
+from tests.integration.hugging_face import tuning
+from tests.integration.torch_jobs import models
+from tests.integration.torch_jobs.training import Recipe, job_on
+from tests.support import strict_device
+
+# The first three steps have more checks.
+STEADY_STEP = 3
+_LOADING = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+# Five micro-batches, so two data ranks need padding.
+SIZES = {"global_batch": 9, "micro_batch": 2}
+
+
+def summary(record):
+    """Leaves out the waits of the `grpc` back end, which stages each tensor through the host."""
+    waits = record.waits_from("elastic")
+    pins = [entry for entry in record.entries if entry.kind == "pin"]
+    return {
+        "waits": [repr(wait) for wait in waits if Path(wait.stack[-1].filename).name != "host.py"],
+        "pinned": record.bytes("to_device", "pinned"),
+        "pins_beside_training": any(pin.thread != record.thread for pin in pins),
+    }
+
+
+def steps_of(job, data, count):
+    if data == "loader":
+        loader = DataLoader(models.Sentences(), SIZES["micro_batch"], collate_fn=models.pad)
+        return job.steps(count, dataset=loader, global_batch=10)
+    return job.steps(count, dataset=models.Sentences(), collate=models.pad, **SIZES)
+
+
+def own_loss(model, batch):
+    """With no NaN for a micro-batch that has nothing to predict."""
+    return model(batch["input_ids"]).logits.square().mean()
+
+
+def steady_step(
+    mesh, *, sharded, passes="managed", data="dataset", scaled=False, clips=False, **options
+):
+    job = job_on(mesh)
+    recipe = Recipe("mixtral" if "ep" in mesh else "llama")
+    model = elastic.parallelize(recipe.model(), job.mesh, **options)
+    optimizer = torch.optim.AdamW(model.parameters())
+    if sharded:
+        optimizer = elastic.ShardedOptimizer(model, optimizer, stage=sharded, max_grad_norm=0.1)
+    scaler = torch.amp.GradScaler("strict", enabled=scaled)
+
+    def train(step):
+        if passes == "managed":
+            step.forward_backward(model, scaler=scaler if scaled else None)
+        else:
+            for batch in step.batches:
+                own_loss(model, batch).backward()
+        scaler.unscale_(optimizer)
+        if clips or not sharded:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+    with contextlib.closing(steps_of(job, data, STEADY_STEP + 2)) as steps:
+        for _ in range(STEADY_STEP):
+            train(next(steps))
+        with strict_device.recording() as record:
+            train(next(steps))
+    return summary(record)
+
+
+def norms_between_micro_batches(mesh, sharded):
+    """Returns a norm after each round of micro-batches and after clipping, and one process's."""
+    job = job_on(mesh)
+    model = elastic.parallelize(Recipe().model(), job.mesh)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    if sharded:
+        optimizer = elastic.ShardedOptimizer(model, optimizer)
+    data = models.Sentences()
+    found = []
+    for step in job.steps(1, dataset=data, collate=models.pad, global_batch=8, micro_batch=2):
+        for batch in step.batches:
+            own_loss(model, batch).backward()
+            if job.rank == 0:
+                found.append(model.lm_head.weight.grad.norm().item())
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        found.append(model.lm_head.weight.grad.norm().item())
+        optimizer.step()
+    plain = Recipe().model()
+    samples = GlobalBatchSampler(len(data), 8, 2).samples(0)
+    expected = []
+    for start in range(0, 8, 2):
+        own_loss(plain, models.pad([data[i] for i in samples[start : start + 2]])).backward()
+        expected.append(plain.lm_head.weight.grad.norm().item())
+    nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
+    ranks = job.mesh.data_size
+    return found, [*expected[ranks - 1 :: ranks], plain.lm_head.weight.grad.norm().item()]
+
+
+def refusal_of_a_change_in_an_early_micro_batch():
+    job = job_on("dp=2")
+    model = elastic.parallelize(nn.Linear(2, 2), job.mesh)
+    is_changing = False
+
+    def change(*_):
+        if is_changing:
+            model.weight.data.mul_(0.5)
+
+    model.register_forward_hook(change)
+    try:
+        for step in job.steps(
+            STEADY_STEP + 1, dataset=torch.ones(8, 2), global_batch=4, micro_batch=1
+        ):
+            for number, batch in enumerate(step.batches):
+                is_changing = (step.index, number, job.rank) == (STEADY_STEP, 0, 1)
+                model(batch).sum().backward()
+    except elastic.TrainingError as error:
+        return step.index, str(error)
+    return None
+
+
+def evaluation(mesh):
+    job = job_on(mesh)
+    data = models.Sentences()
+    plain = Recipe().model()
+    whole = models.pad([data[index] for index in range(len(data))])
+    model = elastic.parallelize(Recipe().model(), job.mesh)
+    # A pipeline checks its first pass.
+    job.evaluate(model, [data[1]], micro_batch=1, collate=models.pad)
+    with strict_device.recording() as record:
+        loss = job.evaluate(model, data, micro_batch=4, collate=models.pad)
+    return summary(record) | {"loss": loss, "expected": plain(**whole).loss.item()}
+
+
+def batches_from_loaders():
+    job = job_on("dp=1")
+
+    def collate(samples):
+        return {"values": torch.stack(samples), "places": torch.arange(3).expand(2, 3)}
+
+    found = []
+    with strict_device.recording() as record:
+        sizes = {"global_batch": 2, "micro_batch": 2, "shuffle": False}
+        for step in job.steps(2, dataset=torch.arange(4), collate=collate, loaders=1, **sizes):
+            found += [batch["values"].tolist() for batch in step.batches]
+    return summary(record) | {"batches": found}
+
+
+def batches_from_one_pinned_buffer():
+    job = job_on("dp=1")
+    buffer = torch.zeros(1).pin_memory()
+    sizes = {"global_batch": 1, "micro_batch": 1, "shuffle": False}
+    steps = job.steps(3, dataset=range(3), collate=lambda own: buffer.fill_(own[0]), **sizes)
+    return torch.cat([batch for step in steps for batch in step.batches]).tolist()
+
+
+def scale_changed_before_unscaling():
+    """Returns the norms that an optimizer finds as a scaler's scale doubles, with own passes."""
+    job = job_on("dp=1")
+    model = elastic.parallelize(nn.Linear(1, 1, bias=False), job.mesh)
+    optimizer = elastic.ShardedOptimizer(model, torch.optim.SGD(model.parameters()))
+    scaler = torch.amp.GradScaler("strict", growth_interval=1)
+    norms = []
+    for step in job.steps(2, dataset=torch.ones(2, 1), global_batch=1, micro_batch=1):
+        if step.index == 0:
+            step.forward_backward(model, lambda output, _: output.sum(), scaler=scaler)
+        else:
+            scaler.scale(model(step.batches[0]).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        norms.append(optimizer.grad_norm)
+    return norms
+
+
+def gradient_beside_a_loss_of_nothing():
+    """The second micro-batch weighs nothing, and its loss, NaN, uses the bias directly."""
+    job = job_on("dp=1")
+    model = elastic.parallelize(nn.Linear(1, 1), job.mesh)
+    data = torch.tensor([[1.0], [0.0]])
+    for step in job.steps(1, dataset=data, global_batch=2, micro_batch=1):
+        with strict_device.recording() as record:
+            step.forward_backward(model, lambda _, batch: model.bias.sum() / batch.sum(), torch.sum)
+    return summary(record) | {"gradient": model.bias.grad.item()}
+
+
+class Recorder(TrainerCallback):
+    """Records from the end of one steady step to the end of the next."""
+
+    record = None
+    prefetch_factors = None
+    recording = contextlib.ExitStack()
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 2:
+            gc.collect()
+            iterators = [own for own in gc.get_objects() if type(own) is _LOADING]
+            Recorder.prefetch_factors = [iterator._prefetch_factor for iterator in iterators]
+            Recorder.record = self.recording.enter_context(strict_device.recording())
+        if state.global_step == 3:
+            self.recording.close()
+
+
+def trained(name, *, attach, pins=True, **settings):
+    """Accelerate knows no such device, but runs a "CPU" job on the one that it is given."""
+    job = elastic.init()
+    model = tuning.llama()
+    model.register_buffer("saved", torch.ones(3))
+    if attach:
+        os.environ["ACCELERATE_TORCH_DEVICE"] = str(job.device)
+    try:
+        use_cpu = not attach or job.world_size > 1
+        trainer = tuning.trainer_of(model, name, attach, use_cpu=use_cpu, max_steps=6, **settings)
+        trainer.args.dataloader_pin_memory = attach and pins
+        trainer.add_callback(Recorder)
+        trainer.train()
+    finally:
+        os.environ.pop("ACCELERATE_TORCH_DEVICE", None)
+    tuning.write_outcome(trainer, name)
+    return summary(Recorder.record) | {
+        "device": model.device.type,
+        "prefetch_factors": Recorder.prefetch_factors,
+    }
