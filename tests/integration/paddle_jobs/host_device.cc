@@ -3,7 +3,7 @@
 // Each stream is a thread, so a collective really is under way after its launch. Its XCCL runs
 // over Unix sockets. It has only the two kernels that copy strided tensors. For the rest, Paddle
 // falls back on the CPU's. If HOST_DEVICE_LOG names a file, it gets a line for each communicator
-// that is made, each launch, and each query of an event.
+// that is made, and for each launch.
 
 #include <poll.h>
 #include <sys/socket.h>
@@ -276,7 +276,6 @@ void AddStreams(C_DeviceInterface& it) {
     return *event = {stream->queue, stream->queue->Last()}, C_SUCCESS;
   };
   it.query_event = [](C_Device, C_Event event) {
-    Log("query", "-", 0, "-");
     return !event->queue || event->queue->HasDone(event->job) ? C_SUCCESS : C_FAILED;
   };
   it.synchronize_event = [](C_Device, C_Event event) {

@@ -7,9 +7,11 @@ from tests.support.launch_order import assert_one_order
 
 PRELUDE = """
     from pathlib import Path
+    from unittest import mock
     import numpy as np
     import paddle
     import elastic
+    from elastic.frameworks.paddle.distributed import device_ops
     from elastic.runtime import job
     from elastic.runtime.grad import buckets
 
@@ -39,8 +41,9 @@ PRELUDE = """
         starts = []
         for step in running.steps(2, dataset=points, global_batch=10, micro_batch=2):
             starts.append(len(log.read_text().splitlines()))
-            step.forward_backward(model, lambda y, x: (y - x).square().mean())
-            optimizer.step()
+            with mock.patch.object(device_ops, "poll_device", side_effect=SystemExit("a wait")):
+                step.forward_backward(model, lambda y, x: (y - x).square().mean())
+                optimizer.step()
             optimizer.clear_grad()
         return [line.split() for line in log.read_text().splitlines()], starts[0]
 """
@@ -60,7 +63,7 @@ SPLIT = {"layers.0": "column", "layers.1": "row"}
     ],
 )
 def test_each_mesh(kept_jobs, tmp_path, mesh, stage, plan, sizes):
-    """`sizes` are those of rank 0's communicators."""
+    """`sizes` are those of rank 0's communicators. The host waits for none of a step's calls."""
     job = kept_jobs.get(forked_ranks.start, PRELUDE)
     job.run(f"os.chdir({str(tmp_path)!r})")
 
@@ -70,7 +73,6 @@ def test_each_mesh(kept_jobs, tmp_path, mesh, stage, plan, sizes):
     assert_one_order([[(name, call) for _, name, _, call, _ in own] for own in launches])
     assert {thread for own in launches for *_, thread in own} == {"MainThread"}
     for lines, before_steps in results:
-        # The host does not ask whether a step's collective is done: only the stream waits.
         assert {kind for kind, *_ in lines[before_steps:]} == {"launch"}
     connected = [size for kind, _, size, *_ in results[0][0] if kind == "connect"]
     assert " ".join(sorted(connected)) == sizes
