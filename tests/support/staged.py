@@ -14,6 +14,8 @@ import numpy as np
 from tests.support.learning import learner
 
 PRELUDE = """
+import io
+
 def update():
     noise = random.random()
     np.add(weights, noise * pattern, out=weights)
@@ -24,7 +26,8 @@ def update():
 def see(place):
     assert (moments == weights[own]).all()
     if rank == 0:
-        with open("seen", "a") as file:
+        # Not by `open`, through which a restart drops the lines that it repeats.
+        with io.TextIOWrapper(io.FileIO("seen", "a")) as file:
             print((place, (float(weights.sum()), schedule.done)), file=file)
 
 def once(name):

@@ -239,10 +239,12 @@ class EpochLoop(_Loop):
         self._updates.reset()
         self.epoch = epoch
         unsaved = UnsavedObjects(self._watched_state)
+        self._tracker.enter_epoch_code("before")
         try:
             yield epoch
         finally:
             self.epoch = None
+        self._tracker.enter_epoch_code(None)
         self._reenter()
         self._warn_of_unsaved(unsaved, is_last=True)
         if not self._has_steps:
@@ -260,6 +262,7 @@ class EpochLoop(_Loop):
         if self._tracker.keeps_state and not self._has_checked_variables:
             self._has_checked_variables = True
             self._check_variables(is_in_epoch=True)
+        self._tracker.enter_epoch_code(None)
         self._tracker.begin(StepSettings(data.kept_with(self.state), total, data.fields))
         with contextlib.closing(self._run_steps(data, total, epoch)) as steps:
             for step in steps:
@@ -270,10 +273,13 @@ class EpochLoop(_Loop):
                         "epoch."
                     )
         self._has_all_steps = True
+        self._tracker.enter_epoch_code("after")
 
     def leave_steps(self, is_break: bool) -> None:
         """Handles a `for` over one epoch's steps that has ended early."""
         self._count_left_step()
+        if is_break and self.epoch is not None:
+            self._tracker.enter_epoch_code("after")
 
     def leave(self, is_break: bool) -> None:
         """Handles a `for` over the epochs that has ended early, by `break` or by an exception."""

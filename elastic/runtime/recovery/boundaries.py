@@ -15,6 +15,7 @@ from elastic.checkpoint.state import values
 from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
 from elastic.errors import TrainingError
+from elastic.runtime.recovery.append_journal import AppendJournal, Place
 from elastic.runtime.recovery.context import RecoveryContext
 from elastic.runtime.recovery.file_rollback import FileRollback, this_file_rollback
 from elastic.runtime.recovery.repeated_appends import RepeatedAppends
@@ -61,7 +62,8 @@ class Boundaries:
         # Of the models that a skipped loop has left untrained, and that no later state has had.
         self._untrained: StateWatch | None = None
         self._file_rollback: FileRollback | None = None
-        self._appends = RepeatedAppends()
+        self.journal = AppendJournal(context)
+        self.appends = RepeatedAppends(self.journal)
 
     # As the script passes them for the first time
 
@@ -75,6 +77,8 @@ class Boundaries:
         self._last_end = _LoopEnd(loop, boundary, is_lasting, is_small)
         if may_go_on or not is_lasting:
             self._watch = StateWatch(state)
+        if boundary:
+            self.appends.begin(_place_after(loop, boundary))
 
     def check_may_reopen(self) -> None:
         """Refuses to go on with a loop whose state the script has used since it left."""
@@ -88,7 +92,7 @@ class Boundaries:
     def reopen_loop(self) -> None:
         """Forgets the last loop's end, since the script goes on with that loop."""
         self.stop_watching()
-        self._appends.end()
+        self.appends.end()
         self._last_end = None
         self._watch = None
 
@@ -201,24 +205,26 @@ class Boundaries:
             raise TrainingError(f"{problem} If it does not use it, give --resume-from {step}.")
         return boundary._replace(snapshot=None) if boundary else None
 
-    def begin_replay(self) -> None:
+    def begin_replay(self, loop: int) -> None:
         """Protects the script's files while it repeats the code after a boundary."""
         self._file_rollback = this_file_rollback()
         self._file_rollback.begin()
-        self._appends.begin(had_finished=True)
+        self.appends.begin(_place_after(loop, None), had_finished=True)
 
-    def begin_rerun(self, loop: int) -> None:
+    def begin_rerun(self, loop: int, boundary: Boundary) -> None:
         """Does so for the code after the loop that the newest state is the end of.
 
         What that code writes anew stays, since any next loop starts at its first step.
         """
-        had_finished = self._context.reached[0] > loop
-        if had_finished or self._context.had_stepped:
-            self._appends.begin(had_finished=had_finished)
+        self.appends.begin(
+            _place_after(loop, boundary),
+            is_rerun=self._context.had_stepped,
+            had_finished=self._context.reached[0] > loop,
+        )
 
     def end_replay(self) -> None:
         """Puts those files back, once all ranks have reached their next loop."""
-        self._appends.end()
+        self.appends.end()
         if self._file_rollback:
             self._file_rollback.restore()
 
@@ -267,6 +273,11 @@ def boundary_of(state: object, progress: TrainingProgress, snapshot: SnapshotId 
         if isinstance(key, str) and isinstance(value, int | float)
     }
     return Boundary(progress.loop, CheckpointId.of(progress).name, snapshot, numbers)
+
+
+def _place_after(loop: int, boundary: Boundary | None) -> Place:
+    checkpoint = CheckpointId.parse(boundary.checkpoint or "") if boundary else None
+    return Place(f"after loop {loop}", checkpoint.step if checkpoint else 0)
 
 
 def _released(boundary: Boundary) -> Boundary:

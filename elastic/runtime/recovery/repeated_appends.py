@@ -1,17 +1,20 @@
 """Keeps repeated code from appending to a file what it had appended before the restart.
 
-It drops those writes, and never cuts a file back, since others may be appending to it too.
+It drops those writes, and never cuts a file back, since others may be appending to it too. A
+journal says what was appended. Where that is gone, it goes by the file's text and age.
 """
 
 import atexit
 import builtins
 import contextlib
+import fcntl
 import functools
 import gc
 import io
 import logging
 import os
 import stat
+import sys
 import threading
 import time
 import weakref
@@ -20,6 +23,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+
+from elastic.runtime.recovery.append_journal import AppendJournal, EarlierLines, Place
 
 log = logging.getLogger(__name__)
 
@@ -68,9 +73,17 @@ class _EarlierContent:
 class _WriteFilter:
     """Stands in for the `write` of a file that is open for appending, below its buffers."""
 
-    def __init__(self, raw: io.FileIO, earlier: _EarlierContent, *, is_text: bool) -> None:
+    def __init__(
+        self,
+        raw: io.FileIO,
+        earlier: EarlierLines | _EarlierContent | None,
+        *,
+        is_text: bool,
+        note: Callable[..., None],
+    ) -> None:
         self._fd = raw.fileno()
         self._earlier = earlier
+        self._note = note
         self._is_text = is_text
         self._writer = _this_thread()
         self._has_dropped = False
@@ -80,51 +93,78 @@ class _WriteFilter:
 
     def __call__(self, data: Any) -> int:
         chunk = bytes(data)
-        if self._writer == _this_thread() and self._is_in_file(chunk):
+        if self._writer != _this_thread():
+            self._has_written = True
+            return os.write(self._fd, chunk)
+        new = self._new_part_of(chunk)
+        if not new:
             self._has_dropped = True
             return len(chunk)
         self._has_written = True
-        return os.write(self._fd, chunk)
+        # Ahead of the write, which a kill may follow at once.
+        expected = os.fstat(self._fd).st_size
+        self._note(offset=expected, data=new)
+        written = os.write(self._fd, new)
+        offset = os.lseek(self._fd, 0, os.SEEK_CUR) - written
+        if offset != expected:
+            self._note(offset=offset, data=new)
+        return len(chunk) - len(new) + written
 
     def expect_own_flush(self) -> None:
         """Prepares for a flush that the first run may not have had."""
         # The rest of a record goes the way of its beginning.
         self.is_repeat = self.is_repeat and self._has_dropped
 
-    def _is_in_file(self, chunk: bytes) -> bool:
+    def _new_part_of(self, chunk: bytes) -> bytes:
+        earlier = self._earlier
+        if isinstance(earlier, EarlierLines):
+            return b"" if self.is_repeat else earlier.new_part_of(chunk, is_text=self._is_text)
+        return b"" if earlier and self._is_in_file(chunk, earlier) else chunk
+
+    def _is_in_file(self, chunk: bytes, earlier: _EarlierContent) -> bool:
         if self._has_written:
             return False
         is_found = False
         try:
             # A line that the file has several times, such as a separator, may be a new one.
             is_doubtful = not (self.is_repeat or self._has_dropped)
-            is_found = self._is_text and self._earlier.skip(chunk, if_unique=is_doubtful)
+            is_found = self._is_text and earlier.skip(chunk, if_unique=is_doubtful)
         except OSError as error:
             log.debug("a file that the script appends to cannot be read: %s", error)
         # It need not be the same text, which may have a duration in it.
-        return is_found or (self.is_repeat and self._earlier.is_untouched)
+        return is_found or (self.is_repeat and earlier.is_untouched)
 
 
 class RepeatedAppends:
     """Filters what the script appends through Python's files between `begin` and `end`."""
 
-    def __init__(self) -> None:
+    def __init__(self, journal: AppendJournal) -> None:
+        self._journal = journal
+        self._place = Place("")
+        # Of the files that the code at that place has opened.
+        self._lines: dict[Path, EarlierLines | None] = {}
+        self._sizes: dict[Path, int] = {}
         self._earlier: dict[Path, _EarlierContent] = {}
         self._filtered: weakref.WeakKeyDictionary[Any, _WriteFilter] = weakref.WeakKeyDictionary()
         self._writer: tuple[int, int] | None = None
         self._had_finished = False
+        self._is_rerun = False
         self._stack = contextlib.ExitStack()
+        # What the last search for open files has found, and the descriptors that there were.
+        self._open_files: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._searched: object = None
 
-    def begin(self, *, had_finished: bool) -> None:
-        """Starts to filter. `had_finished` is whether the code had run to its end before."""
+    def begin(self, place: Place, *, is_rerun: bool = False, had_finished: bool = False) -> None:
+        """Starts to filter. The flags say whether the code is known to have run, and to its end."""
         self.end()
+        self._place = place
+        self._lines = {}
+        self._is_rerun = is_rerun or had_finished
         self._had_finished = had_finished
         self._writer = _this_thread()
-        atexit.register(self.end)
-        self._stack.callback(atexit.unregister, self.end)
-        # Those that are open already. Going by `type` wakes no lazy module.
-        found = [each for each in gc.get_objects() if type(each) in _FILE_KINDS]
-        for file in sorted(found, key=lambda each: _FILE_KINDS.index(type(each))):
+        atexit.register(self._end_at_exit)
+        self._stack.callback(atexit.unregister, self._end_at_exit)
+        for file in self._find_open_files():
             self._filter(file)
         for module in (builtins, io):
             self._stack.callback(setattr, module, "open", module.open)
@@ -147,6 +187,24 @@ class RepeatedAppends:
         for earlier in self._earlier.values():
             earlier.release()
 
+    def _end_at_exit(self) -> None:
+        is_finished = self._writer == _this_thread() and not hasattr(sys, "last_value")
+        self.end()
+        if is_finished:
+            self._journal.remove()
+
+    def _find_open_files(self) -> list[Any]:
+        """Returns those that are open for appending. It searches the heap only for new ones."""
+        descriptors = _appending_descriptors()
+        files = list(filter(_is_appending, self._open_files))
+        if descriptors and self._searched != (descriptors, len(files)):
+            # Going by `type` wakes no lazy module.
+            found = (each for each in gc.get_objects() if type(each) in _FILE_KINDS)
+            files = list(filter(_is_appending, found))
+            self._open_files = weakref.WeakSet(files)
+            self._searched = descriptors, len(files)
+        return sorted(files, key=lambda file: _FILE_KINDS.index(type(file)))
+
     def _open(self, original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         file = original(*arguments, **keywords)
         if self._writer == _this_thread():
@@ -154,27 +212,59 @@ class RepeatedAppends:
         return file
 
     def _filter(self, file: Any) -> None:
-        try:
-            raw = _raw_of(file)
-            is_appending = isinstance(raw, io.FileIO) and not raw.closed and "a" in raw.mode
-        except ValueError:
+        if not _is_appending(file) or "write" in vars(_raw_of(file)):
             return
-        if not is_appending or "write" in vars(raw):
-            return
+        raw = _raw_of(file)
         # What it holds now is not of the repeated code.
         file.flush()
         status = os.fstat(raw.fileno())
         path = Path(os.path.realpath(f"/proc/self/fd/{raw.fileno()}"))
         if not stat.S_ISREG(status.st_mode):
             return
+        write = _WriteFilter(
+            raw,
+            self._earlier_of(path, status),
+            is_text=isinstance(file, io.TextIOWrapper),
+            note=functools.partial(self._journal.note, path, self._place),
+        )
+        write.is_repeat = self._had_finished
+        raw.write = write
+        self._filtered[file] = write
+
+    def _earlier_of(
+        self, path: Path, status: os.stat_result
+    ) -> EarlierLines | _EarlierContent | None:
+        # The script may have begun the file anew since it last had it open.
+        if path not in self._lines or status.st_size < self._sizes[path]:
+            text = self._journal.appended_before(path, self._place, had_finished=self._had_finished)
+            self._lines[path] = EarlierLines(text) if text else None
+        self._sizes[path] = status.st_size
+        if self._lines[path] or not self._is_rerun:
+            return self._lines[path]
         earlier = self._earlier.get(path)
         if earlier is None or not earlier.is_start_of(status):
             earlier = _EarlierContent(path, status)
             self._earlier[path] = earlier
-        write = _WriteFilter(raw, earlier, is_text=isinstance(file, io.TextIOWrapper))
-        write.is_repeat = self._had_finished
-        raw.write = write
-        self._filtered[file] = write
+        return earlier
+
+
+def _is_appending(file: Any) -> bool:
+    try:
+        raw = _raw_of(file)
+        return isinstance(raw, io.FileIO) and not raw.closed and "a" in raw.mode
+    except ValueError:
+        # It has been detached.
+        return False
+
+
+def _appending_descriptors() -> set[tuple[int, int]]:
+    """Returns each with its file's inode."""
+    found = set()
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND:
+                found.add((descriptor, os.fstat(descriptor).st_ino))
+    return found
 
 
 def _raw_of(file: Any) -> Any:

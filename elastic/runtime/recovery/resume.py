@@ -96,6 +96,9 @@ class ResumableLoops:
         resume_point = self._resume_point
         state = call.settings.state
         restored = resume_point.load_if_reached(call)
+        newest = resume_point.ahead.restored if resume_point.ahead else restored
+        if newest and not newest.is_chosen:
+            self._boundaries.journal.runs.add(newest.progress.run)
         tracker = SnapshotTracker(
             self._context,
             state,
@@ -106,7 +109,7 @@ class ResumableLoops:
         self._tracker = weakref.ref(tracker)
         if resume_point.ahead:
             self._replay(call, tracker, resume_point.ahead)
-            self._boundaries.begin_replay()
+            self._boundaries.begin_replay(call.loop)
             return tracker
 
         is_over = resume_point.is_over(restored, call)
@@ -122,7 +125,7 @@ class ResumableLoops:
             self._context.leave_loop()
             if boundary:
                 self._boundaries.end_loop(call.loop, state, boundary)
-                self._boundaries.begin_rerun(call.loop)
+                self._boundaries.begin_rerun(call.loop, boundary)
         else:
             tracker.epoch_boundary = boundary
         return tracker

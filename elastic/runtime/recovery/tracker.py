@@ -6,10 +6,11 @@ import logging
 import signal
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, Literal, NamedTuple, NoReturn, Self
 
 from elastic.runtime.monitor import progress_page
 from elastic.runtime.monitor.heartbeat import progress_reporter
+from elastic.runtime.recovery.append_journal import Place
 from elastic.runtime.recovery.boundaries import Boundaries, boundary_of
 from elastic.runtime.recovery.context import RecoveryContext
 from elastic.runtime.recovery.controller import SnapshotController
@@ -95,6 +96,9 @@ class ProgressTracker:
 
     def reenter(self) -> None:
         """Goes on with a loop that the script had left."""
+
+    def enter_epoch_code(self, part: Literal["before", "after"] | None) -> None:
+        """Notes that the script runs the code before or after an epoch's steps, or neither."""
 
 
 class HighWaterMark:
@@ -278,6 +282,14 @@ class SnapshotTracker(ProgressTracker):
         self._is_inside = True
         if self._context.agent:
             self._context.agent.begin_loop()
+
+    def enter_epoch_code(self, part: Literal["before", "after"] | None) -> None:
+        if part is None:
+            self._boundaries.appends.end()
+            return
+        place = Place(f"{part} the steps of epoch {self.epoch} in loop {self._loop}")
+        # A state from the middle of an epoch is loaded only after the code before its steps.
+        self._boundaries.appends.begin(place, had_finished=not self._has_begun)
 
     def _leave(self, left_in: int | None) -> None:
         self._is_inside = False

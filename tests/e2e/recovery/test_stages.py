@@ -164,6 +164,7 @@ def test_code_that_is_repeated_does_not_append_its_lines_again(cluster, place):
     body = f"""
         import csv, time
         Path("anew").write_text("-1,0\\n")
+        print(f"started,{{time.time()}}", file=open("flushed", "a"), flush=True)
         flushed, unflushed = open("flushed", "a", buffering=1), open("unflushed", "a")
         table = csv.writer(flushed, lineterminator="\\n")
         for stage in range(3):
@@ -171,7 +172,7 @@ def test_code_that_is_repeated_does_not_append_its_lines_again(cluster, place):
                 update()
                 index = {{"in-a-later-loop": 2, "at-its-first-step": 0}}.get({place!r})
                 (stage, step.index) == (2, index) and once("killed") and die()
-            seconds = 0 if {place!r} == "between" else time.time()
+            seconds = time.time()
             with open("closed", "a") as file:
                 print(f"{{stage}},{{seconds}}", file=file)
             with Path("anew").open("a") as file:
@@ -187,7 +188,44 @@ def test_code_that_is_repeated_does_not_append_its_lines_again(cluster, place):
     assert resumes(node) == 1
     for name in ("closed", "flushed", "unflushed", "anew"):
         stages = [line.split(",")[0] for line in (cluster.folder / name).read_text().split()]
+        stages = [stage for stage in stages if stage != "started"]
         assert stages == ["-1"] * (name == "anew") + ["0", "1", "2"], name
+
+
+@pytest.mark.parametrize("has_launcher", [True, False])
+def test_lines_with_a_time_are_appended_once_wherever_their_code_is_cut_short(
+    cluster, has_launcher
+):
+    body = """
+        import time
+
+        def log(*words):
+            with open("log", "a", buffering=1) as file:
+                for word in words:
+                    print(word, time.ctime(), time.time(), sep=",", end="", file=file, flush=True)
+                    word in (11, 21, 31) and once(f"in {word}") and die()
+                    print(",done", file=file)
+
+        for epoch in job.epochs(2, state):
+            log(10 * epoch, 10 * epoch + 1)
+            for step in job.steps(2):
+                update()
+            log(10 * epoch + 20, 10 * epoch + 21, 10 * epoch + 22)
+        log(40, 41)
+        once("at the end") and die()
+        log(42)
+    """
+
+    if has_launcher:
+        cluster.run(*RESTARTS, *staged(body))
+    else:
+        for code in [-signal.SIGKILL] * 4 + [0]:
+            cluster.run(*staged(body), env=SAVED, code=code, **PLAIN)
+
+    rows = [line.split(",") for line in (cluster.folder / "log").read_text().splitlines()]
+    assert [int(row[0]) for row in rows] == [0, 1, 20, 21, 22, 10, 11, 30, 31, 32, 40, 41, 42]
+    assert {len(row) for row in rows} == {4}
+    assert not list(cluster.folder.glob("**/.elastic*"))
 
 
 def test_finished_epochs_are_skipped_with_their_code(cluster):

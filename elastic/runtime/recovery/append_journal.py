@@ -1,0 +1,152 @@
+"""Notes what the code around the steps appends to a file, so that a restart can tell it again.
+
+Its text will not do for that, since it may have a time in it. The journal is not beside the file,
+where the script may list the folder and read all that it finds.
+"""
+
+import contextlib
+import functools
+import io
+import json
+import logging
+import os
+import re
+import zlib
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from elastic.runtime.recovery.context import RecoveryContext
+
+log = logging.getLogger(__name__)
+
+_PREFIX = ".elastic-appends"
+# A number, or a word of a date.
+_VARYING = (
+    rb" *(?:[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
+    rb"|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|AM|PM)\b)"
+)
+
+
+class Place(NamedTuple):
+    """A stretch of the script's code, such as that after the second loop."""
+
+    name: str
+    # Tells apart the times that a script leaves one loop.
+    step: int = 0
+
+
+class _Entry(NamedTuple):
+    """One write, which counts only if the file has those bytes there."""
+
+    file: str
+    place: str
+    step: int
+    runs: list[str]
+    offset: int
+    length: int
+    checksum: int
+
+
+class AppendJournal:
+    """One rank's journal, with a copy wherever the rank's next process may look."""
+
+    def __init__(self, context: RecoveryContext) -> None:
+        self._rank = context.rank
+        self._size = context.size
+        # This launch, and the one whose state it goes on from.
+        self.runs = {context.run}
+        # Each copy's path, but for the rank.
+        self._stems: list[Path] = []
+        if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+            self._stems.append(Path(error_file).with_name(_PREFIX))
+        shared = Path(f"{_PREFIX}-{context.run}")
+        folder = context.folder.root if context.folder else None
+        if folder and folder.is_local:
+            shared = Path(folder.path, _PREFIX)
+        self._stems.append(shared.absolute())
+        # A job that fails leaves it behind, so the current folder gets one only if needed.
+        may_move = folder is not None or len(context.peers) > 1
+        self._written = self._stems if may_move else self._stems[:-1]
+
+    def note(self, path: Path, place: Place, *, offset: int, data: bytes) -> None:
+        """Notes that the code at that place writes the data there."""
+        entry = _Entry(str(path), *place, list(self.runs), offset, len(data), zlib.crc32(data))
+        for stem in self._written:
+            try:
+                # Not `open`, which is being filtered.
+                with io.FileIO(f"{stem}.{self._rank}", "a") as journal:
+                    journal.write(f"\n{json.dumps(entry)}".encode())
+            except OSError as error:
+                log.debug("what is appended to %s cannot be noted: %s", path, error)
+
+    def appended_before(self, path: Path, place: Place, *, had_finished: bool) -> bytes:
+        """Returns what earlier processes have appended at that place, and the file still has."""
+        entries = [
+            entry
+            for entry in self._earlier.get((str(path), place.name), ())
+            if had_finished or (entry.step == place.step and self.runs.intersection(entry.runs))
+        ]
+        parts = {}
+        for entry in entries:
+            with contextlib.suppress(OSError), io.FileIO(path) as file:
+                data = os.pread(file.fileno(), entry.length, entry.offset)
+                if zlib.crc32(data) == entry.checksum:
+                    parts[entry.offset] = data
+        return b"".join(parts[offset] for offset in sorted(parts))
+
+    def remove(self) -> None:
+        """Deletes it, and those of ranks that the job no longer has."""
+        for stem in self._stems:
+            for journal in stem.parent.glob(f"{stem.name}.*"):
+                with contextlib.suppress(OSError, ValueError):
+                    if int(journal.suffix[1:]) % self._size == self._rank:
+                        journal.unlink()
+
+    @functools.cached_property
+    def _earlier(self) -> dict[tuple[str, str], list[_Entry]]:
+        """The entries by file and place. It is read before this process notes any."""
+        entries = defaultdict(list)
+        for stem in self._stems:
+            lines = []
+            with contextlib.suppress(OSError):
+                lines = Path(f"{stem}.{self._rank}").read_bytes().splitlines()
+            for line in lines:
+                # A kill may have cut it short.
+                with contextlib.suppress(ValueError, TypeError):
+                    entry = _Entry(*json.loads(line))
+                    entries[entry.file, entry.place].append(entry)
+        return entries
+
+
+class EarlierLines:
+    """Tells which lines repeat those that the same code has appended, whatever their numbers."""
+
+    def __init__(self, text: bytes) -> None:
+        self._shape = b"\n" + re.sub(_VARYING, b"0", text)
+        self._position = 1
+
+    def new_part_of(self, chunk: bytes, *, is_text: bool) -> bytes:
+        """Returns what the file lacks of it."""
+        lines = chunk.splitlines(keepends=True) if is_text else [chunk]
+        return b"".join(map(self._new_part_of, lines))
+
+    def _new_part_of(self, line: bytes) -> bytes:
+        if self._position == len(self._shape):
+            return line
+        shape = re.sub(_VARYING, b"0", line)
+        if self._shape.startswith(shape, self._position):
+            self._position += len(shape)
+            return b""
+        # The first run may have had lines that this one has not, such as a warning.
+        start = self._shape.find(b"\n" + shape, self._position)
+        if start >= 0:
+            self._position = start + 1 + len(shape)
+            return b""
+        rest = self._shape[self._position :]
+        if not shape.startswith(rest):
+            return line
+        # The kill has left half a line.
+        self._position = len(self._shape)
+        written = re.match(re.escape(rest).replace(b"0", _VARYING), line)
+        return line[written.end() :] if written else line
