@@ -2,9 +2,11 @@
 
 import ast
 import dis
+import functools
 import inspect
 import itertools
 import math
+import re
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,8 +14,11 @@ from numbers import Number
 from types import FrameType
 from typing import Any, TypeGuard
 
+import numpy as np
+
 from elastic.errors import TrainingError
 from elastic.formatting import listed
+from elastic.runtime.loop.analysis.unsaved_objects import kept_ids
 from elastic.runtime.loop.analysis.variable_flow import (
     MISSING,
     Origins,
@@ -31,6 +36,10 @@ from elastic.runtime.recovery.state.metrics import find_metrics
 _TIMER_AGE_S = 600.0
 # Methods that fill a model or a weight, whatever it held.
 _FILLS = {"load_state_dict", "set_state_dict", "copy_", "set_value"}
+# Methods that add to a container's contents, and calls that give it those that it began with.
+_ADDS = {"append", "extend", "add", "insert", "add_", "mul_", "lerp_", "index_add_", "scatter_add_"}
+_EMPTIES = re.compile(r"clear|zero_|fill_?|(zeros|ones|full|empty)(_like)?|\w*dict|[A-Z]\w+")
+_MOVES = {"to", "cpu", "cuda", "float", "half", "bfloat16", "detach", "astype", "contiguous"}
 
 
 def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
@@ -44,7 +53,7 @@ def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
         return []
     frame, loop, afterwards, _ = found
     parts = [*_parts_of(state), *find_metrics(state)]
-    flow = _RestartFlow(frame, parts)
+    flow = _ContainerFlow(frame, parts, state)
     flow.run_pass(loop, counter=_counter_of(loop, calls_next=found.calls_next))
     written = dict(flow.origins)
     # What only the loop sets is missing after a restart that skips it.
@@ -58,7 +67,12 @@ def check_variables(state: object, *, is_in_epoch: bool = False) -> list[str]:
         variable
         for variable, origins in written.items()
         if variable in flow.read and variable.name not in restored
-        if _is_progress(variable, origins, is_compared=variable in flow.compared)
+        if _is_progress(
+            variable,
+            origins,
+            is_compared=variable in flow.compared,
+            is_filled=variable in flow.filled,
+        )
     }
     place = f"the loop at {frame.f_code.co_filename}:{loop.lineno}"
     _refuse_effects(place, carried, flow)
@@ -135,6 +149,126 @@ class _RestartFlow(VariableFlow):
         return self._kept_weights.isdisjoint(map(id, origin.value.parameters()))
 
 
+class _ContainerFlow(_RestartFlow):
+    """Also follows a table, an array or a dict that the passes fill, unlike a cache or a buffer."""
+
+    def __init__(self, frame: FrameType, parts: list[Any], state: object) -> None:
+        super().__init__(frame, parts)
+        self._parts = parts
+        self._state = state
+        self.filled: set[Variable] = set()
+        # The origins of each item that this pass has stored, by its source.
+        self._stored: dict[str, Origins] = {}
+        self._is_in_try = False
+
+    def _run_statement(self, node: ast.stmt) -> None:
+        was_in_try = self._is_in_try
+        self._is_in_try |= isinstance(node, ast.Try) and "KeyError" in ast.unparse(node)
+        super()._run_statement(node)
+        self._is_in_try = was_in_try
+        match node:
+            case ast.AugAssign(target) | ast.Assign([target], ast.BinOp()):
+                self._note_if_built_on(target)
+            case ast.Assign([target], ast.Call(callee)):
+                if ast.unparse(callee).rpartition(".")[2] not in _MOVES:
+                    self._note_if_built_on(target)
+
+    def _note_if_built_on(self, target: ast.expr) -> None:
+        variable = self._container(target)
+        if variable and variable in self.origins.get(variable, ()):
+            self.filled.add(variable)
+
+    def _note_reset(self, target: ast.expr, value: ast.expr) -> None:
+        super()._note_reset(target, value)
+        variable = self._container(target)
+        callee = ast.unparse(value.func).rpartition(".")[2] if isinstance(value, ast.Call) else ""
+        is_new = variable is not None and variable not in self.origins.get(variable, {variable})
+        if variable and is_new and (isinstance(value, ast.Dict) or _EMPTIES.fullmatch(callee)):
+            self.origins[variable] -= {Source.CHANGE}
+
+    def _assign(self, target: ast.expr | None, origins: Origins) -> None:
+        super()._assign(target, origins)
+        if not isinstance(target, ast.Subscript) or self._find(target):
+            return
+        # As in `table.loc[row]`.
+        inner = target.value.value if isinstance(target.value, ast.Attribute) else None
+        variable = self._container(target.value) or self._container(inner)
+        if variable is None:
+            return
+        if ast.unparse(target.slice) in (":", "..."):
+            self.origins[variable] = origins
+            self._note_if_built_on(target.value)
+            return
+        scope = self._scope
+        index = self._evaluate(target.slice)
+        is_lookup = variable in scope.tests | scope.jumps and variable not in self.compared
+        is_new_item = not index.isdisjoint({Source.PASS, variable}) and not scope.inner_loops
+        is_new_item = is_new_item and not isinstance(target.slice, ast.Slice)
+        if (variable in origins or is_new_item) and not (is_lookup or self._is_in_try):
+            self._add_to(variable, origins)
+        if variable not in origins:
+            self._stored[ast.unparse(target)] = origins
+
+    def _evaluate(self, node: ast.AST | None) -> Origins:
+        if isinstance(node, ast.Subscript) and ast.unparse(node) in self._stored:
+            return self._stored[ast.unparse(node)]
+        return super()._evaluate(node)
+
+    def _call_unread(self, node: ast.Call) -> Origins:
+        match node.func:
+            case ast.Attribute(target, method) if variable := self._container(target):
+                if method in _ADDS and not isinstance(variable.value, list | set | deque):
+                    self._add_to(variable, self._evaluate_all(node.args))
+                    return self._evaluate(target)
+                if _EMPTIES.fullmatch(method):
+                    self.origins[variable] = frozenset()
+                    return frozenset()
+        return super()._call_unread(node)
+
+    def _add_to(self, variable: Variable, origins: Origins) -> None:
+        self.origins[variable] = self.origins.get(variable, frozenset([variable])) | origins
+        self.origins[variable] |= {Source.CHANGE}
+        self.filled.add(variable)
+
+    def _container(self, node: ast.expr | None) -> Variable | None:
+        """Returns the script's variable, if it holds a container that a restart would reset."""
+        variable = self._find(node)
+        if variable is None or variable.is_in_state or self._scope.library_depth:
+            return None
+        value = variable.value
+        has_items = hasattr(type(value), "__setitem__") and hasattr(type(value), "__len__")
+        if not has_items or is_model(value) or id(value) in self._held_ids:
+            return None
+        return None if self._may_be_view(value) else variable
+
+    def _may_be_view(self, value: Any) -> bool:
+        """Returns whether its memory may be that of the state's arrays or weights."""
+        if isinstance(value, np.ndarray):
+            return id(value.base) in self._held_ids
+        if not hasattr(type(value), "data_ptr"):
+            return False
+        return _address_of(value) in self._addresses
+
+    @functools.cached_property
+    def _held_ids(self) -> set[int]:
+        return kept_ids(self._state) | set(map(id, self._parts))
+
+    @functools.cached_property
+    def _addresses(self) -> set[int | None]:
+        tensors = [part for part in self._parts if hasattr(type(part), "data_ptr")]
+        for model in filter(is_model, self._parts):
+            tensors += [*model.parameters(), *model.buffers()]
+        return set(map(_address_of, tensors))
+
+
+def _address_of(tensor: Any) -> int | None:
+    try:
+        return int(tensor.data_ptr())
+    except (RuntimeError, ValueError):
+        # It is sparse, or has no memory yet.
+        return None
+
+
 def _counter_of(loop: ast.For, *, calls_next: bool) -> ast.Name | None:
     """Returns the `i` of `for i, step in enumerate(steps)`, which a restart takes back to 0."""
     match loop.target, loop.iter:
@@ -201,7 +335,9 @@ def _names_restored_by(parts: list[object]) -> set[str]:
     }
 
 
-def _is_progress(variable: Variable, origins: Origins, *, is_compared: bool) -> bool:
+def _is_progress(
+    variable: Variable, origins: Origins, *, is_compared: bool, is_filled: bool
+) -> bool:
     """Tells the results of earlier passes from timers, iterators and other tools of a process."""
     value = variable.value
     if Source.STATE in origins:
@@ -213,9 +349,10 @@ def _is_progress(variable: Variable, origins: Origins, *, is_compared: bool) -> 
         return is_best_so_far and (value is None or is_member)
     if is_random_generator(value) or type(value) is itertools.count:
         return True
-    if Source.CLOCK in origins:
+    has_rows = (is_filled or isinstance(value, list)) and Source.PASS in origins
+    if Source.CLOCK in origins and not has_rows:
         return False
-    is_meter = isinstance(value, int | float | list)
+    is_meter = is_filled or isinstance(value, int | float | list)
     if is_meter and Source.CHANGE not in origins:
         # Each pass leaves it as it was before the loop, as a meter that is reset after its use.
         return False
@@ -223,6 +360,8 @@ def _is_progress(variable: Variable, origins: Origins, *, is_compared: bool) -> 
         clocks = time.time(), time.monotonic()
         is_timer = value != 0 and any(0 <= now - value < _TIMER_AGE_S for now in clocks)
         return not is_timer
+    if is_filled:
+        return True
     if hasattr(type(value), "shape"):
         return bool(math.prod(value.shape) == 1)
     if isinstance(value, dict):

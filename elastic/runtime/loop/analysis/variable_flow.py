@@ -63,6 +63,7 @@ class Source(Enum):
     CHANGE = "an assignment of anything but the value from before the loop"
     STATE = "a plain copy of what the state holds"
     WEIGHTS = "a copy of a model or of its weights"
+    PASS = "the step or the epoch that the loop has yielded"
 
 
 @dataclass(frozen=True)
@@ -215,7 +216,7 @@ class VariableFlow:
 
     def run_pass(self, loop: ast.For, *, counter: ast.Name | None = None) -> None:
         """Interprets the loop's body once. `counter` is a target that counts the passes."""
-        self._assign(loop.target, _NONE)
+        self._assign(loop.target, frozenset([Source.PASS]))
         if variable := self._find(counter):
             del self.origins[variable]
             variable = replace(variable, value=0)

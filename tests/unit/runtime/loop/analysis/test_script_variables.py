@@ -309,6 +309,61 @@ def test_a_copy_that_is_filled_under_a_further_test_may_be_stale(tmp_path):
         advice_on(script, tmp_path)
 
 
+CONTAINERS = """
+import array
+import numpy as np
+import pandas as pd
+
+table, cells, by_key, numbers = pd.DataFrame({"a": []}), np.zeros(9), {}, array.array("i")
+state["weights"] = np.zeros(9)
+rows = []
+view = state["weights"][3:]
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "name"),
+    [
+        ("table.loc[len(table)] = [n]\ntable.to_csv(file)", "table"),
+        ("table = pd.concat([table, pd.DataFrame([n])])\n torch.save(table)", "table"),
+        ("cells[n] = 1\n torch.save(cells)", "cells"),
+        ("cells[n] += 1\n output(cells[n]).backward()", "cells"),
+        ("cells = 0.9 * cells + n\n output(cells).backward()", "cells"),
+        ("cells += n\n if n: torch.save(cells); cells.fill(0)", "cells"),
+        ("by_key[n] = 1\ntorch.save(by_key)", "by_key"),
+        ("by_key[n] = by_key.get(n, 0) + 1\n torch.save(by_key[n])", "by_key"),
+        ("rows.append((n, time.time()))\n torch.save(rows)", "rows"),
+        ("numbers.append(n)\n torch.save(numbers)", "numbers"),
+    ],
+)
+def test_a_container_that_the_passes_fill_is_refused(tmp_path, body, name):
+    pytest.importorskip("pandas")
+
+    with pytest.raises(TrainingError, match=f"would reset {name}"):
+        advice_on(f"{CONTAINERS}for n in steps(state):\n {body}", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if n not in by_key: by_key[n] = output(n)\n by_key[n].backward()",
+        "try: x = by_key[n]\n except KeyError: x = by_key[n] = output(n)\n x.backward()",
+        "by_key[n] = n\n torch.save(by_key[n])",
+        "for key in 'ab': by_key[key] = n\n torch.save(by_key)",
+        "cells[:] = n\n cells += 1\n output(cells).backward()",
+        "cells[:n] = n\n output(cells[:n]).backward()",
+        "cells += n\n torch.save(cells)\n cells.fill(0)",
+        "cells += n\n torch.save(cells)\n cells = np.zeros(9)",
+        "cells = cells.astype(float)\n output(cells).backward()",
+        "view += n\n torch.save(view)",
+    ],
+)
+def test_a_cache_or_a_buffer_is_not(tmp_path, body):
+    pytest.importorskip("pandas")
+
+    assert advice_on(f"{CONTAINERS}for n in steps(state):\n {body}", tmp_path) == ""
+
+
 def test_a_generators_seed_may_be_written_down(tmp_path):
     script = """
         from torch import Generator
