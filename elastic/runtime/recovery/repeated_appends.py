@@ -13,6 +13,7 @@ import gc
 import io
 import logging
 import os
+import pkgutil
 import stat
 import sys
 import threading
@@ -135,6 +136,13 @@ class _WriteFilter:
         return is_found or (self.is_repeat and earlier.is_untouched)
 
 
+class _Open(functools.partial[Any]):
+    """Stands in for `open`, which `datasets` pickles with any function that calls it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, ("io:open",)
+
+
 class RepeatedAppends:
     """Filters what the script appends through Python's files between `begin` and `end`."""
 
@@ -153,6 +161,7 @@ class RepeatedAppends:
         # What the last search for open files has found, and the descriptors that there were.
         self._open_files: weakref.WeakSet[Any] = weakref.WeakSet()
         self._searched: object = None
+        atexit.register(self._end_at_exit)
 
     def begin(self, place: Place, *, is_rerun: bool = False, had_finished: bool = False) -> None:
         """Starts to filter. The flags say whether the code is known to have run, and to its end."""
@@ -162,13 +171,11 @@ class RepeatedAppends:
         self._is_rerun = is_rerun or had_finished
         self._had_finished = had_finished
         self._writer = _this_thread()
-        atexit.register(self._end_at_exit)
-        self._stack.callback(atexit.unregister, self._end_at_exit)
         for file in self._find_open_files():
             self._filter(file)
         for module in (builtins, io):
             self._stack.callback(setattr, module, "open", module.open)
-            vars(module)["open"] = functools.partial(self._open, module.open)
+            vars(module)["open"] = _Open(self._open, module.open)
 
     def end(self) -> None:
         """Lets all writes through again."""

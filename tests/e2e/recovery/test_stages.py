@@ -197,7 +197,7 @@ def test_lines_with_a_time_are_appended_once_wherever_their_code_is_cut_short(
     cluster, has_launcher
 ):
     body = """
-        import time
+        import pickle, time
 
         def log(*words):
             with open("log", "a", buffering=1) as file:
@@ -214,6 +214,7 @@ def test_lines_with_a_time_are_appended_once_wherever_their_code_is_cut_short(
         log(40, 41)
         once("at the end") and die()
         log(42)
+        assert pickle.loads(pickle.dumps(open)) is io.open
     """
 
     if has_launcher:
