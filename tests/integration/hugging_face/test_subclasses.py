@@ -235,32 +235,95 @@ OWN_OBJECTS = """
     trainer.train()
     write_outcome(trainer, name)
 """
-TABLES = """
-    import array, os, signal, sys
-    import pandas as pd
+CONTAINERS = """
+    import threading
+
+    class Link:
+        __slots__ = ("value", "earlier")
+
+    class Buffer:
+        def __init__(self):
+            self.lock, self.last, self.by_parity = threading.Lock(), None, {}
+
+        def __len__(self):
+            return len(self.by_parity)
+
+        def __getitem__(self, parity):
+            return self.by_parity[parity].value
+
+        def push(self, value):
+            link = Link()
+            link.value, link.earlier = value, self.last
+            with self.lock:
+                self.last = self.by_parity[value % 2] = link
+
+    class Stopper:
+        def __init__(self):
+            self.file, self.bad, self.token = open("stopper.log", "a"), 0, ""
+
+        def close(self):
+            self.file.close()
+"""
+OBJECTS = """
+    import array, dataclasses, datetime, io, logging, os, signal, sys
+    from pathlib import Path
+    import networkx, numpy as np, pandas as pd, torch, tqdm
+    from containers import Buffer, Stopper
     from tuning import GENERATION, TrainerCallback, llama, trainer_of
+
+    @dataclasses.dataclass
+    class Record:
+        step: int
+        file: Path
 
     class Recording(TrainerCallback):
         def __init__(self):
-            self.rows, self.cache = pd.DataFrame(), array.array("i")
+            self.rows, self.steps = pd.DataFrame(), array.array("i")
             self.counts = pd.Series(0, index=["even", "odd"], name="steps")
+            self.large = pd.DataFrame({"loss": np.zeros(70_000), "kind": pd.Categorical(["a"] * 70_000)})
+            self.buffer, self.stopper, self.graph = Buffer(), Stopper(), networkx.Graph()
+            self.slots, self.grown, self.records, self.best = [0.0] * 99, [], [], None
+            self.sums, self.is_past_two = {}, False
+            self.bar, self.logger = tqdm.tqdm(file=io.StringIO()), logging.getLogger("mine")
 
-        def on_step_end(self, args, state, control, **_):
+        def on_step_end(self, args, state, control, model, **_):
             step = state.global_step
-            if (name, GENERATION, step) == ("killed", 1, 4):
+            if name == "killed" and (GENERATION, step) in ((1, 4), (2, 8)):
                 os.kill(os.getpid(), signal.SIGKILL)
             row = {"step": step, "note": f"at {step}", "day": pd.Timestamp(2020, 1, step)}
             self.rows = pd.concat([self.rows, pd.DataFrame([row])], ignore_index=True)
             self.counts.iloc[step % 2] += 1
-            self.cache.append(step)
+            self.steps.append(step)
             shared.loc[len(shared)] = [step, step / 3]
+            self.large.loc[step, "loss"] = scores[step] = on_host[step] = self.slots[step] = step / 3
+            self.buffer.push(step)
+            self.stopper.bad += 1
+            self.stopper.token = "secret"
+            self.graph.add_edge(step, step // 2, day=datetime.date(2020, 1, step))
+            self.grown += [step] * 30
+            self.records.append(Record(step, Path(str(step))))
+            if step == 3:
+                self.best, self.is_past_two = self.records[-1], True
+            weight = model.model.norm.weight
+            self.sums[weight] = self.sums.get(weight, 0) + weight.detach()
+            self.bar.update()
+            self.logger.info("a step")
+            if name == "hidden":
+                hidden.append(np.ma.masked_array([step]))
 
-    name, callback = sys.argv[1], Recording()
+    name, callback, hidden = sys.argv[1], Recording(), []
     shared = alias = pd.DataFrame(columns=["step", "third"])
+    scores, on_host = np.zeros(70_000), torch.zeros(70_000)
     trainer_of(llama(), name, name != "oracle", given={"callbacks": [callback]}).train()
-    for table in (callback.rows, callback.counts, alias):
-        print("table", repr(table.to_csv()), repr(str(table.dtypes)))
-"""
+    for table in (callback.rows, callback.counts, alias, callback.large[:12]):
+        print("value", repr(table.to_csv()), repr(str(table.dtypes)))
+    buffer, graph = callback.buffer, callback.graph
+    print("value", callback.steps, scores.sum(), on_host.sum(), callback.slots, callback.grown)
+    print("value", buffer.last.earlier.earlier.earlier.value, buffer.last is buffer.by_parity[0])
+    print("value", graph.edges(data=True), graph[1][2] is graph[2][1], callback.stopper.bad)
+    print("value", callback.records, callback.best, callback.is_past_two)
+    print("value", [total.sum().round(decimals=3) for total in callback.sums.values()])
+"""  # noqa: E501
 CURRICULA = """
     import random
 
@@ -364,18 +427,35 @@ def test_generators_optimizers_and_deep_counts_of_the_scripts_own_outlast_kills(
     assert "late_pace, a Pace that is made during the training" in late.output
 
 
-def test_a_callbacks_tables_outlast_a_kill_and_another_container_is_reported(cluster):
+def with_containers(cluster):
     pytest.importorskip("pandas")
-    script = cluster.write("train.py", TABLES)
+    library = cluster.write("site-packages/containers.py", CONTAINERS)
+    path = f"import sys; sys.path.append({str(Path(library).parent)!r})\n"
+    return cluster.write("train.py", path + textwrap.dedent(OBJECTS))
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_a_callbacks_objects_and_large_values_outlast_kills(cluster, workers):
+    script = with_containers(cluster)
+    flags = ("--nproc-per-node", workers, "--snapshot-every", 1, "--max-restarts", 2)
 
     oracle = cluster.run(script, "oracle", env=HERE)
-    node = cluster.run("--snapshot-every", 1, "--max-restarts", 1, script, "killed", env=HERE)
+    node = cluster.run(*flags, "--checkpoint-dir", "saved", script, "killed", env=HERE)
 
-    expected = re.findall("table .*", oracle.stdout)
-    assert len(expected) == 3
-    assert "from memory" in node.stderr
-    assert re.findall("table .*", node.stdout) == expected
-    assert "Recording.cache (array) changes during the training" in node.stderr
+    expected = re.findall("value .*", oracle.stdout)
+    assert len(expected) == 9
+    assert node.stderr.count("from memory") == 2
+    assert sorted(re.findall("value .*", node.stdout)) == sorted(expected * workers)
+    stored = b"".join(file.read_bytes() for file in cluster.folder.glob("saved/step-*/*"))
+    assert b"containers.Link" in stored
+    assert b"secret" not in stored
+
+
+@pytest.mark.long
+def test_a_change_that_cannot_be_saved_is_refused_with_no_fault(cluster):
+    node = cluster.run("--snapshot-every", 1, with_containers(cluster), "hidden", env=HERE, code=1)
+
+    assert re.search("does not support changing hidden .*MaskedArray", node.output)
 
 
 @pytest.mark.long

@@ -2,20 +2,18 @@
 
 A restarted script builds these objects afresh. So what has not changed since the first step is left
 as the script sets it, and the rest is saved as rank 0 has it: plain values as JSON text, and
-weights, such as an average of the model's, as tensors.
+weights, such as an average of the model's, as tensors. What is too large to read in each step, or
+is no plain value, is left to `SavedObjects`.
 """
 
 import ast
-import contextlib
 import ctypes
 import functools
 import itertools
 import json
-import logging
-import random
 from collections import deque
-from collections.abc import Iterator, Sized
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,16 +22,17 @@ from elastic.checkpoint.state import values
 from elastic.checkpoint.state.tensors import Frameworks
 from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face import _compat
-from elastic.frameworks.hugging_face.script_state import tables, tracing
+from elastic.frameworks.hugging_face.script_state import codec, tables, tracing
+from elastic.frameworks.hugging_face.script_state.meters import is_meter, is_tool
+from elastic.frameworks.hugging_face.script_state.objects import SavedObjects
 from elastic.frameworks.hugging_face.script_state.positions import Positions, shared_memory_of
 from elastic.frameworks.hugging_face.script_state.tracing import VARIABLES, Path
 from elastic.frameworks.hugging_face.script_state.variables import (
     ScriptVariables,
     entries_of,
     is_data,
-    is_followed,
     is_library_state,
-    is_other_container,
+    is_scripts_object,
     is_stateful,
 )
 from elastic.frameworks.hugging_face.validation import refuse
@@ -41,13 +40,10 @@ from elastic.runtime.loop.analysis.unsaved_objects import samples_of
 from elastic.runtime.loop.analysis.variable_flow import is_random_generator
 from elastic.runtime.recovery.context import can_keep_state
 
-log = logging.getLogger(__name__)
-
 # From this depth on only a value that is not data is followed.
 _DATA_DEPTH = 5
-# A larger dict is taken for data.
+# A larger dict or a longer list is read only for a snapshot, so that a step's cost does not grow.
 _MAX_KEYS = 1 << 14
-# Of a longer list only the end is looked at, so that a step's cost does not grow with it.
 _MAX_ITEMS = 64
 _TRAINER = "trainer"
 # In the text of a value that holds copies of weights.
@@ -68,8 +64,6 @@ class Edit(NamedTuple):
     # The value's path, and the value, both as JSON.
     key: str
     text: str
-    # Whether the text has only the items that were added to a list.
-    is_addition: bool = False
     # The text before the change, if it is known.
     earlier: str | None = None
 
@@ -80,7 +74,7 @@ class SavedAttributes:
     def __init__(self, trainer: Any, rank: int) -> None:
         self._trainer = trainer
         self._rank = rank
-        # The same on all ranks. A list that has grown has a text for each addition.
+        # The same on all ranks. In older checkpoints a list has a text for each addition.
         self._texts: dict[str, list[str]] = {}
         # Of those that have changed in this epoch, the texts with which it began. With none, the
         # value was as the script sets it.
@@ -91,14 +85,13 @@ class SavedAttributes:
         self._fingerprints: dict[Path, object] = {}
         self._first_fingerprints: dict[Path, object] = {}
         self._is_restored = False
-        # The classes of a library's plain objects that the script has made before the first step.
-        self._library_kinds: dict[Path, type] = {}
-        # Each one that it has made since, with the text of its attributes.
+        # The classes of the script's objects and of libraries' plain ones before the first step.
+        self._first_kinds: dict[Path, type] = {}
+        # Each of a library's that it has made since, with the text of its attributes.
         self._late_objects: dict[Path, tuple[object, list[str | None]]] = {}
         # Of each model that is not a copy of the trainer's: a few of its first weights.
         self._first_samples: dict[Path, list[object]] = {}
-        # The containers of which the user has been told that they are not saved.
-        self._unsaved: set[Path] = set()
+        self._objects = SavedObjects(trainer, rank)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what is saved. It is empty until something changes, as in older checkpoints."""
@@ -107,12 +100,15 @@ class SavedAttributes:
         lines = (f"{key}\t{text}\n" for key, texts in by_key.items() for text in texts)
         # The other ranks may have none, or stale ones, as under `if state.is_world_process_zero`.
         tensors = dict(self._tensors) if self._rank == 0 else {}
+        if self._rank == 0:
+            tensors |= self._objects.tensors()
         kept = {"attributes": "".join(lines), "attribute_tensors": tensors}
         return {key: value for key, value in kept.items() if value}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Takes what was saved. The script's objects get it in `restore`."""
         self._tensors = dict(saved.get("attribute_tensors", {}))
+        self._objects.load(self._tensors)
         self._texts = {}
         self._epoch_start = {}
         for line in saved.get("attributes", "").splitlines():
@@ -129,19 +125,25 @@ class SavedAttributes:
         self._is_restored = True
         # Taking fingerprints replaces them with the live ones.
         saved_tensors = self._tensors
-        self._first_fingerprints = self._take_fingerprints(dict(self._walk(is_first=True)))
+        found = dict(self._walk(is_first=True))
+        self._first_fingerprints = self._take_fingerprints(found)
         self._tensors = saved_tensors
-        self._restore(self._texts | self._rewound())
+        if can_keep_state():
+            others = _opaque_among(found, self._first_fingerprints)
+            self._objects.begin(others, datasets=self._variables.data_sources)
+        self._restore(self._texts | self._rewound(), is_epoch_start=True)
 
     def restore_rest(self) -> None:
         """Assigns the values that had changed since, once the epoch's loader has started."""
         rewound = self._rewound()
-        if rewound:
-            self._restore({key: texts for key, texts in self._texts.items() if key in rewound})
+        if rewound or self._objects.has_rest:
+            rest = {key: texts for key, texts in self._texts.items() if key in rewound}
+            self._restore(rest, is_epoch_start=False)
 
     def begin_epoch(self) -> None:
         """Takes what is saved now for the values with which an epoch begins."""
         self._epoch_start = {}
+        self._objects.begin_epoch()
 
     def find_edits(self) -> list[Edit]:
         """Returns a step's changes. Every rank calls it, and applies those of rank 0."""
@@ -155,8 +157,8 @@ class SavedAttributes:
             _owner_of(path)
             for path, fingerprint in fingerprints.items()
             if isinstance(fingerprint, _Opaque)
-            and not isinstance(found[path], torch.Tensor)
             and fingerprint != self._first_fingerprints.get(path)
+            and _may_hold_resource(found[path])
         }
         edits = [
             Edit(_key_of(path), _REMOVED, earlier=_as_text(before))
@@ -170,27 +172,25 @@ class SavedAttributes:
             if has_own_state and isinstance(fingerprint, str):
                 self._check_is_rebuilt(path, value)
             is_resource_flag = isinstance(value, bool) and _owner_of(path) in with_resources
-            if isinstance(fingerprint, _Opaque) and fingerprint.is_resized(before):
-                self._report_unsaved(path, value)
-            if is_resource_flag or isinstance(fingerprint, _Opaque):
+            if is_resource_flag or not isinstance(fingerprint, str):
                 continue
-            has_tensors = isinstance(fingerprint, str) and _TENSOR_KEY in fingerprint
-            if has_tensors or fingerprint != before:
-                edits += self._edits_of(path, value, fingerprint=fingerprint, before=before)
+            key = _key_of(path)
+            has_changed = _TENSOR_KEY in fingerprint or fingerprint != before
+            is_saved = isinstance(before, str) and self._texts.get(key) == [fingerprint]
+            if has_changed and not is_saved:
+                edits.append(Edit(key, fingerprint, earlier=_as_text(before)))
+        self._objects.follow(_opaque_among(found, fingerprints))
         self._fingerprints = fingerprints
         return edits
 
     def apply_edits(self, edits: list[Edit]) -> None:
         """Updates what is saved."""
-        for key, text, is_addition, earlier in edits:
+        for key, text, earlier in edits:
             if key not in self._epoch_start:
                 self._epoch_start[key] = [earlier] if earlier else list(self._texts.get(key, []))
-            if is_addition:
-                self._texts[key].append(text)
-            else:
-                # Last, since it outranks what was noted of the dict that it is in.
-                self._texts.pop(key, None)
-                self._texts[key] = [text]
+            # Last, since it outranks what was noted of the dict that it is in.
+            self._texts.pop(key, None)
+            self._texts[key] = [text]
 
     # Finding
 
@@ -215,16 +215,18 @@ class SavedAttributes:
 
         def visit(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
             is_dict = isinstance(value, dict) and len(value) <= _MAX_KEYS
-            if is_first and is_library_state(value):
-                self._library_kinds[path] = type(value)
-            is_library_kind = self._library_kinds.get(path) is type(value)
-            if not (is_dict or is_library_kind or is_followed(value)):
+            is_dict = is_dict and all(map(values.is_plain, value))
+            if is_first and (is_library_state(value) or is_scripts_object(value)):
+                self._first_kinds[path] = type(value)
+            is_followed = is_dict or self._first_kinds.get(path) is type(value) or is_meter(value)
+            if id(value) in seen:
+                return
+            if not is_followed or (len(path) == _DATA_DEPTH and is_data(value, seen)):
                 yield path, value
-            elif id(value) not in seen and not (len(path) == _DATA_DEPTH and is_data(value, seen)):
+            else:
                 seen.add(id(value))
                 for key, inner in value.items() if is_dict else vars(value).items():
-                    if values.is_plain(key):
-                        yield from visit((*path, key), inner)
+                    yield from visit((*path, key), inner)
 
         for name, root in roots.items():
             skipped = _compat.trainers_own_attributes() if name == _TRAINER else ()
@@ -238,43 +240,9 @@ class SavedAttributes:
         weights = _Weights(self._trainer.model)
         fingerprints: dict[Path, object] = {}
         for path, value in found.items():
-            is_long = isinstance(value, list | tuple | set | deque) and len(value) > _MAX_ITEMS
-            if is_long and isinstance(value, list) and not weights.is_copy(value[0]):
-                fingerprints[path] = _ListEnd(value)
-            elif is_long and isinstance(value, set):
-                fingerprints[path] = len(value)
-            elif tables.is_table(value):
-                fingerprints[path] = tables.digest_of(value)
-            else:
-                fingerprints[path] = self._text_of(path, value, weights) or _Opaque(value)
+            text = None if _is_long(value, weights) else self._text_of(path, value, weights)
+            fingerprints[path] = text or _Opaque(value)
         return fingerprints
-
-    def _edits_of(
-        self, path: Path, value: Any, *, fingerprint: object, before: object
-    ) -> list[Edit]:
-        key = _key_of(path)
-        if isinstance(fingerprint, str):
-            is_saved = self._texts.get(key) == [fingerprint]
-            return [] if is_saved else [Edit(key, fingerprint, earlier=_as_text(before))]
-        is_addition = False
-        if key in self._texts and isinstance(before, _ListEnd) and before.is_start_of(value):
-            is_addition = True
-            value = value[before.length :]
-        text = self._text_of(path, value, None)
-        if not text and tables.is_table(value):
-            self._report_unsaved(path, value)
-        return [Edit(key, text, is_addition, _as_text(before))] if text else []
-
-    def _report_unsaved(self, path: Path, container: object) -> None:
-        """Only warns, since it may be a cache, which a restart is free to reset."""
-        if self._rank == 0 and path not in self._unsaved and can_keep_state():
-            self._unsaved.add(path)
-            log.warning(
-                "%s (%s) changes during the training and cannot be saved, so a restart would "
-                "lose those changes. Keep them in a list or dict of numbers and texts.",
-                ".".join(map(str, path)).removeprefix(f"{VARIABLES}."),
-                type(container).__name__,
-            )
 
     def _check_iterators(self) -> None:
         for path, moved in self._positions.moved():
@@ -289,10 +257,18 @@ class SavedAttributes:
                 )
 
     def _check_late_objects(self, found: dict[Path, Any]) -> None:
-        """Refuses a library's object that is made in one step and changed in a later one."""
+        """Refuses an object that is made during the training, if a restart could not make it."""
         earlier = self._late_objects
         self._late_objects = {}
+        weights = _Weights(self._trainer.model)
         for path, value in found.items():
+            if is_scripts_object(value) and path not in self._first_kinds:
+                for part in vars(value).values():
+                    is_model = isinstance(part, torch.nn.Module) and weights.is_copy(part)
+                    if is_model or (
+                        is_stateful(part) and not _is_trainers_own(part, self._trainer)
+                    ):
+                        raise _refuse_late(path, type(value).__name__)
             if not is_library_state(value):
                 continue
             texts = [self._text_of(path, item, None) for item in vars(value).values()]
@@ -338,17 +314,17 @@ class SavedAttributes:
                 return {"__state_dict__": tracing.map_leaves(state, as_held)}
             if is_random_generator(leaf):
                 state = tracing.map_leaves(Frameworks().handle_of(leaf).state, _array_or_plain)
-                return {"__generator__": state, "kind": _kind_of_generator(leaf)}
+                return {"__generator__": state, "kind": codec.kind_of_generator(leaf)}
             if isinstance(leaf, itertools.count):
                 # Only its text, such as `count(3, 2)`, shows where it is without advancing it.
                 return {"__count__": repr(leaf).removeprefix("count(").removesuffix(")")}
             if (memory := shared_memory_of(leaf)) is not None:
                 return {"__shared__": bytes(memory)}
-            if tables.is_table(leaf):
-                return {"__table__": tracing.map_leaves(tables.as_plain(leaf), as_plain)}
             if isinstance(leaf, deque):
                 return tracing.map_leaves(list(leaf), as_plain)
-            return _array_as_plain(leaf) if tracing.is_array(leaf) else leaf
+            # A subclass has more than its elements, such as a mask.
+            is_subclass = isinstance(leaf, np.ndarray) and type(leaf) is not np.ndarray
+            return _array_as_plain(leaf) if tracing.is_array(leaf) and not is_subclass else leaf
 
         # TRL's reference model is as large as the model, and changes only through a callback.
         if path == (_TRAINER, "ref_model"):
@@ -376,29 +352,28 @@ class SavedAttributes:
                 rewound[key] = texts
         return rewound
 
-    def _restore(self, by_key: dict[str, list[str]]) -> None:
+    def _restore(self, by_key: dict[str, list[str]], *, is_epoch_start: bool) -> None:
         roots = self._roots()
         for key, texts in by_key.items():
             name, *path = values.decode(json.loads(key))
             if texts and name in roots:
                 self._restore_path(roots[name], path, texts)
+        # Afterwards, since a list has the text that it last had while it was short.
+        self._objects.restore(
+            lambda path: functools.reduce(_item_of, path[1:], roots.get(str(path[0]))),
+            lambda path, value: _assign(roots.get(str(path[0]), {}), path[1:], value),
+            is_epoch_start=is_epoch_start,
+        )
         found = dict(self._walk())
         self._fingerprints = self._take_fingerprints(found)
+        self._objects.follow(_opaque_among(found, self._fingerprints))
         self._positions = Positions(found)
 
     def _restore_path(self, root: Any, path: list[Any], texts: list[str]) -> None:
         """Assigns one saved value, or removes one that the training had removed."""
-        owner = root
-        for key in path[:-1]:
-            inner = _item_of(owner, key)
-            if inner is None and texts == [_REMOVED]:
-                return
-            if inner is None:
-                inner = {}
-                entries_of(owner)[key] = inner
-            owner = inner
+        owner = functools.reduce(_item_of, path[:-1], root)
+        current = _item_of(owner, path[-1])
         if texts == [_REMOVED]:
-            current = _item_of(owner, path[-1])
             # What stands there may be a dict by now, with paths of its own.
             if isinstance(owner, dict) and not isinstance(current, dict):
                 owner.pop(path[-1], None)
@@ -406,14 +381,15 @@ class SavedAttributes:
         saved, *additions = (values.decode(json.loads(text)) for text in texts)
         for items in additions:
             saved += items
-        entries_of(owner)[path[-1]] = self._filled(_item_of(owner, path[-1]), saved)
+        _assign(root, path, self._filled(current, saved))
 
     def _filled(self, current: Any, saved: Any) -> Any:
         """Returns the saved value, if possible in the current object, which others may share."""
         if isinstance(saved, dict) and ("__tensor__" in saved or "__array__" in saved):
             return self._filled_array(current, saved)
         if isinstance(saved, dict) and "__generator__" in saved:
-            generator = current if is_random_generator(current) else _new_generator(*saved["kind"])
+            kind = saved["kind"]
+            generator = current if is_random_generator(current) else codec.new_generator(*kind)
             Frameworks().handle_of(generator).restore(self._filled(None, saved["__generator__"]))
             return generator
         if isinstance(saved, dict) and "__state_dict__" in saved:
@@ -465,35 +441,9 @@ class _Opaque:
     def __init__(self, value: object) -> None:
         # Not the identity, since a bound method is a new object each time.
         self._kind = type(value)
-        self._length = None
-        # Some refuse to tell, as a sparse matrix or a closed shelf does.
-        with contextlib.suppress(TypeError, ValueError, OSError):
-            self._length = len(cast(Sized, value)) if is_other_container(value) else None
-
-    def is_resized(self, before: object) -> bool:
-        """Returns whether it is a container that has gained or lost items since."""
-        return isinstance(before, _Opaque) and self == before and self._length != before._length
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Opaque) and self._kind is other._kind
-
-
-class _ListEnd:
-    """The fingerprint of a long list."""
-
-    def __init__(self, items: list[Any]) -> None:
-        self.length = len(items)
-        self._last_item = items[-1]
-
-    def is_start_of(self, items: Any) -> bool:
-        """Returns whether `items` is that list, with nothing done to it but appending."""
-        is_long_enough = isinstance(items, list) and len(items) >= self.length
-        return is_long_enough and items[self.length - 1] is self._last_item
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _ListEnd):
-            return False
-        return self.length == other.length and self._last_item is other._last_item
 
 
 class _Weights:
@@ -563,9 +513,46 @@ def _attributes_of(root: object) -> dict[str, Any]:
     return of_classes | vars(root)
 
 
+def _is_long(value: object, weights: _Weights) -> bool:
+    if isinstance(value, list) and value and weights.is_copy(value[0]):
+        return False
+    return isinstance(value, list | tuple | set | deque | dict) and len(value) > _MAX_ITEMS
+
+
+def _may_hold_resource(value: object) -> bool:
+    """Judges a list by its last item, so that a step's cost does not grow with it."""
+    if isinstance(value, list | tuple | deque):
+        return bool(value) and _may_hold_resource(value[-1])
+    if isinstance(value, dict):
+        return bool(value) and _may_hold_resource(next(reversed(value.values())))
+    is_value = isinstance(value, (*values.SCALARS, torch.Tensor, np.ndarray))
+    is_pythons = type(value) in codec.PYTHONS_TYPES.values()
+    return not (is_value or is_pythons or tables.is_table(value) or _is_record(value))
+
+
+def _is_record(value: object) -> bool:
+    return is_scripts_object(value) and not any(map(is_tool, vars(value).values()))
+
+
+def _opaque_among(found: dict[Path, Any], fingerprints: dict[Path, object]) -> dict[Path, Any]:
+    return {path: value for path, value in found.items() if isinstance(fingerprints[path], _Opaque)}
+
+
+def _assign(root: Any, path: Sequence[Any], value: object) -> None:
+    """Makes any dict on the way that the training had made."""
+    owner = root
+    for key in path[:-1]:
+        inner = _item_of(owner, key)
+        if inner is None:
+            inner = {}
+            entries_of(owner)[key] = inner
+        owner = inner
+    entries_of(owner)[path[-1]] = value
+
+
 def _item_of(owner: Any, key: Any) -> Any:
     if not isinstance(owner, dict | ScriptVariables):
-        return getattr(owner, key, None)
+        return getattr(owner, str(key), None)
     try:
         # A defaultdict makes what belongs there.
         return owner[key]
@@ -591,23 +578,6 @@ def _is_trainers_own(value: object, trainer: Any) -> bool:
     own = [trainer.optimizer, trainer.lr_scheduler, trainer.accelerator.scaler]
     own += [getattr(trainer.optimizer, "optimizer", None)]
     return any(value is part for part in own)
-
-
-def _kind_of_generator(generator: Any) -> list[str]:
-    if isinstance(generator, torch.Generator):
-        return ["torch", generator.device.type]
-    if isinstance(generator, np.random.Generator):
-        return ["numpy", type(generator.bit_generator).__name__]
-    return [type(generator).__name__, ""]
-
-
-def _new_generator(library: str, detail: str) -> object:
-    """Makes one like a generator that the script has made during the training."""
-    if library == "torch":
-        return torch.Generator(detail)
-    if library == "numpy":
-        return np.random.Generator(getattr(np.random, detail)())
-    return np.random.RandomState() if library == "RandomState" else random.Random()
 
 
 def _array_or_plain(value: Any) -> Any:

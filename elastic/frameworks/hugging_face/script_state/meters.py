@@ -1,7 +1,7 @@
 """Tells which of another library's objects are followed, like the script's own.
 
-A meter's changes are replayed on all ranks and saved. Those of any other object that holds only
-values are saved. The rest, such as trackers, progress bars and caches, stay each process's own.
+A meter's changes are replayed on all ranks and saved. Those of any other object are saved, unless
+it is a tool, such as a tracker or a progress bar, which stays each process's own.
 """
 
 import argparse
@@ -13,19 +13,25 @@ import re
 import sys
 from collections import deque
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate import Accelerator
+from torch.utils.data import Sampler
+from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
 
+from elastic.checkpoint.state import values
 from elastic.frameworks.hugging_face import _compat
-from elastic.frameworks.hugging_face.script_state import tracing
+from elastic.frameworks.hugging_face.script_state import codec, tracing
 from elastic.frameworks.hugging_face.validation import refuse
 from elastic.runtime.loop.analysis.variable_flow import is_random_generator
 from elastic.runtime.recovery.context import can_keep_state
 
 _FRAMEWORKS = ("accelerate", "datasets", "elastic", "peft", "torch", "transformers")
+# Of writers, loggers, progress bars and figures.
+_SINK_METHODS = ("write", "flush", "log", "emit", "add_scalar", "set_description", "draw")
 _METER_METHODS = ("update", "add", "step", "reset")
 # Of caches, tokenizers, progress bars and timers.
 _OTHER_METHODS = ("__getitem__", "__iter__", "__enter__")
@@ -58,6 +64,23 @@ def is_plain_object(value: object) -> bool:
     if any(hasattr(kind, name) for name in _OTHER_METHODS) or is_random_generator(value):
         return False
     return hasattr(value, "__dict__") and _has_no_resource(vars(value), 0)
+
+
+def is_tool(value: object) -> bool:
+    """Returns whether each process makes its own, as it does a function, a file or a logger."""
+    kind = type(value)
+    if kind in codec.PYTHONS_TYPES.values() or issubclass(kind, values.SCALARS):
+        return False
+    if issubclass(kind, torch.Tensor | np.ndarray | Sampler) or is_random_generator(value):
+        return kind is np.memmap
+    if issubclass(kind, type | ModuleType | torch.nn.Module | np.ufunc) or _is_pythons(kind):
+        return True
+    is_frameworks = _package_of(kind) in (*_FRAMEWORKS, "tokenizers")
+    if is_frameworks or issubclass(kind, Trainer | TrainingArguments | PreTrainedTokenizerBase):
+        return True
+    # A table or a matrix may have such a method too.
+    is_container = hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
+    return not is_container and any(hasattr(kind, name) for name in _SINK_METHODS)
 
 
 def _has_no_resource(value: Any, depth: int) -> bool:

@@ -1,18 +1,12 @@
 """Turns a pandas DataFrame or Series into plain values and arrays, and back."""
 
 import importlib
-import pickle
 import sys
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from elastic.checkpoint.state.values import UnsupportedError
-
-# A larger table is taken for data: only its end is looked at, and it is not saved.
-_MAX_CELLS = 1 << 16
-_LAST_ROWS = 64
 
 
 def is_table(value: object) -> bool:
@@ -21,19 +15,8 @@ def is_table(value: object) -> bool:
     return pandas is not None and type(value) in (pandas.DataFrame, pandas.Series)
 
 
-def digest_of(table: Any) -> tuple[object, ...]:
-    """Returns what changes with the table, at a far lower cost than `as_plain`."""
-    rows = table if table.size <= _MAX_CELLS else table.tail(_LAST_ROWS)
-    try:
-        return table.shape, xxh3_64_intdigest(pickle.dumps(rows))
-    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
-        return (table.shape,)
-
-
 def as_plain(table: Any) -> dict[str, Any]:
     """Describes the table, column by column."""
-    if table.size > _MAX_CELLS:
-        raise UnsupportedError("a large table")
     described = {"index": _plain_column(table.index), "index_names": list(table.index.names)}
     if table.ndim == 1:
         return described | {"name": table.name, "values": _plain_column(table)}
@@ -50,6 +33,9 @@ def filled(current: Any, plain: dict[str, Any]) -> Any:
 
     def series_of(column: list[Any]) -> Any:
         items, dtype = column
+        if isinstance(dtype, list):
+            categories, is_ordered = dtype
+            dtype = pandas.CategoricalDtype(series_of(categories), is_ordered)
         return pandas.Series(items, dtype=dtype)
 
     def index_of(column: list[Any], names: list[Any]) -> Any:
@@ -73,10 +59,12 @@ def filled(current: Any, plain: dict[str, Any]) -> Any:
 
 
 def _plain_column(column: Any) -> list[Any]:
-    """Returns its items and its dtype's name."""
+    """Returns its items, and its dtype's name or its categories."""
     dtype = column.dtype
-    # Their names do not say all, such as the categories.
-    if dtype.name == "category" or type(dtype).__name__ == "ArrowDtype":
-        raise UnsupportedError(f"a column of {dtype}")
+    if dtype.name == "category":
+        return [column.tolist(), [_plain_column(dtype.categories), dtype.ordered]]
+    # Its name does not say all.
+    if type(dtype).__name__ == "ArrowDtype":
+        raise UnsupportedError(f"column of {dtype}")
     is_array = isinstance(dtype, np.dtype) and not dtype.hasobject
     return [column.to_numpy() if is_array else column.tolist(), str(dtype)]

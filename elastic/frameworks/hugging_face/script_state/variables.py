@@ -9,14 +9,13 @@ import dis
 import functools
 import itertools
 import sys
-from collections import deque
 from collections.abc import Iterable, Iterator, MutableMapping
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 
+from elastic.checkpoint.state.values import SCALARS
 from elastic.frameworks.hugging_face.script_state import meters, tracing
 from elastic.frameworks.hugging_face.script_state.positions import movable_parts
 from elastic.runtime.loop.analysis.variable_flow import is_random_generator
@@ -45,7 +44,8 @@ class ScriptVariables(MutableMapping[str, Any]):
         self._visited: set[int] = set()
         # Objects whose attributes count only if the code assigns one of that name.
         self._owners: list[tuple[str, object]] = []
-        self._data_sources: set[int] = set()
+        # The ids of the dataset and the collator, and of those that they wrap.
+        self.data_sources: set[int] = set()
         # Where the search for meters begins, and the variables that it has found.
         self._trainer = trainer
         self._callbacks = list(callbacks)
@@ -93,7 +93,7 @@ class ScriptVariables(MutableMapping[str, Any]):
             return self.meters[name]
         owner, attribute = self._locations[name]
         # Its class's default is no variable until the instance is given a value.
-        if id(owner) in self._data_sources and attribute not in vars(owner):
+        if id(owner) in self.data_sources and attribute not in vars(owner):
             raise KeyError(name)
         try:
             return getattr(owner, attribute)
@@ -155,10 +155,10 @@ class ScriptVariables(MutableMapping[str, Any]):
     def _visit_data_source(self, name: str, source: object) -> None:
         """Notes a dataset or a collator and those that it wraps, which a callback may change."""
         is_other = isinstance(source, torch.nn.Module | type) or not hasattr(source, "__dict__")
-        if is_other or id(source) in self._data_sources:
+        if is_other or id(source) in self.data_sources:
             return
         self._owners.append((name, source))
-        self._data_sources.add(id(source))
+        self.data_sources.add(id(source))
         self._add_methods(type(source))
         for attribute, value in vars(source).items():
             parts = _items_of(value) if isinstance(value, list | tuple) else [("", value)]
@@ -213,13 +213,11 @@ class ScriptVariables(MutableMapping[str, Any]):
         # It may have no value yet.
         with contextlib.suppress(AttributeError, ValueError):
             value = getattr(owner, attribute)
-        is_container = isinstance(value, dict | list | deque) or tracing.is_array(value)
-        is_mutable = is_container or bool(movable_parts(value)) or is_random_generator(value)
+        is_mutable = _may_hold_state(value) or bool(movable_parts(value))
         # A callback may keep an average of the weights in it. A teacher would only cost memory.
         is_kept_model = self._is_in_callback and isinstance(value, torch.nn.Module)
         may_change = is_assigned or is_mutable or is_kept_model or is_followed(value)
         may_change = may_change or is_stateful(value) or is_library_state(value)
-        may_change = may_change or (self._is_in_callback and is_other_container(value))
         if may_change or self._with_constants:
             self._add(name, owner, attribute)
         self._visit(name, value)
@@ -239,7 +237,7 @@ class ScriptVariables(MutableMapping[str, Any]):
                 self._add(_global_name(module, name), module, name)
         for name, owner in self._owners:
             # A callback may give a dataset or a collator an attribute later.
-            later = self._assigned if id(owner) in self._data_sources else set()
+            later = self._assigned if id(owner) in self.data_sources else set()
             for attribute in sorted(vars(owner).keys() | later):
                 if self._may_change(owner, attribute):
                     self._add(f"{name}.{attribute}", owner, attribute)
@@ -248,15 +246,15 @@ class ScriptVariables(MutableMapping[str, Any]):
         value = vars(owner).get(attribute)
         if movable_parts(value):
             return True
-        is_data = id(owner) in self._data_sources
+        is_data = id(owner) in self.data_sources
         if is_random_generator(value) and not is_data:
             return True
-        if is_data and isinstance(value, dict) and attribute in self._loaded_by_callbacks:
+        if is_data and attribute in self._loaded_by_callbacks and _may_hold_state(value):
             return True
         is_setting = is_data and isinstance(value, int | float | str)
         if attribute not in self._assigned and not (is_setting and self._calls_setattr):
             return False
-        if is_data and isinstance(value, str | bool | list | tuple | set | dict):
+        if is_data and (isinstance(value, str | bool) or _may_hold_state(value)):
             return True
         return value is None or tracing.is_number(value) or tracing.is_array(value)
 
@@ -349,11 +347,8 @@ def is_library_state(value: object) -> bool:
     return meters.is_plain_object(value) and not (is_followed(value) or is_stateful(value))
 
 
-def is_other_container(value: object) -> bool:
-    """Returns whether items can be assigned in it, as in a DataFrame, but it is no plain value."""
-    if isinstance(value, dict | list | deque | np.ndarray | torch.Tensor | torch.nn.Module):
-        return False
-    return hasattr(type(value), "__setitem__") and hasattr(type(value), "__len__")
+def _may_hold_state(value: object) -> bool:
+    return not (isinstance(value, SCALARS) or meters.is_tool(value))
 
 
 def is_data(value: object, seen: set[int]) -> bool:
