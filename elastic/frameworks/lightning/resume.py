@@ -6,6 +6,7 @@ name. So each fit keeps a note of where it has saved, for when Lightning finds n
 
 import ast
 import contextlib
+import functools
 import hashlib
 import inspect
 import itertools
@@ -23,13 +24,14 @@ import torch.distributed
 
 from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state import values
-from elastic.checkpoint.storage.filesystem import StoragePath, storage_path
+from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.errors import TrainingError
 from elastic.runtime.script_code import parse, script_frames
 
 log = logging.getLogger(__name__)
 
-# In the logger's `save_dir`, and in the launcher's temporary folder.
+# In the logger's `save_dir`, above each folder with a time in its name, in --checkpoint-dir, and in
+# the launcher's temporary folder.
 _NOTES = ".elastic-lightning"
 _LONGEST_NOTE = 1 << 16
 # Lightning may not have finished writing the newest one.
@@ -37,6 +39,12 @@ _NOTED_CHECKPOINTS = 2
 # The fewest digits that a time has, as in 13-05-59.
 _TIME_DIGITS = 6
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_ALL_REPLACED = (
+    'every node of this job has been replaced, and fit(ckpt_path="last") finds no trace of what '
+    "they had saved, so it would start again at step 0. Give the ModelCheckpoint a dirpath that "
+    "is the same in every start, on a disk that all nodes share. To go on from a checkpoint that "
+    "you have, launch again with its path as ckpt_path."
+)
 
 # Of this process's earlier fits.
 _used_names: set[str] = set()
@@ -56,6 +64,19 @@ class _Note(NamedTuple):
     checkpoints: list[str]
     step: int = 0
     is_finished: bool = False
+    # A digest of the script's text and arguments.
+    program: str = ""
+
+
+class _Job(NamedTuple):
+    """What the launcher knows of the job. A job's id may be reused."""
+
+    launch: str
+    # The same in all launches with one --checkpoint-dir, or with one record in a daemon or etcd.
+    run: str
+    directory: str | None = None
+    # Whether this node was in the launch's first generation.
+    is_first_node: bool = True
 
 
 class ResumableFit:
@@ -63,24 +84,31 @@ class ResumableFit:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._launch, run = _launch_and_run()
+        self._job = _ask_for_job()
+        self._launch = self._job.launch
         call, self._is_distinct = _describe_call()
-        self._name = hashlib.sha256(repr([run, call]).encode()).hexdigest()[:16]
+        self._name = hashlib.sha256(repr([self._job.run, call]).encode()).hexdigest()[:16]
         self._is_first_use = self._name not in _used_names
+        self._is_first_fit = not _used_names
         _used_names.add(self._name)
         self._note: _Note | None = None
+        # Where notes are kept, each with whether this rank writes there.
+        self._places: dict[str, bool] = {}
 
     def choose_checkpoint(self, found: Any) -> Any:
         """Returns what to load, given what Lightning has found. All ranks call it."""
         # As for the `validate` of a callback, inside the fit.
         if self._note:
             return found
-        reports = _gather((found is not None, self._read_notes()), self._trainer)
-        notes = [note for _, own in reports for note in own]
+        self._places = self._find_places()
+        report = found is not None, self._read_notes(), self._has_seen_earlier_fits()
+        found_on, notes_on, has_seen_on = zip(*_gather(report, self._trainer), strict=True)
+        notes = list(itertools.chain.from_iterable(notes_on))
         earlier = max(notes, key=self._recency, default=None)
-        is_found = all(has_found for has_found, _ in reports)
-        if not is_found and earlier and self._is_first_use:
+        if not all(found_on) and earlier and self._is_first_use:
             found = self._resume_from(earlier) or found
+        if self._is_first_fit and not (any(found_on) or earlier or any(has_seen_on)):
+            raise TrainingError(_ALL_REPLACED)
         if found is None and _generation() > 1:
             self._say("no checkpoint of this fit is known, so it starts at step 0")
         callbacks = self._trainer.checkpoint_callbacks
@@ -92,6 +120,7 @@ class ResumableFit:
                 folders=[_folder_of(callback) for callback in callbacks],
                 dirpaths=[str(getattr(callback, "dirpath", "")) for callback in callbacks],
                 checkpoints=[_absolute(found)] if found else [],
+                program=_digest_of_program(),
             )
         )
         return found
@@ -111,6 +140,11 @@ class ResumableFit:
 
     # Resuming
 
+    def _has_seen_earlier_fits(self) -> bool:
+        """Returns whether this node would have a note if the job had been through this fit."""
+        folder = _launchers_folder()
+        return self._job.is_first_node or bool(folder and Path(folder, _NOTES).exists())
+
     def _recency(self, note: _Note) -> tuple[bool, int, int, bool]:
         return note.launch == self._launch, note.generation, note.step, note.is_finished
 
@@ -118,7 +152,8 @@ class ResumableFit:
         """Returns the note's checkpoint and goes back to its folders, or None to start anew."""
         trainer = self._trainer
         has_own = [path for path in note.checkpoints if storage_path(path).exists()]
-        reports = _gather((has_own, self._has_same_folders(note)), trainer)
+        is_alike = self._has_same_folders(note) and self._is_same_run(note)
+        reports = _gather((has_own, is_alike), trainer)
         readable = [path for path in has_own if all(path in own for own, _ in reports)]
         is_same_fit = note.is_distinct and reports[0][1]
         if not (readable and is_same_fit):
@@ -136,6 +171,12 @@ class ResumableFit:
         self._say(f"resuming from {readable[0]}, which this fit had saved before the restart")
         return readable[0]
 
+    def _is_same_run(self, note: _Note) -> bool:
+        """A job whose nodes have all gone and come is launched anew, as is an edited one."""
+        if note.launch == self._launch or self._job.directory:
+            return True
+        return not note.is_finished and note.program == _digest_of_program()
+
     def _has_same_folders(self, note: _Note) -> bool:
         """Returns on rank 0 whether the note's differ only by the logger's version, or by a time.
 
@@ -149,8 +190,8 @@ class ResumableFit:
             names = (_folder_of(callback) or "").split("/")
             noted = (folder or "").split("/")
             for name, before in itertools.zip_longest(names, noted, fillvalue=""):
-                has_time = note.launch == self._launch and _differs_by_time(name, before)
-                if not (has_time or name in (before, version, f"version_{version}")):
+                is_same = name in (before, version, f"version_{version}")
+                if not (is_same or _differs_by_time(name, before)):
                     return False
         return True
 
@@ -160,46 +201,50 @@ class ResumableFit:
 
     # The notes. A place that fails must not stop a script that does not need them.
 
-    def _places(self) -> list[tuple[StoragePath, bool]]:
-        """Returns where notes are kept, each with whether this rank writes there."""
+    def _find_places(self) -> dict[str, bool]:
         trainer = self._trainer
         root = (trainer.loggers and trainer.loggers[0].save_dir) or trainer.default_root_dir
-        # That outlasts the nodes, but its name may be new in each start too.
-        folders = [(root, trainer.is_global_zero)]
-        if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
-            folders.append((os.path.dirname(error_file), trainer.local_rank == 0))
-        places = []
-        for folder, writes in folders:
-            try:
-                places.append((storage_path(folder) / _NOTES / self._name, writes))
-            except CheckpointError as error:
-                log.debug("cannot keep a note in %s: %s", folder, error)
+        # These outlast the nodes.
+        shared = [_absolute(root)]
+        for folder in filter(None, [*shared, *map(_folder_of, trainer.checkpoint_callbacks)]):
+            names = folder.split("/")
+            shared += ("/".join(names[:at]) for at, name in enumerate(names) if _has_time(name))
+        if self._job.directory:
+            shared.append(f"{self._job.directory}/lightning")
+        places = dict.fromkeys(filter(None, shared), trainer.is_global_zero)
+        if folder := _launchers_folder():
+            places[folder] = trainer.local_rank == 0
         return places
 
     def _read_notes(self) -> list[_Note]:
         notes = []
-        for file, _ in self._places():
+        for folder in self._places:
             try:
+                file = storage_path(folder) / _NOTES / self._name
                 notes.append(_Note(**json.loads(file.read(_LONGEST_NOTE))))
-            except (OSError, ValueError, TypeError) as error:
-                log.debug("no note of Lightning's checkpoints in %s: %s", file, error)
+            except (OSError, CheckpointError, ValueError, TypeError) as error:
+                log.debug("no note of Lightning's checkpoints in %s: %s", folder, error)
         return notes
 
     def _keep(self, note: _Note) -> None:
         self._note = note
-        for file, writes in self._places():
+        for folder, writes in self._places.items():
             try:
                 if writes:
+                    file = storage_path(folder) / _NOTES / self._name
                     file.parent.make_folder()
                     file.replace_with(json.dumps(note._asdict()).encode())
-            except OSError as error:
-                log.debug("cannot note Lightning's checkpoints in %s: %s", file, error)
+            except (OSError, CheckpointError) as error:
+                log.debug("cannot note Lightning's checkpoints in %s: %s", folder, error)
+
+
+def _has_time(name: str) -> bool:
+    return len(re.findall(r"\d", name)) >= _TIME_DIGITS
 
 
 def _differs_by_time(name: str, before: str) -> bool:
     """Returns whether it has enough digits for a time, and only those differ."""
-    has_time = len(re.findall(r"\d", name)) >= _TIME_DIGITS
-    return has_time and re.sub(r"\d+", "0", name) == re.sub(r"\d+", "0", before)
+    return _has_time(name) and re.sub(r"\d+", "0", name) == re.sub(r"\d+", "0", before)
 
 
 def _describe_refusal(checkpoint: str, *, is_readable: bool) -> str:
@@ -253,8 +298,19 @@ def _generation() -> int:
     return int(os.environ.get("ELASTIC_GENERATION", 1))
 
 
-def _launch_and_run() -> tuple[str, str]:
-    """Names this launch, and the first one with its --checkpoint-dir. A job's id may be reused."""
+def _launchers_folder() -> str:
+    """Returns its temporary folder, which lasts as long as it does."""
+    return os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+
+
+@functools.cache
+def _digest_of_program() -> str:
+    files = [frame.f_code.co_filename for frame in script_frames()[:1]]
+    program = sys.argv[1:], [linecache.getlines(file) for file in files]
+    return hashlib.sha256(repr(program).encode()).hexdigest()[:16]
+
+
+def _ask_for_job() -> _Job:
     try:
         # Late, since a script that uses nothing of ours may run on a protobuf that is too old.
         from elastic.net.rpc import AGENT_VARIABLE
@@ -265,17 +321,15 @@ def _launch_and_run() -> tuple[str, str]:
             identity = agent.run_identity()
     except Exception as error:
         log.debug("cannot ask the launcher for the run: %s", error)
-        # The launcher's temporary folder lasts as long as it does.
-        folder = os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
-        launch = folder or os.urandom(8).hex()
-        return launch, launch
-    run = identity.launch
+        launch = _launchers_folder() or os.urandom(8).hex()
+        return _Job(launch, launch)
+    run = identity.record
     try:
         if identity.directory:
-            run = keep_run_id(storage_path(identity.directory) / "lightning", run)
+            run = keep_run_id(storage_path(identity.directory) / "lightning", identity.launch)
     except CheckpointError as error:
         log.debug("cannot keep the run's name: %s", error)
-    return identity.launch, run
+    return _Job(identity.launch, run, identity.directory, identity.is_first_node)
 
 
 def _describe_call() -> tuple[list[object], bool]:

@@ -145,6 +145,8 @@ class RequestHandler:
             known_id=node.known_run_id,
             had_snapshot=self._group.had_snapshot,
             launch=node.group.run,
+            is_first_node=node.group.is_first_node,
+            record=node.group.record,
         )
 
     def _on_restored(self, restored: messages.Restored) -> None:

@@ -124,13 +124,17 @@ class SnapshotServer:
         if generation.relaunched_at:
             # Under etcd or a daemon, a job launched anew keeps its run, but may have been edited.
             run = f"{run}-{generation.relaunched_at}"
+        is_first_node = self._node.group.is_first_node
         if run != self._node.group.run:
             self._release_claim()
+            is_first_node = generation.restart_count == 0
         self._node.group = WorkerGroupState(
             generation=generation.number,
             first_rank=assignment.first_rank,
             address=assignment.address,
             run=run,
+            record=job.run,
+            is_first_node=is_first_node,
             had_stepped=bool(job.tally and job.tally.step),
             had_snapshot=job.has_snapshot,
             reached=reached,

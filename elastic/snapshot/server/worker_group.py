@@ -24,6 +24,8 @@ class WorkerGroupState:
     first_rank: int = 0
     address: str = ""
     run: str = ""
+    record: str = ""
+    is_first_node: bool = True
     had_stepped: bool = False
     had_snapshot: bool = False
     reached: int = 0

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from tests.support.daemon import Daemon, wait_for_state
+
 pytestmark = pytest.mark.long
 
 SCRIPT = """
@@ -25,6 +27,9 @@ SCRIPT = """
                 return self.layer(batch).square().mean()
             if (fold, self.current_epoch) == (1, 2) and not Path("killed").exists():
                 Path("killed").touch()
+                if "waits" in options:
+                    print("waiting", flush=True)
+                    time.sleep(600)
                 os.kill(os.getpid(), 9)
             print(f"trains {fold}/{self.current_epoch}", flush=True)
             return self.layer(batch).square().mean()
@@ -38,6 +43,7 @@ SCRIPT = """
     def train():
         root = f"logs/{time.time_ns()}" if "timed" in options else "logs"
         root += os.environ["ELASTIC_GENERATION"] * ("renamed" in options)
+        root += os.urandom(8).hex().translate(dict.fromkeys(b"0123456789", "x")) * ("random" in options)
         folder = f"{root}/{fold}" if "dirpath" in options else None
         saver = lightning.callbacks.ModelCheckpoint(folder, save_last="no-last" not in options)
         if "best" in options:
@@ -65,7 +71,7 @@ SCRIPT = """
         if "skips" in options and fold == 0 and Path("killed").exists():
             continue
         train()
-"""
+"""  # noqa: E501
 UNTOUCHED = """
     import sys
     from lightning.pytorch import Trainer
@@ -142,6 +148,49 @@ def test_a_folder_that_the_script_has_renamed_is_not_taken_for_the_same_fits(clu
     node = run(cluster, "lightning.pytorch", "renamed", "dirpath", "skips", flags=flags, code=1)
 
     assert re.search("TrainingError: .*its own dirpath", node.output)
+
+
+@pytest.mark.parametrize("root", ["timed", "random"])
+def test_a_spare_that_replaces_the_only_node_resumes_or_is_refused(cluster, root):
+    script = (cluster.write("train.py", SCRIPT), "lightning.pytorch", root, "waits")
+    daemon = Daemon(cluster)
+    first = daemon.add_node("job", "1:1", "--max-restarts", 1, script=script)
+    first.wait_for("waiting")
+    spare = daemon.add_node("job", "1:1", "--max-restarts", 1, script=script)
+    wait_for_state(spare, "spare")
+
+    first.kill()
+
+    if root == "timed":
+        assert spare.wait() == 0
+        assert epochs_of(first, spare) == EVERY_EPOCH
+    else:
+        assert spare.wait() == 1
+        assert "every node of this job has been replaced" in spare.output
+        assert not epochs_of(spare)
+
+
+def test_a_job_whose_nodes_have_all_gone_and_come_resumes(cluster):
+    script = (cluster.write("train.py", SCRIPT), "lightning.pytorch", "timed", "waits", "skips")
+    daemon = Daemon(cluster)
+    first = daemon.add_node("job", "1:1", script=script)
+    first.wait_for("waiting")
+    first.kill()
+    first.wait()
+
+    second = daemon.add_node("job", "1:1", script=script)
+
+    assert second.wait() == 0
+    assert epochs_of(first, second) == EVERY_EPOCH
+
+
+def test_a_requeued_job_finds_a_folder_that_is_named_by_the_time(cluster):
+    flags = ["--checkpoint-dir", "saved"]
+    first = run(cluster, "lightning.pytorch", "timed", flags=flags, code=1)
+
+    second = run(cluster, "lightning.pytorch", "timed", flags=flags)
+
+    assert epochs_of(first, second) == EVERY_EPOCH
 
 
 def test_lightning_is_left_alone_outside_a_worker_and_in_a_release_that_differs(cluster):
