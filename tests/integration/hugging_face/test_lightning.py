@@ -154,9 +154,10 @@ def test_a_folder_that_the_script_has_renamed_is_not_taken_for_the_same_fits(clu
 def test_a_spare_that_replaces_the_only_node_resumes_or_is_refused(cluster, root):
     script = (cluster.write("train.py", SCRIPT), "lightning.pytorch", root, "waits")
     daemon = Daemon(cluster)
-    first = daemon.add_node("job", "1:1", "--max-restarts", 1, script=script)
+    first = daemon.add_node("job", "1:2", "--max-restarts", 1, script=script)
     first.wait_for("waiting")
-    spare = daemon.add_node("job", "1:1", "--max-restarts", 1, script=script)
+    daemon.operate("resize", "job", "1")
+    spare = daemon.add_node("job", "1:2", "--max-restarts", 1, script=script)
     wait_for_state(spare, "spare")
 
     first.kill()
@@ -173,12 +174,12 @@ def test_a_spare_that_replaces_the_only_node_resumes_or_is_refused(cluster, root
 def test_a_job_whose_nodes_have_all_gone_and_come_resumes(cluster):
     script = (cluster.write("train.py", SCRIPT), "lightning.pytorch", "timed", "waits", "skips")
     daemon = Daemon(cluster)
-    first = daemon.add_node("job", "1:1", script=script)
+    first = daemon.add_node("job", "1:2", script=script)
     first.wait_for("waiting")
     first.kill()
     first.wait()
 
-    second = daemon.add_node("job", "1:1", script=script)
+    second = daemon.add_node("job", "1:2", script=script)
 
     assert second.wait() == 0
     assert epochs_of(first, second) == EVERY_EPOCH

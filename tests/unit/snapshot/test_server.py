@@ -73,7 +73,7 @@ class Node:
             location=Location(),
         )
         server = SnapshotServer(config, say=print, event=print, on_commit=print)
-        generation = SimpleNamespace(number=1, relaunched_at=0)
+        generation = SimpleNamespace(number=1, relaunched_at=0, restart_count=0)
         assignment = SimpleNamespace(first_rank=0, address="127.0.0.1")
         job = SimpleNamespace(run="run", tally=None, has_snapshot=False)
         server.start_generation(generation, assignment, job, 0)
