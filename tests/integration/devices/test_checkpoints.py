@@ -2,7 +2,7 @@
 
 SAVE = """
 import elastic
-whole = torch.arange(9 << 19, dtype=torch.float32).reshape(9, -1)
+whole = torch.arange(9 << 20, dtype=torch.float32).reshape(9, -1)
 state = {"w": whole.to("strict")}
 with strict_device.recording() as record:
     elastic.checkpoint.save(state, "replicated")
@@ -21,7 +21,7 @@ def test_a_replica_fetches_only_the_rows_that_it_writes(ranks_for):
 
 def test_replicas_on_different_kinds_of_device_are_equal(ranks_for):
     job = ranks_for("dp=2")
-    job.run("import elastic; w = torch.ones(5, device=['strict', 'cpu'][dist.get_rank()])")
+    job.run("import elastic; w = torch.ones(5, device=['strict', 'cpu'][int(os.environ['RANK'])])")
 
     job.run("elastic.checkpoint.save({'w': w}, 'mixed')")
 
