@@ -121,8 +121,13 @@ class StagedCheckpoint:
         }
         return Index(saved=time.time(), world_size=world_size, files=files, entries=entries)
 
-    def commit(self, new_index: Index, marks: Iterable[str] = ()) -> None:
-        """Makes the checkpoint appear, along with an empty file for each name in `marks`."""
+    def commit(
+        self, new_index: Index, marks: Iterable[str] = (), *, may_have_rival: bool = False
+    ) -> None:
+        """Makes the checkpoint appear, along with an empty file for each name in `marks`.
+
+        A rival is another process that writes the same state to the same name.
+        """
         with explain_os_errors("write", self.target):
             self._check_files_are_visible(new_index)
             for mark in marks:
@@ -139,7 +144,11 @@ class StagedCheckpoint:
                 raise
         log.debug("committed %s, with %d data files", self.target, len(new_index.files))
         try:
-            self._remove_older()
+            if may_have_rival and self.target.may_be_bucket():
+                # Its index may yet replace this one, so its files stay until the folder is pruned.
+                self._marker.remove()
+            else:
+                self._remove_older()
         except OSError as error:
             log.debug("cannot remove the older files of %s: %s", self.target, error)
 

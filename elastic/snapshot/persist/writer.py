@@ -227,7 +227,8 @@ class CheckpointWriter:
         if not is_still_lacking:
             staged.discard()
             return None
-        staged.commit(index, marks)
+        # When a job falls apart, several nodes may each save what they can reach.
+        staged.commit(index, marks, may_have_rival=True)
 
         try:
             # Afterwards, since a node that is leaving may have time for only one checkpoint.
@@ -246,14 +247,14 @@ class CheckpointWriter:
             snapshot = self._catalog.whole(boundary.snapshot)
             if snapshot:
                 staged, index = self._stage(snapshot, folder)
-                staged.commit(index, marks_of(snapshot.progress))
+                staged.commit(index, marks_of(snapshot.progress), may_have_rival=True)
 
     def _stage(self, snapshot: Snapshot, folder: CheckpointDir) -> tuple[StagedCheckpoint, Index]:
         """Writes all of a checkpoint but its index, and its frozen weights if those are missing."""
         progress = snapshot.progress
         if snapshot.base and folder.lacks_frozen(progress):
             frozen = StagedCheckpoint.begin(folder.frozen_of(progress))
-            frozen.commit(self.write_files(frozen, snapshot.base))
+            frozen.commit(self.write_files(frozen, snapshot.base), may_have_rival=True)
         staged = StagedCheckpoint.begin(folder.path_of(CheckpointId.of(progress)))
         index = self.write_files(staged, snapshot)
         return staged, dataclasses.replace(index, job=job_field(progress), frozen=progress.frozen)

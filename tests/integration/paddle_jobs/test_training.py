@@ -210,6 +210,10 @@ def test_mixed_precision_on_a_device(on, level, master_grad, is_sharded):
         assert found == pytest.approx(expected, abs=0.02) and min(map(abs, expected)) > 0.2
 
 
+def test_some_rows_are_read_from_a_device(on):
+    assert on("dp=4", cases.rows_of_a_tensor, device=True) == [[False, [[[2, 3], [4, 5]], []]]] * 4
+
+
 MISTAKES = {
     "Sharded(adam, model)": "takes a torch.nn.Module or a paddle.nn.Layer",
     "Sharded(model, [])": "such as paddle.optimizer.AdamW",

@@ -19,6 +19,7 @@ from paddle.distributed.fleet.utils import recompute
 
 import elastic
 from elastic.collectives.errors import CollectiveError
+from elastic.frameworks.paddle.state.tensors import local_tensor
 from elastic.runtime import job
 from elastic.runtime.grad import buckets
 from tests.support.cluster import DEADLINE
@@ -599,6 +600,14 @@ def saved_in_parts(kind):
     elastic.parallelize(model, job_on("tp=2").mesh, plan={"0": "column", "1": "row"})
     plain = kind(parameters=model.parameters())
     elastic.checkpoint.save({"model": model, "optimizer": plain}, "saved")
+
+
+def rows_of_a_tensor(mesh):
+    """As a replica that writes only those fetches them. It also returns whether from the CPU."""
+    job_on(mesh)
+    tensor = paddle.to_tensor(np.arange(8.0).reshape(4, 2))
+    memory = local_tensor(tensor).memory
+    return tensor.place.is_cpu_place(), [memory.read_rows(*at).tolist() for at in [(1, 3), (0, 0)]]
 
 
 def of_another_process():

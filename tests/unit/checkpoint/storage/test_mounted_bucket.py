@@ -6,13 +6,17 @@ import subprocess
 import sys
 import textwrap
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
 
 from elastic.checkpoint import CheckpointError, latest, load, save
-from elastic.checkpoint.storage import filesystem
+from elastic.checkpoint.storage import directory, filesystem
 from elastic.checkpoint.storage.filesystem import storage_path
+from elastic.checkpoint.storage.safetensors import TensorWrite
+from elastic.checkpoint.writer import StagedCheckpoint
+from elastic.dtypes import BY_NAME
 from elastic.snapshot.persist import rescue_folders, witness
 from tests.support.bucket import CACHES_ABSENCE, RENAMES_FILES, WRITABLE
 from tests.support.cluster import DEADLINE
@@ -145,13 +149,13 @@ def test_the_tool_writes_and_replaces_its_output(mounted_bucket, kind):
 
 
 def test_a_bucket_is_no_witness_but_lets_a_majority_go_on_and_keeps_its_nodes(mounted_bucket):
-    directory = str(mounted_bucket.mount(*WRITABLE))
+    folder = str(mounted_bucket.mount(*WRITABLE))
     for number in (1, 2):
         node = {"id": "a", "job": "job", "run": "run", "number": number, "time": number}
-        assert not witness.announce(directory, node)
+        assert not witness.announce(folder, node)
 
     answer = witness.claim(
-        directory,
+        folder,
         run="run",
         asker={"id": "a", "announced": 1},
         proposal={"ticket": "a/3", "number": 3},
@@ -196,6 +200,27 @@ def test_an_index_that_a_kill_has_left_empty_is_read_from_its_draft(mounted_buck
     index.touch()
 
     assert load(latest(folder))["step"] == 1
+
+
+def test_two_nodes_that_commit_one_state_at_once_leave_it_whole(mounted_bucket, monkeypatch):
+    target = storage_path(mounted_bucket.mount(*WRITABLE) / "c")
+    slot = TensorWrite("w", BY_NAME["uint8"], (1,), lambda: [memoryview(b"w")])
+    commits = []
+    for staged in (StagedCheckpoint.begin(target), StagedCheckpoint.begin(target)):
+        staged.prepare()
+        digest = staged.write_rank_file(0, {}, None, extra=[slot])
+        index = staged.index_of({0: digest}, {}, world_size=1)
+        commits.append(partial(staged.commit, index, may_have_rival=True))
+
+    def let_the_other_commit(folder):
+        monkeypatch.undo()
+        commits[1]()
+
+    # By then, the first has seen that its files are there.
+    monkeypatch.setattr(filesystem.StoragePath, "sync", let_the_other_commit)
+    commits[0]()
+
+    assert directory.looks_whole(target)
 
 
 def test_what_another_machine_has_made_is_seen_though_its_absence_is_cached(mounted_bucket):
