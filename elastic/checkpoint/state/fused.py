@@ -85,6 +85,21 @@ def check_parts_are_known(saved: object, how_to_give: str, key: Key = ()) -> Non
             raise saved_without_parts((*key, *inner), tensor, how_to_give)
 
 
+def check_none_is_unmarked(saved: object) -> None:
+    """Refuses a column of which nothing says whether it is fused, as in the first release.
+
+    Plain widths do not rule it out: keys with their values may be as wide as the queries.
+    """
+    for key, tensor in discovery.tensors(saved):
+        if _is_unmarked_column(tensor):
+            raise CheckpointError(
+                f"{values.shown(key)} was saved by fleet on mp={_fleet_degree(tensor)}, and the "
+                "checkpoint does not say which columns are fused, as in qkv(x).chunk(3, -1). Those "
+                f"would be scrambled. Name each, as with {AS_FLAG}, or say that none is with "
+                "--fused-parts '*=1'."
+            )
+
+
 def with_parts(saved: Any, ratios: Ratios | None) -> Any:
     """Returns a saved state in which the matching tensors of fleet's have those parts."""
     saved = with_marks_by_width(saved)
@@ -115,7 +130,7 @@ def with_marks_by_width(saved: Any) -> Any:
     for key, tensor in discovery.tensors(saved):
         split = fleet_split_of(tensor)
         is_column = split is not None and split.dim == len(tensor.shape) - 1
-        if split and is_column and not (split.is_fused or split.parts):
+        if _is_unmarked_column(tensor):
             unmarked[key] = tensor
         if key and len(tensor.shape) == 2 and str(key[-1]).endswith(".weight"):
             layer = str(key[-1]).removesuffix(".weight")
@@ -222,6 +237,13 @@ def _fleet_degree(saved: LazyTensor) -> int:
     split = fleet_split_of(saved)
     assert split is not None
     return split.fleet_shards or _tp_split(saved.layout)[1]
+
+
+def _is_unmarked_column(saved: LazyTensor) -> bool:
+    split = fleet_split_of(saved)
+    if split is None or split.is_fused or split.parts:
+        return False
+    return split.dim == len(saved.shape) - 1
 
 
 def _marked(saved: LazyTensor) -> LazyTensor:

@@ -94,18 +94,31 @@ def test_a_released_checkpoint_loads_into_a_model_that_shows_its_parts(job, path
         assert "fused_parts={" in loaded(job, RELEASED[kind], kind, PLAIN)
 
 
-def test_a_released_checkpoint_opens_and_converts_with_no_argument(job, path):
+def test_a_released_checkpoint_opens_with_no_argument_and_converts_if_none_is_fused(job, path):
     expected = saved(job, path, kind := "q, k and v", 2)
     placeholders = {"model": None, "optimizer": None}
 
     save(load(RELEASED[kind]), whole := f"{path}-whole")
     load(RELEASED[kind], into=placeholders)
-    done = elastic_ckpt("convert", RELEASED[kind], f"{path}.safetensors", "--to", "safetensors")
+    command = ["convert", RELEASED[kind], f"{path}.safetensors", "--to", "safetensors"]
+    done = elastic_ckpt(*command, "--fused-parts", "*=1")
 
     assert loaded(job, whole, kind, PLAIN) == expected
     assert done.returncode == 0, done.stderr
     np.testing.assert_equal(load_file(f"{path}.safetensors"), dict(load(path)["model"]))
     assert placeholders["model"].keys() == load(path)["model"].keys()
+
+
+def test_a_released_checkpoint_whose_widths_look_plain_is_not_converted_on_a_guess(job, path):
+    saved(job, path, kind := "q and kv", 2)
+    command = ["convert", RELEASED[kind], f"{path}.safetensors", "--to", "safetensors"]
+
+    refused = elastic_ckpt(*command)
+    done = elastic_ckpt(*command, "--fused-parts", "columns.1=1,1")
+
+    assert refused.returncode == 2 and "--fused-parts '*=1'" in refused.stderr
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_equal(load_file(f"{path}.safetensors"), dict(load(path)["model"]))
 
 
 def test_a_released_column_that_is_wider_than_its_row_needs_its_parts(job, path):
