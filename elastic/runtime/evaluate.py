@@ -112,7 +112,7 @@ class _DatasetReader:
 
     def _check_same_samples(self, dataset: Any, loaders: int) -> None:
         """Refuses equally long shares of a dataset, on every rank."""
-        requests = [[index] for index in same_dataset.spread(range(len(dataset)))]
+        requests = [[index] for index in same_dataset.to_compare(range(len(dataset)))]
         problem = same_dataset.find_difference(
             self._mesh, dataset, source=dataset, requests=requests, has_workers=loaders > 0
         )

@@ -18,7 +18,9 @@ from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.job_mesh import JobMesh, seed_on
+from elastic.runtime.loop.analysis.partial_values import OwnSums
 from elastic.runtime.objective import Objective
+from elastic.runtime.parallel.check.checked_model import user_hooks_of
 from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.parallel.framework import Framework, tensors_in
 from elastic.runtime.recovery.state.metrics import uncounted_by_metrics
@@ -48,6 +50,7 @@ class ModelRunner(ABC):
         self._review = grad_sync.review if grad_sync else None
         self._pipeline = context.pipeline if context else None
         self._objective = self._objective_of(context, loss_fn)
+        self._sums = OwnSums(mesh, loss_fn, partial(_user_hooks, self._framework, model))
 
     @abstractmethod
     def _objective_of(self, parallel_context: Any, loss_fn: LossFunction | None) -> Objective:
@@ -82,6 +85,7 @@ class EvaluationRunner(ModelRunner):
         with (
             self._framework.seeded(seed_on(self._mesh, loaded.spec.seed)),
             uncounted_by_metrics(loaded.spec.is_padding),
+            self._sums.uncounted(loaded.spec.is_padding),
         ):
             output = self._forward_only(batch, counts=counts)
             if self._pipeline and self._mesh.next_stage is not None:
@@ -171,6 +175,7 @@ class MicroBatchRunner(ModelRunner):
             self._framework.seeded(seed_on(self._mesh, spec.seed)),
             self._changing_buffers(number),
             uncounted_by_metrics(spec.is_padding),
+            self._sums.uncounted(spec.is_padding),
         ):
             return finish(number, self._objective.run(self._model, batch), batch)
 
@@ -310,6 +315,12 @@ class MicroBatchRunner(ModelRunner):
 
     @abstractmethod
     def _buffers_restored(self) -> AbstractContextManager[object]: ...
+
+
+def _user_hooks(framework: Framework, model: Any) -> list[object]:
+    return [
+        hook for _, module in model.named_modules() for hook in user_hooks_of(framework, module)
+    ]
 
 
 def _loss_fractions(

@@ -5,6 +5,7 @@ import functools
 import inspect
 import linecache
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from types import FrameType
 
 _STANDARD_LIBRARY = os.path.join(sysconfig.get_path("stdlib"), "")
 _OURS = os.path.join(Path(__file__).parents[1], "")
+_PER_RANK = re.compile(r"#\s*per[ -]rank\b", re.IGNORECASE)
 
 
 @functools.cache
@@ -68,6 +70,12 @@ def _callers() -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def is_marked_per_rank(filename: str, node: ast.stmt | ast.expr) -> bool:
+    """Returns whether one of the node's lines has the comment `# per rank`."""
+    lines = linecache.getlines(filename)[node.lineno - 1 : node.end_lineno]
+    return any(_PER_RANK.search(line) for line in lines)
 
 
 @functools.cache

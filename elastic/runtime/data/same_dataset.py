@@ -2,8 +2,8 @@
 
 `job.steps` deals out indices, so each rank would train on only a part of its own share. Ranks
 compare a few samples, field by field. A field that varies from one read to the next has no say,
-and nor has one that only tells where a sample was read. Of data that is in memory they then compare
-the rest, in blocks.
+and nor has one that only tells where a sample was read. They then compare as much of the rest as
+half a second allows, drawn from all over the dataset: in blocks if it is in memory, or else singly.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import json
 import logging
 import math
 import os
+import random
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -37,11 +38,16 @@ _SAMPLES = 5
 _SECONDS = 60
 # Before a field counts as fixed. A dataset may augment only some reads, by a generator of its own.
 _READS = 32
+# The same, where one sample decides: rank 0 may have had a rare augmentation.
+_READS_OF_ONE = 1000
+_SECONDS_FOR_ONE = 20
+_FURTHER_SAMPLES = 256
 # Relative. Machines may round or decode differently.
 _TOLERANCE = 1e-3
 _MAX_FIELDS = 64
-# For the rest of data that is in memory. In a larger block one sample would pass for rounding.
-_BLOCK_SECONDS = 0.5
+# For the rest of the data.
+_FURTHER_SECONDS = 0.5
+# In a larger block one sample would pass for rounding.
 _BLOCK_NUMBERS = 4096
 _SEED = derive_seed(0, "comparison")
 FIX = (
@@ -69,12 +75,21 @@ class _Outline(NamedTuple):
     samples: list[Sample] | None
     # Of data that is in memory, as `_blocks` yields them, until the time was up.
     blocks: list[Sample] | None
+    # Of other data, the samples after the first few, until the time was up.
+    further: list[Sample] | None
 
 
 def spread(items: Sequence[Any]) -> list[Any]:
     """Returns a few of the items, from the first to the last."""
     positions = {(len(items) - 1) * number // (_SAMPLES - 1) for number in range(_SAMPLES)}
     return [items[position] for position in sorted(positions)]
+
+
+def to_compare(items: Sequence[Any]) -> list[Any]:
+    """Returns those of `spread`, and then others at random."""
+    positions = random.Random(_SEED).sample(range(len(items)), min(len(items), _FURTHER_SAMPLES))
+    further = [items[position] for position in positions] if len(items) > _SAMPLES else []
+    return spread(items) + further
 
 
 def check_same_dataset(
@@ -94,13 +109,15 @@ def find_difference(
     """Compares with rank 0's. `source` loads the dataset, by each of those lists of indices."""
     if mesh.sizes.world_size == 1:
         return None
-    read = partial(_read, mesh, source, requests)
+    read = partial(_read, mesh, source, requests[:_SAMPLES])
+    further = [partial(_read, mesh, source, [request]) for request in requests[_SAMPLES:]]
     is_new = id(dataset) not in _compared
     with contextlib.suppress(TypeError):
         # A list takes no weak reference, and is compared each time.
         _compared[id(dataset)] = dataset
     attempt = partial(_attempt, mesh, has_workers=has_workers)
     has_blocks = is_new and _is_in_memory(dataset)
+    has_further = is_new and not _is_in_memory(dataset)
     if has_blocks and id(dataset) not in _compared:
         has_blocks = (id(dataset), len(dataset)) not in _compared_in_blocks
         _compared_in_blocks.add((id(dataset), len(dataset)))
@@ -109,6 +126,7 @@ def find_difference(
         subset=_fingerprint_subset(dataset),
         samples=attempt(read) if is_new and mesh.rank == 0 else None,
         blocks=attempt(partial(_first_blocks, dataset)) if has_blocks and mesh.rank == 0 else None,
+        further=attempt(partial(_first_reads, further)) if has_further and mesh.rank == 0 else None,
     )
     first = _Outline(*json.loads(broadcast_text(mesh, json.dumps(own), "come to its dataset")))
     if own.length != first.length:
@@ -121,6 +139,8 @@ def find_difference(
     if mesh.rank and first.samples and attempt(partial(_differs, read, first.samples)):
         return other_samples
     if mesh.rank and first.blocks and attempt(partial(_differs_in_blocks, dataset, first.blocks)):
+        return other_samples
+    if mesh.rank and first.further and attempt(partial(_any_differs, further, first.further)):
         return other_samples
     return None
 
@@ -158,6 +178,31 @@ def _differs(read: Callable[[], list[Sample]], expected: list[Sample]) -> bool:
             # Any change counts, however small.
             fields -= {n for n in fields if len(again) != len(before) or again[n] != before[n]}
     return 2 * sum(map(bool, suspects)) > len(suspects)
+
+
+def _first_reads(reads: list[Callable[[], list[Sample]]]) -> list[Sample]:
+    return _for_a_while(read()[0] for read in reads)
+
+
+def _any_differs(reads: list[Callable[[], list[Sample]]], expected: list[Sample]) -> bool:
+    """Returns whether any one sample has a field that is fixed, and is not rank 0's."""
+    own = [read()[0] for read in reads[: len(expected)]]
+    if len(own) < _SAMPLES:
+        # Too few to show which fields name the host.
+        return False
+    ignored = _constant_scalars(own) & _constant_scalars(expected)
+    for read, before, other in zip(reads, own, expected, strict=False):
+        suspects = _unequal(before, other) - ignored
+        deadline = time.monotonic() + _SECONDS_FOR_ONE
+        for number in range(_READS_OF_ONE):
+            if not suspects or (number >= _READS and time.monotonic() > deadline):
+                break
+            (again,) = read()
+            ignored |= {n for n in suspects if len(again) != len(before) or again[n] != before[n]}
+            suspects -= ignored
+        if suspects:
+            return True
+    return False
 
 
 def _constant_scalars(samples: list[Sample]) -> set[int]:
@@ -212,8 +257,12 @@ def _is_frameworks(dataset: Any, name: str) -> bool:
 
 
 def _first_blocks(dataset: Any) -> list[Sample]:
-    deadline = time.monotonic() + _BLOCK_SECONDS
-    return list(itertools.takewhile(lambda _: time.monotonic() < deadline, _blocks(dataset)))
+    return _for_a_while(_blocks(dataset))
+
+
+def _for_a_while(samples: Iterator[Sample]) -> list[Sample]:
+    deadline = time.monotonic() + _FURTHER_SECONDS
+    return list(itertools.takewhile(lambda _: time.monotonic() < deadline, samples))
 
 
 def _differs_in_blocks(dataset: Any, expected: list[Sample]) -> bool:
@@ -236,13 +285,13 @@ def _differs_in_blocks(dataset: Any, expected: list[Sample]) -> bool:
 
 
 def _blocks(dataset: Any) -> Iterator[Sample]:
-    """Yields the fields of a few single samples, and then of each run of samples."""
+    """Yields the fields of a few single samples, and then of each run of samples, shuffled."""
     indices = range(len(dataset))
     singles = [_block(dataset, [index]) for index in spread(indices)]
     yield from singles
     widths = (field[0] for single in singles for field in single if isinstance(field, list))
     size = max(1, _BLOCK_NUMBERS // int(max([_MAX_FIELDS, *widths])))
-    for start in indices[::size]:
+    for start in np.random.default_rng(0).permutation(np.arange(0, len(indices), size)):
         yield _block(dataset, list(indices[start : start + size]))
 
 

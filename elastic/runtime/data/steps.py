@@ -14,7 +14,7 @@ from elastic.runtime.data.loaders.adapter import is_loader
 from elastic.runtime.data.loaders.distributed import DistributedLoader
 from elastic.runtime.data.loaders.iterator_watch import WATCH
 from elastic.runtime.data.loaders.order import count_pass
-from elastic.runtime.data.same_dataset import check_same_dataset, spread
+from elastic.runtime.data.same_dataset import check_same_dataset, to_compare
 from elastic.runtime.data.sampler import GlobalBatchSampler, WholeEpochs, ceil_div, seed_in_epoch
 from elastic.runtime.data.source import DataSource, check_is_numbered
 from elastic.runtime.data.streams.reading import StreamAssignment
@@ -144,7 +144,7 @@ class _IndexedData(DataSource):
         mesh = self._mesh
         sampler = self._sampler
         options = self._options
-        requests = [[index] for index in spread(range(sampler.length))]
+        requests = [[index] for index in to_compare(range(sampler.length))]
         check_same_dataset(
             mesh,
             options.dataset,

@@ -17,6 +17,7 @@ from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.data.sampler import LoadedMicroBatch
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.analysis.criterion_state import CriterionWatch
+from elastic.runtime.loop.analysis.partial_values import OwnSums
 from elastic.runtime.recovery.state.metrics import uncounted_by_metrics
 from elastic.runtime.review.bare_models import BareModels
 from elastic.runtime.review.forward_changes import is_thorough
@@ -36,6 +37,8 @@ class StepBatches:
 
     # Of the step that is under way, once the script has asked for them.
     current: "StepBatches | None" = None
+    # Of the loop over it that is running.
+    _sums: OwnSums
 
     def __init__(
         self,
@@ -70,6 +73,7 @@ class StepBatches:
 
     def __iter__(self) -> Iterator[Any]:
         passes_before = self._backward_passes
+        self._sums = OwnSums(self._mesh)
         norms = LoopNorms.of_step(self._mesh)
         norms.expect_own_passes()
         norms.statistics.begin()
@@ -140,6 +144,7 @@ class StepBatches:
                 norms.statistics.recording(number, is_padding=loaded.spec.is_padding),
                 host_seeded(loaded.spec.seed),
                 uncounted_by_metrics(loaded.spec.is_padding),
+                self._sums.uncounted(loaded.spec.is_padding),
                 self._mesh.backend.own_pass(self._mesh, loaded) as batch,
             ):
                 yield batch

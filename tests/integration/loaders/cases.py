@@ -16,7 +16,7 @@ import traceback
 import numpy as np
 
 import elastic
-from tests.integration.loaders import habits  # noqa: F401
+from tests.integration.loaders import figures, habits  # noqa: F401
 from tests.integration.loaders.launches import Refused, launch
 from tests.integration.loaders.points import INPUTS, LENGTH, Counting, From, Points
 

@@ -1,5 +1,7 @@
 """Habits that are right in one process, and may not be on two ranks."""
 
+import operator
+
 import numpy as np
 
 import elastic
@@ -40,7 +42,26 @@ class Augmented:
         return inputs + noise + np.random.normal(size=3), target, f"/cache/{self.rank}/{index}"
 
 
+class Labelled:
+    """It computes its samples. Each rank may have drawn label noise of its own for a few."""
+
+    def __init__(self, rank, *, noisy=(), flips=0.0):
+        self.labels = [index % 3 + rank * (index in noisy) for index in range(400)]
+        self.flips = flips
+        self.generator = np.random.default_rng(rank)
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        inputs = np.arange(3.0) + index
+        return -inputs if self.generator.random() < self.flips else inputs, self.labels[index]
+
+
 DATASETS = {
+    "label noise": lambda rank: Labelled(rank, noisy=range(5, 400, 10)),
+    "rarely flipped": lambda rank: Labelled(rank, flips=0.02),
+    "long with its own end": lambda rank: with_own_end(rank),
     "strided": lambda rank: SAMPLES[rank::2],
     "uneven": lambda rank: SAMPLES[:17][rank::2],
     "texts": lambda rank: [f"line {index}" for index in range(rank, 18, 2)],
@@ -59,6 +80,13 @@ def with_own_row(rank):
     inputs = np.random.default_rng(0).normal(size=(600, 3))
     inputs[77] += rank
     return inputs
+
+
+def with_own_end(rank):
+    """It is too long to compare whole."""
+    rows = [(index, "text") for index in range(1_000_000)]
+    rows[800_000:-1] = [(index, f"text {rank}") for index in range(199_999)]
+    return rows
 
 
 def steps_over_tensors(framework, first):
@@ -81,7 +109,7 @@ def steps_over(framework, kind, as_loader=False):
         if as_loader:
             steps = job.steps(framework.DataLoader(dataset, 3, num_workers=1), global_batch=6)
         else:
-            steps = job.steps(dataset=dataset, global_batch=6, micro_batch=3)
+            steps = job.steps(3, dataset=dataset, global_batch=6, micro_batch=3)
         for _ in steps:
             script.note("loss", 0)
         job.mesh.group().barrier()
@@ -143,6 +171,7 @@ CHOICES = {
     "first": lambda model: list(model.parameters())[:3],
     "all but the last": lambda model: list(model.parameters())[:-2],
     "first half": lambda model: list(model.parameters())[: len(list(model.parameters())) // 2],
+    "out of sight": lambda model: operator.itemgetter(slice(3))(list(model.parameters())),
     "layers": lambda model: [own for layer in list(model[0])[:3] for own in layer.parameters()],
     "biases": lambda model: [own for name, own in model.named_parameters() if "bias" in name],
 }
@@ -156,13 +185,51 @@ def freezes(framework, mesh, choice):
     return train(framework, mesh, change, at_step=1)
 
 
+def _by_name(model):
+    named = list(model.named_parameters())
+    return [own for name, own in named if name.startswith(("router", "experts.0"))]
+
+
+def _by_index(model):
+    for index, (_, parameter) in enumerate(model.named_parameters()):
+        if index >= 6:
+            yield parameter
+
+
+def _by_count(model):
+    count = 0
+    for parameter in model.parameters():
+        count += 1  # noqa: SIM113
+        if count > 6:
+            yield parameter
+
+
+def _after(parameters, position):
+    return parameters[position:]
+
+
+def _before_the_experts(model):
+    count = 2
+    parameters = list(model.parameters())
+    return parameters[:count]
+
+
+AMONG_EXPERTS = {
+    "by name": _by_name,
+    "by position": lambda model: operator.itemgetter(slice(4))(model.parameters()),
+    "slice": lambda model: model.parameters()[:6],
+    "index": _by_index,
+    "count": _by_count,
+    "function": lambda model: _after(model.parameters(), 6),
+    "before the experts": _before_the_experts,
+}
+
+
 def freezes_experts(framework, mesh, choice):
     def run(script):
         job = elastic.init(mesh=mesh)
         model, optimizer = framework.listed_experts(job.mesh)
-        named = list(model.named_parameters())
-        by_name = [own for name, own in named if name.startswith(("router", "experts.0"))]
-        for parameter in by_name if choice == "by name" else model.parameters()[:4]:
+        for parameter in AMONG_EXPERTS[choice](model):
             framework.freeze(parameter)
         for step in job.steps(dataset=SAMPLES, global_batch=6, micro_batch=3):
             loss = step.forward_backward(model, squared_error)
@@ -171,6 +238,14 @@ def freezes_experts(framework, mesh, choice):
             script.note("loss", float(loss))
 
     return outcome(run, 2 if mesh else 1)
+
+
+def groups_by_position(framework, mesh):
+    def change(model, _):
+        parameters = list(model.parameters())
+        return [{"params": parameters[:-2]}, {"params": parameters[-2:]}]
+
+    return train(framework, mesh, change, at_step=0)
 
 
 def hooks(framework, mesh, kind, **options):

@@ -302,6 +302,9 @@ def habit(ask, request):
         ("augmented and strided", True, "other samples on rank 1"),
         ("one text", False, "other samples on rank 1"),
         ("one row", True, "other samples on rank 1"),
+        ("label noise", False, "other samples on rank 1"),
+        pytest.param("label noise", True, "other samples on rank 1", marks=pytest.mark.long),
+        pytest.param("long with its own end", False, "other samples", marks=pytest.mark.long),
         pytest.param("texts", False, "other samples on rank 1", marks=pytest.mark.long),
         pytest.param("strided files", False, "torch.manual_seed(0)", marks=pytest.mark.long),
         pytest.param("uneven", False, "9 on rank 0 and 8 on rank 1", marks=pytest.mark.long),
@@ -314,7 +317,9 @@ def test_a_dataset_that_is_divided_by_rank_is_refused(habit, kind, as_loader, wo
     assert found["steps"] == 0
 
 
-@pytest.mark.parametrize("kind", ["augmented", "rounded", "local files", "stamped"])
+@pytest.mark.parametrize(
+    "kind", ["augmented", "rarely flipped", "rounded", "local files", "stamped"]
+)
 def test_samples_may_differ_by_augmentation_rounding_and_where_they_are_read(habit, kind):
     assert len(habit("steps_over", kind)) > 2
 
@@ -335,6 +340,26 @@ def test_freezing_by_position_among_a_ranks_experts_is_refused(ask):
     assert freezes("dp=2,ep=2", "by name") == pytest.approx(freezes(None, "by name"))
 
 
+@pytest.mark.long_except("slice")
+@pytest.mark.parametrize("choice", ["slice", "index", "count", "function"])
+def test_so_is_any_position_that_other_ranks_experts_would_shift(ask, choice):
+    found = ask(f"habits.freezes_experts(framework, 'dp=2,ep=2', {choice!r})", "paddle")
+
+    assert "goes by position" in found["refusal"]
+    assert found["steps"] == 0
+
+
+def test_a_position_before_the_experts_is_that_of_one_process(ask):
+    def freezes(mesh):
+        return ask(f"habits.freezes_experts(framework, {mesh!r}, 'before the experts')", "paddle")
+
+    assert freezes("dp=2,ep=2") == pytest.approx(freezes(None))
+
+
+def test_parameter_groups_by_position_in_a_stage_are_refused(habit):
+    assert "make parameter groups by name" in habit("groups_by_position", "pp=2")["refusal"]
+
+
 def test_a_bare_model_is_refused_unless_the_script_reduces_its_gradients(habit):
     found = habit("own_passes", None)
 
@@ -344,7 +369,13 @@ def test_a_bare_model_is_refused_unless_the_script_reduces_its_gradients(habit):
 
 
 @pytest.mark.parametrize(
-    "choice", ["first", pytest.param("all but the last", marks=pytest.mark.long), "first half"]
+    "choice",
+    [
+        "first",
+        pytest.param("all but the last", marks=pytest.mark.long),
+        "first half",
+        "out of sight",
+    ],
 )
 def test_freezing_by_position_in_a_stage_is_refused(habit, choice):
     found = habit("freezes", "pp=2", choice)
@@ -379,3 +410,75 @@ def test_a_later_hook_may_work_element_by_element_or_only_look(habit, kind):
     expected = habit("hooks", None, kind, at_step=1)
 
     assert habit("hooks", "tp=2", kind, at_step=1) == pytest.approx(expected)
+
+
+# Figures that the script keeps itself
+
+
+@pytest.fixture(params=["torch", pytest.param("paddle", marks=pytest.mark.long)])
+def figure(ask, request):
+    return lambda name, *arguments: ask(f"figures.{name}(framework, *{arguments!r})", request.param)
+
+
+@pytest.mark.long_except("torch-kept")
+@pytest.mark.parametrize("kind", ["kept", "printed", "on the module"])
+def test_a_hooks_statistic_of_a_shard_is_refused(figure, kind):
+    found = figure("statistic", "tp=2", kind)
+
+    assert "gets only this rank's features" in found["refusal"]
+    assert found["steps"] == 0
+
+
+@pytest.mark.long_except("torch-whole")
+@pytest.mark.parametrize("kind", ["whole", "reduced"])
+def test_a_hooks_statistic_may_be_of_a_whole_activation_or_reduced(figure, kind):
+    expected = figure("statistic", None, kind)
+
+    assert figure("statistic", "tp=2", kind) == pytest.approx(expected)
+
+
+@pytest.mark.long_except("torch-picks_the_best-dp=2-correct", "torch-stops_early-dp=2-total")
+@pytest.mark.parametrize(
+    ("script", "mesh", "variable"),
+    [
+        ("picks_the_best", "dp=2", "correct"),
+        ("picks_the_best", "pp=2", "correct"),
+        ("stops_early", "dp=2", "total"),
+        ("prints_a_meter", "dp=2", "Meter.total"),
+        ("steps_on_the_last_loss", "dp=2", "loss"),
+        ("fills_a_partials_list", "dp=2", "errors"),
+        ("sums_a_comprehension", "dp=2", "step.batches"),
+        ("calibrates_by_a_hook", "dp=2", "ranges['head']"),
+        ("broadcasts_rank_0s", "dp=2", "sums"),
+        ("reduces_within_a_stage", "pp=2", "sums"),
+    ],
+)
+def test_a_figure_of_one_ranks_micro_batches_is_refused(figure, script, mesh, variable):
+    found = figure("outcome_of", script, mesh)
+
+    assert found["refusal"].startswith(f"{variable} covers")
+    assert found["steps"] == 0
+
+
+def test_so_is_a_metric_of_paddles(ask):
+    found = ask("figures.outcome_of(framework, 'prints_paddles_metric', 'dp=2')", "paddle")
+
+    assert found["refusal"].startswith("metric covers")
+
+
+@pytest.mark.long_except("torch-reduces_in_evaluation-dp=2", "torch-reduces_own_passes-dp=2")
+@pytest.mark.parametrize(
+    ("script", "mesh"),
+    [
+        ("reduces_in_evaluation", "dp=2"),
+        ("reduces_in_evaluation", "pp=2"),
+        ("reduces_own_passes", "dp=2"),
+        ("reduces_with_an_idle_rank", "dp=2"),
+        ("logs_what_is_meant", "dp=2"),
+    ],
+)
+def test_a_sum_that_the_script_reduces_is_one_processs_without_the_padding(figure, script, mesh):
+    expected = figure("outcome_of", script, None)
+
+    assert expected
+    assert figure("outcome_of", script, mesh) == pytest.approx(expected)

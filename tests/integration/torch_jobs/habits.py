@@ -295,7 +295,7 @@ MISTAKES = {
     "clip on rank 0": _clip_on_rank_0,
     "largest on rank 0": lambda run: run.rank or run.gradients[0].abs().max(),
     "total on rank 0": lambda run: run.rank or clip_grad_norm_(run.model.parameters(), math.inf),
-    "selection": lambda run: clip_grad_norm_(list(run.model.parameters())[:2], 0.5),
+    "selection": lambda run: clip_grad_norm_(list(run.model.parameters())[:2], 0.5),  # per rank
     "local total": _scale_by_a_local_total,
 }
 

@@ -35,6 +35,7 @@ from elastic.runtime.parallel.placement import (
     place_parameters,
 )
 from elastic.runtime.parallel.plan import Plan, Role, Roles
+from elastic.runtime.parallel.positions import guard_positions
 from elastic.runtime.parallel.pretrained import PretrainedWeights
 from elastic.runtime.parallel.statistics import SharedStatistics
 
@@ -122,6 +123,7 @@ def parallelize(
         expert_lists = [role.module for role in roles["experts"] if experts.is_listed(role)]
         sharded.finish(context, shardings, expert_lists)
         PlanCheck(sharded, grad_sync, compares=check_plan)
+        guard_positions(model, placements, "named_sublayers")
     return model
 
 

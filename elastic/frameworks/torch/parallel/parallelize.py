@@ -28,6 +28,7 @@ from elastic.runtime.parallel.check.checked_model import CheckedModel
 from elastic.runtime.parallel.check.plan_check import CheckedForward, PlanCheck
 from elastic.runtime.parallel.gradient_hooks import HookRegistry
 from elastic.runtime.parallel.plan import Plan, Roles
+from elastic.runtime.parallel.positions import guard_positions
 
 log = logging.getLogger(__name__)
 
@@ -114,6 +115,7 @@ def parallelize(
         framework.dtensor_makers = partitioner.dtensor_makers
         sharded.finish(partitioner.context, shardings, expert_lists)
         PlanCheck(sharded, grad_sync, compares=check_plan)
+        guard_positions(model, placements, "named_modules")
     if mesh.ep > 1 or any(sharding.fsdp for sharding in shardings.values()):
         _synchronize_generate(model)
     return model

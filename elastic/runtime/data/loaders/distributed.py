@@ -10,7 +10,7 @@ from elastic.errors import TrainingError, check_count
 from elastic.runtime.data.loaders.adapter import LoaderAdapter, length_of
 from elastic.runtime.data.loaders.lengths import check_length_was_not_used
 from elastic.runtime.data.loaders.order import PassSampler, count_pass
-from elastic.runtime.data.same_dataset import check_same_dataset, spread
+from elastic.runtime.data.same_dataset import check_same_dataset, to_compare
 from elastic.runtime.data.sampler import ceil_div, derive_seed, round_robin
 from elastic.runtime.data.source import DataSource
 from elastic.runtime.job_mesh import JobMesh
@@ -90,7 +90,7 @@ class DistributedLoader(DataSource):
             ]
         if indices[0] == loop.indices[0]:
             requests = [
-                batch[:1] if self._loader.is_batched else batch for batch in spread(batches)
+                batch[:1] if self._loader.is_batched else batch for batch in to_compare(batches)
             ]
             check_same_dataset(
                 mesh,

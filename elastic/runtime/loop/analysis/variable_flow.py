@@ -136,7 +136,7 @@ def find_running_loop(*, follows_next: bool = False) -> RunningLoop | None:
     frame = find_script_frame()
     if frame is None:
         return None
-    statements = _statements_around(frame)
+    statements = statements_around(frame)
     for node, afterwards in statements:
         if isinstance(node, ast.For) and frame.f_lineno < node.body[0].lineno:
             return RunningLoop(frame, node, afterwards)
@@ -155,10 +155,10 @@ def find_running_loop(*, follows_next: bool = False) -> RunningLoop | None:
         if not callers:
             return None
         frame = callers.pop()
-        statements = _statements_around(frame)
+        statements = statements_around(frame)
 
 
-def _statements_around(frame: FrameType) -> list[tuple[ast.AST, list[ast.stmt]]]:
+def statements_around(frame: FrameType) -> list[tuple[ast.AST, list[ast.stmt]]]:
     """Returns its function's running statements, outermost first, each with those after it."""
     statements: list[tuple[ast.AST, list[ast.stmt]]] = []
     node: ast.AST = parse(frame.f_code.co_filename)

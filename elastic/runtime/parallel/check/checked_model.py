@@ -9,7 +9,7 @@ from elastic.collectives.group import Tensor
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel.axis import Axis, SequenceAxis
 from elastic.runtime.parallel.check.changes import ModuleChanges
-from elastic.runtime.parallel.framework import Framework, package_of
+from elastic.runtime.parallel.framework import Framework, Hook, package_of
 from elastic.runtime.parallel.param_sharding import ParamSharding
 from elastic.runtime.parallel.pipeline import Pipeline
 from elastic.runtime.parallel.plan import Module, Role, Roles
@@ -138,9 +138,8 @@ class CheckedModel:
         return {
             (name, _code_of(hook))
             for name, module in self.model.named_modules()
-            for table in self.framework.hook_tables(module)
-            for hook in table.values()
-            if name and package_of(hook) not in _LIBRARIES
+            for hook in user_hooks_of(self.framework, module)
+            if name
         }
 
     def modules_of(self, unit: str) -> dict[str, Module]:
@@ -174,6 +173,12 @@ class CheckedModel:
             for key, buffer in list(buffers.items()):
                 if buffer is not None:
                     yield buffers, key, None
+
+
+def user_hooks_of(framework: Framework, module: Module) -> list[Hook]:
+    """Returns the script's hooks on that module."""
+    hooks = (hook for table in framework.hook_tables(module) for hook in table.values())
+    return [hook for hook in hooks if package_of(hook) not in _LIBRARIES]
 
 
 def is_inside(name: str, outer: str) -> bool:

@@ -3,8 +3,14 @@
 from math import isclose, prod, sqrt
 
 from elastic.collectives.group import Tensor
+from elastic.runtime.loop.analysis.partial_values import ShardedHook
 from elastic.runtime.parallel.check import side_outputs
-from elastic.runtime.parallel.check.checked_model import CheckedModel, is_inside, roles_inside
+from elastic.runtime.parallel.check.checked_model import (
+    CheckedModel,
+    is_inside,
+    roles_inside,
+    user_hooks_of,
+)
 from elastic.runtime.parallel.check.trials import TrialResult
 
 # Relative to the root mean square. Rounding alone flips a few ReLUs of a large layer.
@@ -44,6 +50,20 @@ class Comparison:
             for index, (expected, found) in pairs
             if index and list(expected.shape) != list(found.shape)
         }
+
+    def sharded_hooks(self) -> list[ShardedHook]:
+        """Returns the script's hooks on modules that take or give another shape when sharded."""
+        found = []
+        for name, module in self._sharded.modules_of(self._unit).items():
+            whole = self._expected.shapes.get(name, [])
+            pairs = zip(whole, self._found.shapes.get(name, []), strict=False)
+            sharded = [expected != own for expected, own in pairs]
+            if name and name == self._unit:
+                sharded = [self._sharded.mesh.sp > 1] * 2
+            if any(sharded):
+                hooks = user_hooks_of(self._sharded.framework, module)
+                found += [ShardedHook(hook, name, module, sharded) for hook in hooks]
+        return found
 
     def side_output_sizes(self) -> dict[str, float | None]:
         """Returns each side output's size by path, or None if sharding has changed its shape."""

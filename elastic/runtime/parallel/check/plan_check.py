@@ -19,6 +19,7 @@ from elastic.collectives.group import Group, Tensor
 from elastic.errors import TrainingError
 from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.job_mesh import reduce_numbers
+from elastic.runtime.loop.analysis.partial_values import problem_with_hooks
 from elastic.runtime.parallel.check import comparison
 from elastic.runtime.parallel.check.checked_model import CheckedModel
 from elastic.runtime.parallel.check.comparison import Comparison
@@ -464,7 +465,9 @@ class PlanCheck:
         self._note_sharded_side_outputs(compared)
         in_trained = self._set_aside_frozen(trials, in_gradients)
         problem = in_results or next(iter(in_trained), None)
-        return self._first_message(stage, self._refusal(problem) if problem else None)
+        if problem:
+            return self._first_message(stage, self._refusal(problem))
+        return self._first_message(stage, problem_with_hooks(compared.sharded_hooks()))
 
     def _note_sharded_side_outputs(self, compared: Comparison) -> None:
         """Tells the guard which of the tensors that a unit stores are only this rank's shard."""

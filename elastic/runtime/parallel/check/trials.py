@@ -61,6 +61,8 @@ class TrialResult:
     # The modules that have been called and have not returned, the innermost last.
     running: list[str] = field(default_factory=list)
     has_drawn: bool = False
+    # By a module's name, the shapes of its inputs and of its first result.
+    shapes: dict[str, list[list[list[int]]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -522,6 +524,8 @@ class TrialRunner:
 
         def leave(name: str, module: Module, arguments: Any, result: Any) -> None:
             trial.running.pop()
+            sides = tensors_in(self._framework, arguments), tensors_in(self._framework, result)[:1]
+            trial.shapes[name] = [[list(tensor.shape) for tensor in side] for side in sides]
             if settings.traces:
                 first = tensors_in(self._framework, result)[:1]
                 trial.trace.extend((name, tensor.detach().clone()) for tensor in first)

@@ -1,0 +1,290 @@
+"""Scripts that keep figures of their own, which on two ranks may be only one rank's part."""
+
+import functools
+import sys
+from collections import defaultdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+import elastic
+from tests.integration.loaders.habits import SAMPLES, outcome, squared_error
+
+# Three micro-batches, so that one of two ranks is padded.
+DATA = [(np.stack([inputs, -(inputs**2)]), target[None]) for inputs, target, _ in SAMPLES[:9]]
+SIZES = {"dataset": DATA, "global_batch": 9, "micro_batch": 3}
+
+
+def outcome_of(framework, name, mesh, *arguments):
+    def run(script):
+        job = elastic.init(mesh=mesh)
+        model, optimizer = framework.two_layers(job.mesh, layers=4)
+
+        def update():
+            optimizer.step()
+            framework.zero(optimizer)
+
+        note = functools.partial(script.note, "loss")
+        globals()[name](job, model, SimpleNamespace(update=update, note=note), *arguments)
+        job.mesh.group().barrier()
+
+    return outcome(run, 2 if mesh else 1)
+
+
+def _tensor(job, values):
+    module = sys.modules[job.mesh.backend.framework]
+    return module.tensor(values, dtype=module.float64)
+
+
+# Refused
+
+
+def _validate(job, model):
+    correct = 0
+
+    def score(output, batch):
+        nonlocal correct
+        correct += int(((output > 0) == (batch[1] > 0)).sum())
+        return squared_error(output, batch)
+
+    loss = job.evaluate(model, DATA, score, micro_batch=3)
+    return loss, correct / len(DATA)
+
+
+def picks_the_best(job, model, run):
+    best = -1
+    for _ in range(2):
+        loss, accuracy = _validate(job, model)
+        print(loss, file=sys.stderr)
+        if job.rank == 0 and accuracy > best:
+            best = accuracy
+            Path("best.txt").write_text("weights")
+        run.note(loss)
+
+
+def stops_early(job, model, run):
+    for step in job.steps(3, **SIZES):
+        total = 0.0
+        for batch in step.batches:
+            loss = squared_error(model(batch[0]), batch) / len(step.batches)
+            loss.backward()
+            total += loss.item()
+        run.update()
+        if total < 0.1:
+            step.stop()
+
+
+class Meter:
+    def __init__(self):
+        self.total = 0.0
+        self.mean = 0.0
+
+    def update(self, value):
+        self.total += value
+        self.mean = self.total / 3
+
+
+def prints_a_meter(job, model, run):
+    meter = Meter()
+
+    def loss_fn(output, batch):
+        loss = squared_error(output, batch)
+        meter.update(loss.item())
+        return loss
+
+    for step in job.steps(3, **SIZES):
+        if step.index and job.rank == 0:
+            print(f"{meter.mean:.2f}", file=sys.stderr)
+        step.forward_backward(model, loss_fn)
+        run.update()
+
+
+def steps_on_the_last_loss(job, model, run):
+    scheduler = SimpleNamespace(step=float)
+    for step in job.steps(3, **SIZES):
+        for batch in step.batches:
+            loss = squared_error(model(batch[0]), batch)
+            loss.backward()
+        run.update()
+        scheduler.step(loss.item())
+
+
+def _collecting(output, batch, errors):
+    errors["squared"].append(squared_error(output, batch).item())
+    return 0.0
+
+
+def fills_a_partials_list(job, model, run):
+    found = defaultdict(list)
+    job.evaluate(model, DATA, functools.partial(_collecting, errors=found), micro_batch=3)
+    print({name: np.mean(values) for name, values in found.items()}, file=sys.stderr)
+
+
+def sums_a_comprehension(job, model, run):
+    for step in job.steps(3, **SIZES):
+        step.forward_backward(model, squared_error)
+        print(sum(len(batch[0]) for batch in step.batches), file=sys.stderr)
+
+
+def _sums_of(job, model):
+    sums = _tensor(job, [0.0])
+
+    def score(output, batch):
+        sums[0] += squared_error(output, batch).item()
+        return 0.0
+
+    job.evaluate(model, DATA, score, micro_batch=3)
+    return sums
+
+
+def broadcasts_rank_0s(job, model, run):
+    sums = _sums_of(job, model)
+    job.mesh.group().broadcast(sums, 0)
+    print(sums, file=sys.stderr)
+
+
+def reduces_within_a_stage(job, model, run):
+    sums = _sums_of(job, model)
+    job.mesh.group("dp", "sharding").all_reduce(sums)
+    print(sums, file=sys.stderr)
+
+
+def calibrates_by_a_hook(job, model, run):
+    ranges = {}
+
+    def observe(module, inputs, output):
+        ranges["head"] = max(ranges.get("head", 0), output.abs().max().item())
+
+    model[1].register_forward_hook(observe)
+    job.evaluate(model, DATA, squared_error, micro_batch=3)
+    Path("ranges.txt").write_text(str(ranges))
+
+
+def prints_paddles_metric(job, model, run):
+    metric = sys.modules["paddle"].metric.Precision()
+
+    def score(output, batch):
+        metric.update(output.flatten(), (output > 0).flatten())
+        return 0.0
+
+    job.evaluate(model, DATA, score, micro_batch=3)
+    print(metric.accumulate(), file=sys.stderr)
+
+
+# Right
+
+
+def _whole(job, *terms):
+    sums = _tensor(job, [float(term) for term in terms])
+    job.mesh.group("dp", "sharding", "pp").all_reduce(sums)
+    return sums.tolist()
+
+
+def reduces_in_evaluation(job, model, run):
+    count = 0
+    errors = []
+    by_sign = np.zeros(2)
+    meter = Meter()
+
+    def score(output, batch):
+        nonlocal count
+        count += len(output)
+        errors.append(squared_error(output, batch).item())
+        by_sign[int(output.sum() > 0)] += 1
+        meter.update(errors[-1])
+        return 0.0
+
+    job.evaluate(model, DATA, score, micro_batch=3)
+    for value in _whole(job, count, sum(errors), *by_sign, meter.total):
+        if value > -1:
+            print(value, file=sys.stderr)
+            run.note(value)
+
+
+def reduces_own_passes(job, model, run):
+    for step in job.steps(2, **SIZES):
+        total = 0.0
+        seen = {"samples": 0}
+        for batch in step.batches:
+            loss = squared_error(model(batch[0]), batch) / len(step.batches)
+            loss.backward()
+            total += loss.detach()
+            seen["samples"] += len(batch[0])
+        run.update()
+        mean, samples = _whole(job, total, seen["samples"])
+        if mean < 0:
+            step.stop()
+        run.note(mean + samples)
+
+
+def reduces_with_an_idle_rank(job, model, run):
+    sums = defaultdict(float)
+
+    def loss_fn(output, batch):
+        sums["samples"] += len(output)
+        return squared_error(output, batch)
+
+    for step in job.steps(2, dataset=DATA, global_batch=3, micro_batch=3):
+        step.forward_backward(model, loss_fn)
+        run.update()
+        run.note(*_whole(job, sums["samples"]))
+
+
+def logs_what_is_meant(job, model, run):
+    declared = 0.0
+    named = 0.0
+    for step in job.steps(2, **SIZES):
+        for batch in step.batches:
+            loss = 0
+            for weight in (0.25, 0.75):
+                loss += weight * squared_error(model(batch[0]), batch)
+            (loss / len(step.batches)).backward()
+            declared += loss.item()  # per rank
+            named += loss.item()
+        if not loss.isfinite():
+            break
+        run.update()
+        print(loss.item(), declared, file=sys.stderr)
+        print(f"rank {job.rank}: {named}", file=sys.stderr)
+    run.note(job.evaluate(model, DATA, squared_error, micro_batch=3))
+
+
+# Hooks
+
+
+def statistic(framework, mesh, kind):
+    return outcome_of(framework, "_hooked", mesh, kind)
+
+
+def _hooked(job, model, run, kind):
+    kept = {}
+    squares = _tensor(job, [0.0])
+
+    def keep(name, module, inputs, output):
+        kept[name] = output.abs().max().item()
+
+    def keep_inputs(module, inputs, output):
+        kept["inputs"] = inputs[0].abs().max().item()
+
+    def store(module, inputs, output):
+        module.largest = output.abs().max().item()
+
+    def add(module, inputs, output):
+        squares[:] = (output**2).sum().item()
+
+    hooks = {
+        "kept": functools.partial(keep, "column"),
+        "printed": lambda _, __, output: print(output.std().item(), file=sys.stderr),
+        "on the module": store,
+        "whole": keep_inputs,
+        "reduced": add,
+    }
+    model[0][1][0].register_forward_hook(hooks[kind])
+    for step in job.steps(2, **SIZES):
+        step.forward_backward(model, squared_error)
+        run.update()
+        job.mesh.group("sp", "tp").all_reduce(squares)
+        stored = [layer[0].largest for layer in model[0] if hasattr(layer[0], "largest")]
+        run.note(sum(kept.values()) + sum(stored) + squares.item())
+        print(kept, stored, squares, file=sys.stderr)
