@@ -12,7 +12,7 @@ import itertools
 import linecache
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -32,7 +32,13 @@ _Loop = ast.For | ast.comprehension
 _Cut = tuple[ast.expr, list[ast.expr | None]]
 
 
-def guard_positions(model: Module, placements: Sequence[ParamPlacement], method: str) -> None:
+def guard_positions(
+    model: Module,
+    placements: Sequence[ParamPlacement],
+    method: str,
+    *,
+    is_compiling: Callable[[], bool] = bool,
+) -> None:
     """Guards the modules of which ranks hold different parts.
 
     `method` names the framework's walk through modules, on which `parameters` and the like rest.
@@ -54,6 +60,7 @@ def guard_positions(model: Module, placements: Sequence[ParamPlacement], method:
             module.__dict__[method] = _GuardedWalk(
                 module,
                 method,
+                is_compiling=is_compiling,
                 leading=len(list(itertools.takewhile(bool, everywhere))),
                 trailing=len(list(itertools.takewhile(bool, reversed(everywhere)))),
             )
@@ -65,12 +72,14 @@ class _GuardedWalk:
 
     module: Module
     method: str
+    is_compiling: Callable[[], bool]
     # How many parameters, from either end, are at the same positions as in the whole module.
     leading: int
     trailing: int
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Iterator[Any]:
-        frame = _asking_frame()
+        # A look at the frames would break a compiler's graph.
+        frame = None if self.is_compiling() else _asking_frame()
         if frame and is_script_file(frame.f_code.co_filename):
             self._check(frame)
         # As a generator, it is among the callers of an inner module's walk.

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
-from torch import nn
+from torch import compiler, nn
 
 from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
@@ -115,7 +115,7 @@ def parallelize(
         framework.dtensor_makers = partitioner.dtensor_makers
         sharded.finish(partitioner.context, shardings, expert_lists)
         PlanCheck(sharded, grad_sync, compares=check_plan)
-        guard_positions(model, placements, "named_modules")
+        guard_positions(model, placements, "named_modules", is_compiling=compiler.is_compiling)
     if mesh.ep > 1 or any(sharding.fsdp for sharding in shardings.values()):
         _synchronize_generate(model)
     return model
