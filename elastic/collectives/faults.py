@@ -51,11 +51,11 @@ class FaultState(ABC):
         self.check()
         raise AssertionError("a group that has declared a fault has none")
 
-    def abort(self, reason: str) -> None:
+    def abort(self, reason: str, kind: type[CollectiveError] = AbortedError) -> None:
         """Declares that this rank has aborted the group."""
         rank = self.group.rank
         suffix = f": {reason}" if reason else ""
-        self.declare(AbortedError, f"{self.name(rank)} has aborted the group{suffix}.", [rank])
+        self.declare(kind, f"{self.name(rank)} has aborted the group{suffix}.", [rank])
 
     def share(self, fault: Fault) -> None:
         """Fails the group for every member with another group's fault, unless it has its own."""

@@ -6,6 +6,8 @@ from typing import Protocol
 
 from elastic.concurrency.backoff import Backoff, wait_until
 
+# Set once any rank waits for the others in `elastic.init`.
+MEETING_KEY = "elastic-meeting/begun"
 # How long to wait for the rank that claimed a key to set it. It may have died in between.
 _CLAIM_TIMEOUT = 1.0
 

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Sequence
 from typing import Protocol, cast
 
+from elastic.collectives.errors import AbortedError, CollectiveError
 from elastic.collectives.faults import Fault
 from elastic.collectives.group import Group
 from elastic.collectives.grpc.group import DEFAULT_TIMEOUT, GrpcGroup
@@ -117,10 +118,11 @@ class World:
         """
         return self._find_group("grpc", tuple(ranks), name=name, purpose="")
 
-    def abort(self, reason: str = "") -> None:
-        """Ends every call of every group. Any thread may call it, and it waits for no rank."""
+    def abort(self, reason: str = "", kind: type[CollectiveError] = AbortedError) -> None:
+        """Ends every call of every group with that error, from any thread. It waits for no rank."""
         for group in list(self._groups.values()):
-            group.abort(reason)
+            if isinstance(group, GrpcGroup | VendorGroup):
+                group.faults.abort(reason, kind)
 
     def close(self) -> None:
         """Closes every group, the newest first."""

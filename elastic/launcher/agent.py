@@ -359,7 +359,12 @@ class Agent:
         snapshots.hold_claim()
         saving = asyncio.create_task(snapshots.save_early())
         try:
-            await group.stop(number, grace, waits_for_saves=self._client.last_error is None)
+            await group.stop(
+                number,
+                grace,
+                waits_for_saves=self._client.last_error is None,
+                after_failure=not halt.blameless,
+            )
         finally:
             saving.cancel()
         snapshots.release_workers()

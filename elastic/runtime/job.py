@@ -10,13 +10,14 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from elastic import logs, membership
+from elastic.collectives.errors import PeerLostError
 from elastic.collectives.grpc.group import DEFAULT_TIMEOUT
 from elastic.collectives.world import World
 from elastic.errors import TrainingError, check_count
 from elastic.formatting import count
 from elastic.membership import Membership
 from elastic.mesh import Mesh, MeshError, MeshSpec
-from elastic.runtime import meeting
+from elastic.runtime import meeting, script_exit
 from elastic.runtime.backend import (
     Collate,
     LossFunction,
@@ -220,7 +221,7 @@ def _join(framework: str, *, mesh: str | None, library: str, device: Any, timeou
         timeout=timeout,
     )
     job = Job(JobMesh(world, backend), timeout)
-    atexit.register(_close, os.getpid(), job.mesh)
+    atexit.register(_close, os.getpid(), job.mesh, script_exit.watch())
     with progress_reporter().phase("elastic.init", None):
         job.mesh.connect()
     return job
@@ -256,9 +257,14 @@ def _resolve_mesh(text: str, world_size: int) -> Mesh:
     return sizes
 
 
-def _close(pid: int, mesh: JobMesh) -> None:
+def _close(pid: int, mesh: JobMesh, ending: script_exit.ScriptExit) -> None:
     # A forked child inherits the exit handlers.
     if os.getpid() == pid:
+        if ending.is_failure:
+            if membership.current().has_launcher:
+                script_exit.record_error()
+            # Closing would wait for calls that the others have yet to join, or never will.
+            mesh.abort("its script has failed", PeerLostError)
         mesh.world.close()
         mesh.backend.close()
         # Last, so that a rank which waits for this one in a collective hears that it has left.

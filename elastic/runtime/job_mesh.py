@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from elastic.collectives.errors import AbortedError, CollectiveError
 from elastic.collectives.group import Group, Op
 from elastic.collectives.world import World
 from elastic.runtime.backend import Backend
@@ -89,10 +90,10 @@ class JobMesh:
         """Returns this rank and one beside it in its pipeline, the earlier stage first."""
         return self.world.group(sorted([self.rank, neighbour]), "pp")
 
-    def abort(self, reason: str = "") -> None:
+    def abort(self, reason: str = "", kind: type[CollectiveError] = AbortedError) -> None:
         """Aborts all of this rank's groups together, ours and the framework's, from any thread."""
         # Ours stop in the background, so no abort has to end before the last has begun.
-        self.world.abort(reason)
+        self.world.abort(reason, kind)
         self.backend.abort()
 
     def process_group(self, *axes: str) -> Any:

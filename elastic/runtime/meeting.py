@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from elastic import installed
 from elastic.checkpoint.sync import AbsentError, StoreByteGather
-from elastic.collectives.store import Store
+from elastic.collectives.store import MEETING_KEY, Store
 from elastic.errors import MismatchError, TrainingError
 from elastic.formatting import count, listed, name_ranks, seconds
 from elastic.membership import Membership
@@ -116,6 +116,7 @@ def _minor_release(version: str) -> str:
 
 def _gather(store: Store, own: _Rank, member: Membership, timeout: float) -> list[_Rank]:
     gather = StoreByteGather(store, member.rank, member.world_size, name="elastic-meeting")
+    store.set(MEETING_KEY, "")
     try:
         messages = gather.all_gather(json.dumps(vars(own)).encode(), timeout)
     except AbsentError as absent:

@@ -15,17 +15,20 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from elastic import descriptors, membership
+from elastic.collectives.grpc.group import DEFAULT_TIMEOUT
 from elastic.collectives.world import BACKENDS, choose_backend
 from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat, devices, transfers
 from elastic.frameworks.torch.compile import sharing
-from elastic.frameworks.torch.distributed import vendor
+from elastic.frameworks.torch.distributed import gloo_threads, vendor
 from elastic.frameworks.torch.distributed.groups import check_backend
 from elastic.frameworks.torch.optim import step_hooks
 from elastic.frameworks.torch.parallel import meta_changes
 from elastic.frameworks.torch.review.live_objects import LEAVES
 from elastic.frameworks.torch.state.export import TorchStateDicts
 from elastic.frameworks.torch.training import batches, loaders, passes, step_batches
+from elastic.mesh import MeshSpec
+from elastic.runtime import meeting
 from elastic.runtime.backend import Collate, LossFunction, WeightFunction
 from elastic.runtime.data.sampler import LoadedMicroBatch, MicroBatch
 from elastic.runtime.job_mesh import JobMesh
@@ -40,10 +43,13 @@ log = logging.getLogger(__name__)
 
 # torch's stubs lack the stores.
 _dist: Any = dist
+# Whether this rank has compared its set-up with the others', which all do once.
+_has_met = False
 
 
 def start(library: str, device: Any, timeout: float, meet: Meet) -> "TorchBackend":
     """Chooses the device and the library of collectives, and joins the job."""
+    global _has_met
     if problem := _compat.problem("elastic.init()"):
         raise TrainingError(problem)
     if dist.is_initialized() and library == "auto" and dist.get_backend() in BACKENDS:
@@ -55,10 +61,24 @@ def start(library: str, device: Any, timeout: float, meet: Meet) -> "TorchBacken
     except ValueError as error:
         raise TrainingError(str(error)) from None
     store = _open_store(timedelta(seconds=timeout))
-    meet(store, _describe(library, device))
+    if not _has_met:
+        meet(store, _describe(library, device))
+    _has_met = True
     sharing.report_compilations()
     loaders.watch_loaders()
     return TorchBackend(library, device, timeout, store)
+
+
+def meet_before_gloo(store: Any) -> None:
+    """Meets the ranks that wait in `elastic.init`, as one whose script is making a gloo group."""
+    global _has_met
+    if not _has_met:
+        member = membership.current()
+        mesh = MeshSpec.parse(member.mesh).resolve(member.world_size)
+        setup = _describe("gloo", torch.device("cpu"))
+        described = mesh.describe() if mesh else member.mesh
+        meeting.meet(store, setup, member=member, mesh=described, timeout=DEFAULT_TIMEOUT)
+    _has_met = True
 
 
 class TorchBackend:
@@ -169,6 +189,7 @@ class TorchBackend:
         # After an abort, destroying a communicator would wait for the other ranks.
         if self._owns_default_group and dist.is_initialized() and not self._is_aborted:
             dist.destroy_process_group()
+        gloo_threads.wait_until_idle()
 
 
 def _describe(library: str, device: torch.device) -> Setup:

@@ -205,13 +205,15 @@ class WorkerGroup:
         """Makes `stop` kill the workers at once, whether or not it has begun."""
         self._grace_ended = True
 
-    async def stop(self, number: int, grace: float, *, waits_for_saves: bool) -> None:
+    async def stop(
+        self, number: int, grace: float, *, waits_for_saves: bool, after_failure: bool
+    ) -> None:
         """Signals the workers, gives them `grace` seconds, and leaves nothing of theirs running.
 
         If it `waits_for_saves`, those seconds count from the last sign that they are saving, within
-        `--shutdown-timeout`.
+        `--shutdown-timeout`. It is `after_failure` if a worker of any node has failed.
         """
-        exiting = self._record_pending_failures()
+        exiting = self._record_pending_failures(after_failure or bool(self.failures))
         if exiting:
             # Their exit handlers may be saving something.
             grace = max(grace, self._config.abort_timeout)
@@ -238,7 +240,7 @@ class WorkerGroup:
             with contextlib.suppress(OSError):
                 os.remove(worker.error_file)
 
-    def _record_pending_failures(self) -> list[int]:
+    def _record_pending_failures(self, after_failure: bool) -> list[int]:
         """Counts as failed the workers that have hung or raised, and have not exited yet.
 
         Returns the pids of those that are exiting for a reason other than a lost peer.
@@ -249,7 +251,7 @@ class WorkerGroup:
             if worker.hang:
                 self._fail(worker, -signal.SIGKILL)
             # A new interpreter sends no note, and may exit well after a peer that it broke.
-            if worker.note is None and self.failures and recorded_traceback(worker.error_file):
+            if worker.note is None and after_failure and recorded_traceback(worker.error_file):
                 worker.note = _ExitNote(code=1)
             if worker.note:
                 self._fail(worker, worker.note.code)

@@ -355,7 +355,8 @@ class Coordinator:
         quarantine = self.record.suspects
         if not quarantine.set_aside:
             return
-        have_members_gone = self.running is None and self._have_members_gone()
+        members_left = self.assignments.keys() - self.quarantined().keys()
+        have_members_gone = self.running is None and not members_left
         staying = []
         for entry in quarantine.set_aside:
             node = self.table.nodes.get(entry.node_id)
@@ -367,11 +368,6 @@ class Coordinator:
             else:
                 staying.append(entry)
         self._amend(suspects=replace(quarantine, set_aside=tuple(staying)))
-
-    def _have_members_gone(self) -> bool:
-        """Whether each member of the latest generation is lost, leaving or set aside."""
-        others = self.assignments.keys() - self.quarantined().keys()
-        return all(self.table.nodes[node_id].status.leaving for node_id in others)
 
     # Carrying on from an earlier coordinator
 

@@ -4,23 +4,17 @@ The other ranks may be in a collective, or at the end of the script. So each has
 sends its shards through the job's store when asked, and none exits while another may still ask.
 """
 
-import dis
 import functools
-import inspect
 import json
 import logging
 import os
 import queue
 import shutil
-import signal
-import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import FrameType
-from typing import Any, NoReturn
 
 import numpy as np
 
@@ -28,6 +22,7 @@ from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.sync import RankSync, SingleRank, StoreByteGather
 from elastic.concurrency.backoff import Backoff, wait_until
 from elastic.dtypes import Array
+from elastic.runtime import script_exit
 from elastic.runtime.backend import LocalState, WholeState
 from elastic.runtime.export import sharded_models
 from elastic.runtime.export.gathering import gather_state
@@ -68,10 +63,7 @@ class SaveService:
         self._timeout = mesh.backend.timeout
         self._next_request = 0
         self._has_failed = False
-        # Whether the last `sys.exit` was for a failure. None if there has been none.
-        self._exit_is_failure: bool | None = None
-        self._script_frame = _script_frame()
-        self._note_failing_exits()
+        self._exit = script_exit.watch()
         self._thread = threading.Thread(target=self._run, name="elastic saves", daemon=True)
         self._thread.start()
 
@@ -103,31 +95,11 @@ class SaveService:
 
     def stop(self) -> None:
         """Returns once all ranks are at their end, or any has failed, or the timeout has passed."""
-        self._has_failed |= hasattr(sys, "last_value") or self._exits_with_failure()
+        self._has_failed = not self._exit.is_success
         sharded_models.COLLECTED.put(None)
         # The thread makes the calls, since a store that is cut off would hold up this exit.
         timeout = 0 if self._has_failed else self._timeout
         self._thread.join(timeout + 2 * _EXIT_GRACE_SECONDS)
-
-    def _exits_with_failure(self) -> bool:
-        if self._exit_is_failure is not None:
-            return self._exit_is_failure
-        # Python keeps no trace of a `raise SystemExit`'s code, so that may be a failure.
-        frame = self._script_frame
-        return frame is not None and not _has_returned(frame)
-
-    def _note_failing_exits(self) -> None:
-        """Wraps `sys.exit`: an exit handler cannot see the code, and a failure must not wait."""
-        plain_exit = sys.exit
-
-        @functools.wraps(plain_exit)
-        def noting_exit(code: Any = None, /) -> NoReturn:
-            if threading.current_thread() is threading.main_thread():
-                self._exit_is_failure = code not in (None, 0)
-                self._has_failed |= _is_in_signal_handler()
-            plain_exit(code)
-
-        sys.exit = noting_exit
 
     def _run(self) -> None:
         try:
@@ -230,24 +202,6 @@ class SaveService:
     def _wait_until(self, is_done: Callable[[], bool]) -> None:
         if not wait_until(is_done, self._timeout, Backoff(first=0.0001, longest=0.1)):
             raise TimeoutError("another rank has stopped answering.")
-
-
-def _script_frame() -> FrameType | None:
-    """Returns the outermost frame of `__main__`, if this thread is running that."""
-    frames = (caller.frame for caller in reversed(inspect.stack(context=0)))
-    return next((frame for frame in frames if frame.f_globals.get("__name__") == "__main__"), None)
-
-
-def _has_returned(finished: FrameType) -> bool:
-    """Returns False if an exception has ended the frame."""
-    return dis.opname[finished.f_code.co_code[finished.f_lasti]].startswith("RETURN")
-
-
-def _is_in_signal_handler() -> bool:
-    """Detects a worker that is told to stop. It must not wait, since another may be dead."""
-    handlers = (signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT))
-    codes = {getattr(handler, "__code__", None) for handler in handlers}
-    return any(caller.frame.f_code in codes for caller in inspect.stack(context=0))
 
 
 def start_service(mesh: JobMesh) -> None:

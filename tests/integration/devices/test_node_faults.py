@@ -185,19 +185,29 @@ def test_a_paddle_node_without_the_plug_in_is_set_aside(cluster):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("method", ["forkserver", "spawn"])
-@pytest.mark.parametrize(("own", "code"), [("grpc", 0), ("gloo", 1)])
-def test_ranks_meet_whether_or_not_the_script_has_made_their_group(cluster, method, own, code):
+@pytest.mark.parametrize(
+    ("method", "of_script", "of_init", "code"),
+    [
+        ("forkserver", "gloo", "grpc", 1),
+        ("forkserver", "grpc", "gloo", 1),
+        ("forkserver", "gloo", "gloo", 0),
+        ("forkserver", "grpc", "grpc", 0),
+        ("spawn", "gloo", "grpc", 1),
+    ],
+)
+def test_ranks_meet_whether_or_not_the_script_has_made_their_group(
+    cluster, method, of_script, of_init, code
+):
     text = f"""
         import os, torch, elastic
 
         if os.environ["RANK"] == "0":
-            torch.distributed.init_process_group("grpc")
-        elastic.init(backend="auto" if os.environ["RANK"] == "0" else {own!r})
+            torch.distributed.init_process_group({of_script!r})
+        elastic.init(backend="auto" if os.environ["RANK"] == "0" else {of_init!r})
         torch.distributed.barrier()
     """
     flags = ("--nproc-per-node=2", f"--start-method={method}")
 
     node = cluster.run(*flags, cluster.write("train.py", text), code=code)
 
-    assert ("has the back end gloo" in node.stderr) == bool(code)
+    assert (f"has the back end {of_init}, but" in node.stderr) == bool(code)

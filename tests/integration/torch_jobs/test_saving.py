@@ -209,8 +209,8 @@ def test_a_rank_that_fails_does_not_wait_to_be_asked_for_its_weights(cluster, le
 @pytest.mark.parametrize("ending, has_returned", [("pass", True), ("raise SystemExit(1)", False)])
 def test_an_exit_handler_can_tell_how_a_plain_script_has_ended(ending, has_returned):
     script = (
-        "import atexit; from elastic.runtime.export import fallback_save as saves\n"
-        "atexit.register(lambda frame: print(saves._has_returned(frame)), saves._script_frame())\n"
+        "import atexit; from elastic.runtime import script_exit\n"
+        "atexit.register(lambda ending: print(ending.is_success), script_exit.watch())\n"
     )
     done = subprocess.run([sys.executable, "-c", script + ending], capture_output=True, text=True)
     assert done.stdout == f"{has_returned}\n"
