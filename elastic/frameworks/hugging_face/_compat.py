@@ -79,6 +79,11 @@ def loss_counters(trainer: Any) -> dict[str, float]:
     }
 
 
+def is_running_loss(trainer: Any, value: object) -> bool:
+    """Returns whether it is the tensor in which some releases' loop adds up the losses."""
+    return value is not None and value is vars(trainer).get("_tr_loss")
+
+
 def restore_loss_counters(trainer: Any, saved: dict[str, float]) -> None:
     """Undoes `loss_counters`."""
     for name in loss_counters(trainer):

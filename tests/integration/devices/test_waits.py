@@ -3,9 +3,16 @@
 import pytest
 
 from tests.integration.devices import ranks
-from tests.integration.hugging_face.outcomes import assert_same, outcome
+from tests.integration.hugging_face.outcomes import assert_same, outcome, run_plain
 
 BACKEND = "sccl"
+PLAIN_TRAINER = """
+    import tuning
+
+    trainer = tuning.trainer_of(tuning.llama(), "plain", attach=False, max_steps=6)
+    trainer.train()
+    tuning.write_outcome(trainer, "plain")
+"""
 
 
 @pytest.fixture
@@ -118,6 +125,10 @@ def test_a_loss_of_nothing_adds_no_gradient_and_no_wait(ask):
     assert not result["waits"]
 
 
+def test_a_trainer_keeps_weights_without_copying_them_to_the_host(ask):
+    assert ask("dp=1", "weights_kept_for_a_trainer()") == [[0, True]]
+
+
 def start_for_trainer(cluster, size):
     """A job of its own, since it would resume from the snapshots of any earlier test."""
     job = ranks.start(cluster, size, BACKEND)
@@ -127,13 +138,18 @@ def start_for_trainer(cluster, size):
 
 @pytest.mark.long
 def test_an_attached_trainer_waits_once_and_trains_as_a_plain_one_on_the_cpu(cluster):
-    start_for_trainer(cluster, 1).ask("waits.trained('plain', attach=False)")
+    run_plain(cluster, cluster.write("plain.py", PLAIN_TRAINER))
 
-    results = start_for_trainer(cluster, 2).ask("waits.trained('attached', attach=True)")
+    job = start_for_trainer(cluster, 2)
+
+    results = job.ask("waits.trained('attached')")
 
     assert_waits(results)
     assert all(result["device"] == "strict" and result["pinned"] for result in results)
     assert_same(outcome(cluster, "attached"), outcome(cluster, "plain"))
+    for message, checkpoints in job.ask("waits.refusal_of_a_changed_buffer()"):
+        assert "changes the buffer saved" in message
+        assert not checkpoints
 
 
 @pytest.mark.long
@@ -142,7 +158,7 @@ def test_a_trainers_loader_pins_and_reads_ahead_as_it_is_told(cluster):
     loading = "dataloader_num_workers=1, dataloader_prefetch_factor=3"
 
     for pins in (True, False):
-        (result,) = job.ask(f"waits.trained('attached', attach=True, pins={pins}, {loading})")
+        (result,) = job.ask(f"waits.trained('attached', pins={pins}, {loading})")
 
         assert bool(result["pinned"]) == pins
         assert result["prefetch_factors"] == [3]

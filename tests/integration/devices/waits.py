@@ -5,12 +5,14 @@ import gc
 import os
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
 import elastic
+from elastic.frameworks.hugging_face.training.snapshot import WeightsCopy
 from elastic.runtime.data.sampler import GlobalBatchSampler
 from tests.integration.hugging_face import tuning
 from tests.integration.torch_jobs import models
@@ -25,11 +27,9 @@ SIZES = {"global_batch": 9, "micro_batch": 2}
 
 
 def summary(record):
-    """Leaves out the waits of the `grpc` back end, which stages each tensor through the host."""
-    waits = record.waits_from("elastic")
     pins = [entry for entry in record.entries if entry.kind == "pin"]
     return {
-        "waits": [repr(wait) for wait in waits if Path(wait.stack[-1].filename).name != "host.py"],
+        "waits": [repr(wait) for wait in record.waits_from("elastic")],
         "pinned": record.bytes("to_device", "pinned"),
         "pins_beside_training": any(pin.thread != record.thread for pin in pins),
     }
@@ -194,6 +194,31 @@ def gradient_beside_a_loss_of_nothing():
     return summary(record) | {"gradient": model.bias.grad.item()}
 
 
+def weights_kept_for_a_trainer():
+    """Returns the bytes that went to the host, and whether the weights came back."""
+    model = nn.Linear(2, 2, device="strict")
+    before = model.weight.clone()
+    weights = WeightsCopy(model)
+    with strict_device.recording() as record:
+        weights.take()
+        model.reset_parameters()
+        weights.restore()
+    return record.bytes("to_host"), torch.equal(model.weight, before)
+
+
+def refusal_of_a_changed_buffer():
+    """Returns a Trainer's refusal, and the checkpoints that it has written by then."""
+
+    def change(module, _):
+        if hasattr(module, "saved"):
+            module.saved.add_(1)
+
+    hook = nn.modules.module.register_module_forward_pre_hook(change)
+    with hook, pytest.raises(elastic.TrainingError) as caught:
+        trained("refused", save_strategy="steps", save_steps=1)
+    return str(caught.value), [path.name for path in Path("refused").glob("checkpoint-*")]
+
+
 class Recorder(TrainerCallback):
     """Records from the end of one steady step to the end of the next."""
 
@@ -211,21 +236,17 @@ class Recorder(TrainerCallback):
             self.recording.close()
 
 
-def trained(name, *, attach, pins=True, **settings):
+def trained(name, *, pins=True, **settings):
     """Accelerate knows no such device, but runs a "CPU" job on the one that it is given."""
     job = elastic.init()
     model = tuning.llama()
     model.register_buffer("saved", torch.ones(3))
-    if attach:
-        os.environ["ACCELERATE_TORCH_DEVICE"] = str(job.device)
-    try:
-        use_cpu = not attach or job.world_size > 1
-        trainer = tuning.trainer_of(model, name, attach, use_cpu=use_cpu, max_steps=6, **settings)
-        trainer.args.dataloader_pin_memory = attach and pins
-        trainer.add_callback(Recorder)
-        trainer.train()
-    finally:
-        os.environ.pop("ACCELERATE_TORCH_DEVICE", None)
+    os.environ["ACCELERATE_TORCH_DEVICE"] = str(job.device)
+    use_cpu = job.world_size > 1
+    trainer = tuning.trainer_of(model, name, True, use_cpu=use_cpu, max_steps=6, **settings)
+    trainer.args.dataloader_pin_memory = pins
+    trainer.add_callback(Recorder)
+    trainer.train()
     tuning.write_outcome(trainer, name)
     return summary(Recorder.record) | {
         "device": model.device.type,

@@ -21,6 +21,7 @@ import torch
 from transformers import Trainer
 
 from elastic.errors import TrainingError
+from elastic.frameworks.hugging_face import _compat
 from elastic.frameworks.hugging_face.patching import patched
 from elastic.frameworks.hugging_face.script_state import meters, tracing
 from elastic.frameworks.hugging_face.script_state.positions import Positions, generator_states
@@ -281,6 +282,9 @@ class Counters:
             containers[path] = container
             for key, value in entries.items():
                 if not isinstance(key, str | int | tuple) or str(key).startswith("_elastic"):
+                    continue
+                # Only Trainer's loop changes it, and to compare it is to wait for the device.
+                if _compat.is_running_loss(self._trainer, value):
                     continue
                 if isinstance(value, list | deque):
                     if id(value) not in seen:
