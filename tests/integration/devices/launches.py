@@ -114,6 +114,29 @@ def train(mesh, stage=None, *, how="parallelize", odd_rank=None, is_tied=False, 
     }
 
 
+@mock.patch.dict(os.environ, {AGENT_VARIABLE: ""})
+def attached_trainer(mesh):
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    starts = []
+
+    class Marker(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            starts.append(len(sccl.events))
+
+    # Accelerate knows no such device, but runs a job for the CPU on the one that it is given.
+    os.environ["ACCELERATE_TORCH_DEVICE"] = str(fresh_job(mesh).device)
+    trainer = Trainer(
+        models.language_model("llama"),
+        TrainingArguments("out", max_steps=2, use_cpu=True, report_to=[], save_strategy="no"),
+        train_dataset=[{"input_ids": [1, 2, n], "labels": [1, 2, n]} for n in range(40)],
+    )
+    elastic.attach(trainer)
+    trainer.add_callback(Marker)
+    trainer.train()
+    return {"events": sccl.events, "before_steps": starts[0]}
+
+
 def abort(mesh):
     """Rank 0 aborts from another thread, while it waits for the others in a collective."""
     train(mesh, stage=2)

@@ -1,10 +1,9 @@
 """All ranks launch in one order, from one thread, on communicators that were made beforehand."""
 
-import json
-
 import pytest
 
-from tests.support import strict_device
+from tests.integration.torch_jobs.ranks import assert_agrees
+from tests.integration.torch_jobs.training import Recipe
 from tests.support.launch_order import assert_one_order
 
 KIND, COMMUNICATOR, RANKS, CALL, THREAD = range(5)
@@ -106,46 +105,23 @@ def test_one_call_aborts_every_communicator_at_once(ask, kept_jobs):
     )
     assert len(connected) > 4 and aborted == connected
     assert len(result["errors"]) == 3
-    assert all("rank 0 has aborted the group: enough" in error for error in result["errors"])
-
-
-TRAINER = """
-    import json, os
-    import torch, transformers
-    import elastic
-    from tests.integration.torch_jobs import models
-    from tests.support.strict_device import sccl
-
-    class Mark(transformers.TrainerCallback):
-        def on_step_begin(self, args, state, control, **_):
-            marks.append(len(sccl.events))
-
-    marks = []
-    device = elastic.init().device
-    # Accelerate knows no such device, but runs a job for the CPU on the one that it is given.
-    os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
-    arguments = transformers.TrainingArguments(
-        "out", max_steps=2, use_cpu=True, report_to=[], save_strategy="no"
-    )
-    trainer = transformers.Trainer(
-        models.language_model("llama"),
-        arguments,
-        train_dataset=[{"input_ids": [1, 2, n], "labels": [1, 2, n]} for n in range(40)],
-        callbacks=[Mark()],
-    )
-    elastic.attach(trainer)
-    trainer.train()
-    with open(f"launches-{os.environ['RANK']}.json", "w") as file:
-        json.dump({"events": sccl.events, "before_steps": marks[0]}, file)
-"""
+    for error in result["errors"]:
+        assert "rank 0 has aborted the group: enough" in error
 
 
 @pytest.mark.long
-def test_an_attached_trainer(cluster):
-    script = cluster.write("train.py", TRAINER)
+def test_an_attached_trainer(ask):
+    results = ask("attached_trainer", "dp=2")
 
-    cluster.run("--nproc-per-node=2", script, env=strict_device.environment())
-
-    results = [json.loads((cluster.folder / f"launches-{r}.json").read_text()) for r in range(2)]
     assert_orderly(results)
     assert communicators(results[0]) == "01"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mesh", ["pp=2", "sharding=2,tp=2", "pp=2,sharding=2,ep=2"])
+def test_the_result_is_that_of_one_process(ranks_for, tmp_path, mesh):
+    recipe = Recipe("own", steps=3)
+
+    results = ranks_for(mesh, "sccl").ask(f"on_mesh({mesh!r}, {recipe!r}, 'end')")
+
+    assert_agrees(results, tmp_path / "end", recipe)

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import torch
 
+from elastic.collectives.errors import CollectiveError
 from elastic.collectives.grpc.group import GrpcGroup
 from elastic.frameworks.torch.distributed.host import TorchStager
 from elastic.frameworks.torch.distributed.process_group import GrpcProcessGroup
@@ -84,6 +85,13 @@ class _Communicator(GrpcGroup):
         events.append(Event(kind, self._label, self.ranks, call, thread))
 
     def _start(self, call, blocking):
+        try:
+            return self._launch(call, blocking)
+        except CollectiveError as error:
+            # No library raises one of ours.
+            raise torch.distributed.DistBackendError(str(error)) from None
+
+    def _launch(self, call, blocking):
         with _launching:
             if self._stream is None:
                 self._stream = torch.Stream()
