@@ -131,7 +131,7 @@ def attached_trainer(mesh):
         TrainingArguments("out", max_steps=2, use_cpu=True, report_to=[], save_strategy="no"),
         train_dataset=[{"input_ids": [1, 2, n], "labels": [1, 2, n]} for n in range(40)],
     )
-    elastic.attach(trainer)
+    elastic.attach(trainer, global_batch=16)
     trainer.add_callback(Marker)
     trainer.train()
     return {"events": sccl.events, "before_steps": starts[0]}

@@ -172,6 +172,8 @@ class TrainSession:
         self._frozen = frozen_in_ddp(trainer.model_wrapped)
         check_optimizer(trainer)
         kept = state_of(trainer, self.snapshot)
+        # Trainer reduces its own gradients.
+        mesh.plan_gradients(None, [])
         self._steps = self._job.steps(state.max_steps, kept, dataset=self._batches)
         self._has_steps = next(self._steps, None) is not None
         self.snapshot.start_clock()
