@@ -281,6 +281,12 @@ class PartialFlow(VariableFlow):
         variable = self._contents_of(target) or self._find(target)
         if variable is None:
             return
+        is_unset = variable.value is None or (
+            variable.value is MISSING and isinstance(target, ast.Name)
+        )
+        if is_unset and variable not in self.origins:
+            # As with an optional metric, whose branch does not run.
+            return
         if accumulates or (accumulates is None and variable in origins):
             self.accumulated.add(variable)
         self._note_declaration(variable, target)
