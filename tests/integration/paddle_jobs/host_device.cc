@@ -1,29 +1,39 @@
-// A custom device for Paddle, "host_dev", whose memory is the host's.
+// A custom device for Paddle, "host_dev", which fails where a real one could go wrong.
+//
+// Its addresses cannot be read by the host, new memory holds 0xFF, and an asynchronous copy reads
+// and writes only once something waits for it. `host_device_listen` reports waits and copies.
 //
 // Each stream is a thread, so a collective really is under way after its launch. Its XCCL runs
-// over Unix sockets. It has only the two kernels that copy strided tensors. For the rest, Paddle
-// falls back on the CPU's. If HOST_DEVICE_LOG names a file, it gets a line for each communicator
-// that is made, and for each launch.
+// over Unix sockets. Its only kernels copy strided tensors and fill floats. For the rest, Paddle
+// falls back on the CPU's, and waits for the stream. If HOST_DEVICE_LOG names a file, it gets a line
+// for each communicator that is made, and for each launch.
 
+#include <dlfcn.h>
+#include <execinfo.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <thread>
+#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "paddle/phi/backends/device_ext.h"
 #include "paddle/phi/capi/include/c_kernel_registry.h"
+#include "paddle/phi/capi/include/c_scalar.h"
 
 namespace {
 
@@ -32,20 +42,65 @@ constexpr char kName[] = "host_dev";
 constexpr int64_t kWidths[] = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 2, 8, 16};
 constexpr size_t kDevices = 4, kIdSize = 64;
 thread_local int current_device = 0;
-std::atomic<int> busy_queues;
+// No process has memory at an address with this bit.
+constexpr uintptr_t kOnDevice = uintptr_t(1) << 62;
 
-// Jobs are numbered from 1, and end in order.
+// Returns where a device's address really is.
+char* Real(const void* address) {
+  if (address && !(uintptr_t(address) & kOnDevice)) {
+    std::fputs("host_dev was given the host's memory as its own\n", stderr);
+    std::abort();
+  }
+  return (char*)(uintptr_t(address) & ~kOnDevice);
+}
+
+using Listener = void (*)(const char* kind, size_t size);
+std::atomic<Listener> listener;
+// Whether a real device would have been given work since the last wait.
+std::atomic<bool> has_work;
+std::atomic<size_t> waits;
+
+// Whether Paddle is moving an operation's tensors to the CPU's kernel or back.
+bool IsFallingBack() {
+  // A look-up goes through all of a library's symbols.
+  thread_local std::unordered_map<void*, bool> moves_tensors;
+  void* frames[16];
+  for (int index = backtrace(frames, 16); index--;) {
+    const auto [known, is_new] = moves_tensors.try_emplace(frames[index], false);
+    Dl_info info;
+    if (is_new && dladdr(frames[index], &info) && info.dli_sname) {
+      known->second = std::strstr(info.dli_sname, "TransformData") ||
+                      std::strstr(info.dli_sname, "TransDataBackend");
+    }
+    if (known->second) return true;
+  }
+  return false;
+}
+
+// Leaves out what a device with kernels would not do, and waits that find it idle.
+void Report(const char* kind, size_t size = 0) {
+  const Listener report = listener;
+  if (!report) return;
+  if (IsFallingBack()) {
+    has_work = true;
+  } else if (std::strcmp(kind, "wait") || has_work.exchange(false)) {
+    waits += !std::strcmp(kind, "wait");
+    report(kind, size);
+  }
+}
+
+// Jobs are numbered from 1, and end in order. One runs only once it has been released.
 class Queue : public std::enable_shared_from_this<Queue> {
  public:
-  size_t Push(std::function<void()> job) {
+  size_t Defer(std::function<void()> job) {
     std::lock_guard lock(mutex_);
     jobs_.push_back(std::move(job));
-    if (++pushed_ == done_ + 1) {
-      ++busy_queues;
-      std::thread([self = shared_from_this()] { self->Work(); }).detach();
-    }
-    return pushed_;
+    has_work = true;
+    return ++pushed_;
   }
+
+  // For what other ranks wait for.
+  void Push(std::function<void()> job) { Release(Defer(std::move(job))); }
 
   size_t Last() {
     std::lock_guard lock(mutex_);
@@ -57,7 +112,15 @@ class Queue : public std::enable_shared_from_this<Queue> {
     return done_ >= job;
   }
 
+  void Release(size_t job) {
+    std::lock_guard lock(mutex_);
+    if (job <= released_) return;
+    if (released_ == done_) std::thread([self = shared_from_this()] { self->Work(); }).detach();
+    released_ = job;
+  }
+
   void Await(size_t job) {
+    Release(job);
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return done_ >= job; });
   }
@@ -73,14 +136,13 @@ class Queue : public std::enable_shared_from_this<Queue> {
       lock.lock();
       ++done_;
       changed_.notify_all();
-    } while (done_ < pushed_);
-    --busy_queues;
+    } while (done_ < released_);
   }
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::function<void()>> jobs_;
-  size_t pushed_ = 0, done_ = 0;
+  size_t pushed_ = 0, released_ = 0, done_ = 0;
 };
 
 void Log(const char* kind, const std::string& communicator, size_t ranks, const char* call) {
@@ -92,6 +154,19 @@ void Log(const char* kind, const std::string& communicator, size_t ranks, const 
   std::fclose(file);
 }
 
+std::mutex queues_mutex;
+std::vector<std::shared_ptr<Queue>> queues;
+
+std::shared_ptr<Queue> NewQueue() {
+  std::lock_guard lock(queues_mutex);
+  return queues.emplace_back(std::make_shared<Queue>());
+}
+
+std::vector<std::shared_ptr<Queue>> AllQueues() {
+  std::lock_guard lock(queues_mutex);
+  return queues;
+}
+
 struct Span {
   char* data = nullptr;
   size_t size = 0;
@@ -101,12 +176,14 @@ using Spans = std::vector<Span>;
 }  // namespace
 
 struct C_Stream_st {
-  std::shared_ptr<Queue> queue = std::make_shared<Queue>();
+  std::shared_ptr<Queue> queue = NewQueue();
 };
 
 struct C_Event_st {
   std::shared_ptr<Queue> queue;
   size_t job = 0;
+  size_t waits_before = waits;
+  bool was_queried = false;
 };
 
 struct C_CCLComm_st {
@@ -190,7 +267,7 @@ C_Status LaunchFold(C_CCLComm comm, C_Stream stream, C_DataType type, C_CCLReduc
     std::vector<char> terms(comm->size * bytes);
     comm->Exchange(out, comm->Each(terms.data(), bytes, bytes));
     auto fold = type == FLOAT32 ? Fold<float, float> : Fold<int32_t, uint32_t>;
-    fold(result, terms.data(), bytes / 4, comm->size, op);
+    fold(Real(result), terms.data(), bytes / 4, comm->size, op);
   });
   return C_SUCCESS;
 }
@@ -224,25 +301,55 @@ C_Status Connect(size_t size, C_CCLRootId* id, size_t rank, C_CCLComm* made) {
 }
 
 C_Status Drain(C_Device, C_Stream stream) {
+  Report("wait");
   if (stream) stream->queue->Await(stream->queue->Last());
   return C_SUCCESS;
 }
 
-C_Status Copy(C_Device, void* target, const void* source, size_t size) {
+C_Status Copy(const char* kind, void* target, const void* source, size_t size) {
+  Report(kind, size);
   std::memmove(target, source, size);
   return C_SUCCESS;
 }
 
-C_Status CopyOn(C_Device device, C_Stream stream, void* target, const void* source, size_t size) {
-  Drain(device, stream);
-  return Copy(device, target, source, size);
+C_Status CopyOn(C_Stream stream, const char* kind, void* target, const void* source, size_t size) {
+  Report(kind, size);
+  stream->queue->Defer([=] { std::memmove(target, source, size); });
+  return C_SUCCESS;
 }
 
-C_Status Allocate(C_Device, void** data, size_t size) {
-  return posix_memalign(data, 256, size) ? C_FAILED : C_SUCCESS;
+void AddMemory(C_DeviceInterface& it) {
+  it.host_memory_allocate = [](C_Device, void** data, size_t size) {
+    return posix_memalign(data, 256, size) ? C_FAILED : C_SUCCESS;
+  };
+  it.host_memory_deallocate = [](C_Device, void* data, size_t) { return std::free(data), C_SUCCESS; };
+  it.device_memory_allocate = [](C_Device, void** data, size_t size) {
+    if (posix_memalign(data, 256, size)) return C_FAILED;
+    std::memset(*data, 0xFF, size);
+    return *data = (void*)(uintptr_t(*data) | kOnDevice), C_SUCCESS;
+  };
+  it.device_memory_deallocate = [](C_Device, void* data, size_t) {
+    return std::free(Real(data)), C_SUCCESS;
+  };
+  it.memory_copy_h2d = [](C_Device, void* target, const void* source, size_t size) {
+    return Copy("blocking_to_device", Real(target), source, size);
+  };
+  it.memory_copy_d2h = [](C_Device, void* target, const void* source, size_t size) {
+    return Copy("blocking_to_host", target, Real(source), size);
+  };
+  it.memory_copy_d2d = [](C_Device, void* target, const void* source, size_t size) {
+    return Copy("blocking_within", Real(target), Real(source), size);
+  };
+  it.async_memory_copy_h2d = [](C_Device, C_Stream on, void* target, const void* source, size_t size) {
+    return CopyOn(on, "to_device", Real(target), source, size);
+  };
+  it.async_memory_copy_d2h = [](C_Device, C_Stream on, void* target, const void* source, size_t size) {
+    return CopyOn(on, "to_host", target, Real(source), size);
+  };
+  it.async_memory_copy_d2d = [](C_Device, C_Stream on, void* target, const void* source, size_t size) {
+    return CopyOn(on, "within", Real(target), Real(source), size);
+  };
 }
-
-C_Status Free(C_Device, void* data, size_t) { return std::free(data), C_SUCCESS; }
 
 void AddDevice(C_DeviceInterface& it) {
   it.set_device = [](C_Device device) { return current_device = device->id, C_SUCCESS; };
@@ -256,10 +363,6 @@ void AddDevice(C_DeviceInterface& it) {
     return *total = *free = size_t(1) << 30, C_SUCCESS;
   };
   it.device_min_chunk_size = [](C_Device, size_t* size) { return *size = 256, C_SUCCESS; };
-  it.device_memory_allocate = it.host_memory_allocate = Allocate;
-  it.device_memory_deallocate = it.host_memory_deallocate = Free;
-  it.memory_copy_h2d = it.memory_copy_d2h = it.memory_copy_d2d = Copy;
-  it.async_memory_copy_h2d = it.async_memory_copy_d2h = it.async_memory_copy_d2d = CopyOn;
 }
 
 void AddStreams(C_DeviceInterface& it) {
@@ -267,7 +370,8 @@ void AddStreams(C_DeviceInterface& it) {
   it.destroy_stream = [](C_Device, C_Stream stream) { return delete stream, C_SUCCESS; };
   it.synchronize_stream = Drain;
   it.synchronize_device = [](C_Device) {
-    while (busy_queues) usleep(1000);
+    Report("wait");
+    for (const auto& queue : AllQueues()) queue->Await(queue->Last());
     return C_SUCCESS;
   };
   it.create_event = [](C_Device, C_Event* event) { return *event = new C_Event_st, C_SUCCESS; };
@@ -276,15 +380,21 @@ void AddStreams(C_DeviceInterface& it) {
     return *event = {stream->queue, stream->queue->Last()}, C_SUCCESS;
   };
   it.query_event = [](C_Device, C_Event event) {
-    return !event->queue || event->queue->HasDone(event->job) ? C_SUCCESS : C_FAILED;
+    Report("query");
+    if (!event->queue) return C_SUCCESS;
+    // A real device would still be busy, where the CPU's kernels have drained the stream.
+    const bool is_early = !std::exchange(event->was_queried, true) && event->waits_before == waits;
+    if (!is_early && event->queue->HasDone(event->job)) return C_SUCCESS;
+    return event->queue->Release(event->job), C_FAILED;
   };
   it.synchronize_event = [](C_Device, C_Event event) {
+    Report("wait");
     if (event->queue) event->queue->Await(event->job);
     return C_SUCCESS;
   };
   it.stream_wait_event = [](C_Device, C_Stream stream, C_Event event) {
     if (event->queue && !event->queue->HasDone(event->job))
-      stream->queue->Push([mark = *event] { mark.queue->Await(mark.job); });
+      stream->queue->Defer([mark = *event] { mark.queue->Await(mark.job); });
     return C_SUCCESS;
   };
 }
@@ -301,35 +411,35 @@ void AddCollectives(C_DeviceInterface& it) {
   it.xccl_group_start = it.xccl_group_end = [] { return C_SUCCESS; };
   it.xccl_all_reduce = [](void* data, void* result, size_t count, C_DataType type,
                           C_CCLReduceOp op, C_CCLComm comm, C_Stream stream) {
-    return LaunchFold(comm, stream, type, op, comm->Each(data, 4 * count, 0), result, count);
+    return LaunchFold(comm, stream, type, op, comm->Each(Real(data), 4 * count, 0), result, count);
   };
   it.xccl_reduce = [](void* data, void* result, size_t count, C_DataType type, C_CCLReduceOp op,
                       size_t root, C_CCLComm comm, C_Stream stream) {
     result = root == comm->rank ? result : nullptr;
-    return LaunchFold(comm, stream, type, op, comm->Only(root, data, 4 * count), result, count);
+    return LaunchFold(comm, stream, type, op, comm->Only(root, Real(data), 4 * count), result, count);
   };
   it.xccl_reduce_scatter = [](void* data, void* result, size_t count, C_DataType type,
                               C_CCLReduceOp op, C_CCLComm comm, C_Stream stream) {
-    return LaunchFold(comm, stream, type, op, comm->Each(data, 4 * count, 4 * count), result, count);
+    return LaunchFold(comm, stream, type, op, comm->Each(Real(data), 4 * count, 4 * count), result, count);
   };
   it.xccl_broadcast = [](void* data, size_t count, C_DataType type, size_t root, C_CCLComm comm,
                          C_Stream stream) {
     const size_t bytes = count * SizeOf(type);
-    Spans out = comm->Each(data, root == comm->rank ? bytes : 0, 0);
-    return Launch(comm, stream, type, out, comm->Only(root, data, bytes));
+    Spans out = comm->Each(Real(data), root == comm->rank ? bytes : 0, 0);
+    return Launch(comm, stream, type, out, comm->Only(root, Real(data), bytes));
   };
   it.xccl_all_gather = [](void* data, void* whole, size_t count, C_DataType type, C_CCLComm comm,
                           C_Stream stream) {
     const size_t bytes = count * SizeOf(type);
-    return Launch(comm, stream, type, comm->Each(data, bytes, 0), comm->Each(whole, bytes, bytes));
+    return Launch(comm, stream, type, comm->Each(Real(data), bytes, 0), comm->Each(Real(whole), bytes, bytes));
   };
   it.xccl_all_to_all = [](const void** given, const size_t* given_counts, const C_DataType* types,
                           void** taken, const size_t* taken_counts, const C_DataType*, size_t,
                           size_t ranks, C_CCLComm comm, C_Stream stream) {
     Spans out, in;
     for (size_t peer = 0; peer < ranks; ++peer) {
-      out.push_back({(char*)given[peer], given_counts[peer] * SizeOf(types[0])});
-      in.push_back({(char*)taken[peer], taken_counts[peer] * SizeOf(types[0])});
+      out.push_back({Real(given[peer]), given_counts[peer] * SizeOf(types[0])});
+      in.push_back({Real(taken[peer]), taken_counts[peer] * SizeOf(types[0])});
     }
     return Launch(comm, stream, types[0], out, in);
   };
@@ -345,24 +455,27 @@ Numbers Along(const PD_Tensor* tensor, decltype(PD_TensorGetDim)* get) {
 }
 
 // Paddle has given `target` its shape, strides and memory.
-void CopyStrided(PD_DeviceContext*, const PD_Tensor* source, const Numbers&, const Numbers&, int64_t,
-                 PD_Tensor* target) {
+void CopyStrided(PD_DeviceContext* context, const PD_Tensor* source, const Numbers&, const Numbers&,
+                 int64_t, PD_Tensor* target) {
   PD_Status status;
   const Numbers shape = Along(source, PD_TensorGetDim);
   const Numbers from = Along(source, PD_TensorGetStride), to = Along(target, PD_TensorGetStride);
   const int64_t count = PD_TensorGetElementCount(source, &status);
   const PD_DataType type = PD_TensorGetPDDataType(source, &status);
   const int64_t width = kWidths[type];
-  const char* in = (char*)PD_TensorGetDataPointer(source, &status);
-  char* out = (char*)PD_TensorGetDataPointer(target, &status);
-  for (int64_t element = 0; element < count; ++element) {
-    int64_t rest = element, read = 0, written = 0;
-    for (size_t dim = shape.size(); dim--; rest /= shape[dim]) {
-      read += rest % shape[dim] * from[dim];
-      written += rest % shape[dim] * to[dim];
+  const char* in = Real(PD_TensorGetDataPointer(source, &status));
+  char* out = Real(PD_TensorGetDataPointer(target, &status));
+  const auto stream = reinterpret_cast<C_Stream>(PD_DeviceContextGetStream(context, &status));
+  stream->queue->Defer([=] {
+    for (int64_t element = 0; element < count; ++element) {
+      int64_t rest = element, read = 0, written = 0;
+      for (size_t dim = shape.size(); dim--; rest /= shape[dim]) {
+        read += rest % shape[dim] * from[dim];
+        written += rest % shape[dim] * to[dim];
+      }
+      std::memcpy(out + written * width, in + read * width, width);
     }
-    std::memcpy(out + written * width, in + read * width, width);
-  }
+  });
 }
 
 void MakeContiguous(PD_DeviceContext* context, const PD_Tensor* source, PD_Tensor* target) {
@@ -377,6 +490,26 @@ void MakeContiguous(PD_DeviceContext* context, const PD_Tensor* source, PD_Tenso
   CopyStrided(context, source, shape, strides, 0, target);
 }
 
+// To clear a gradient, Paddle would hand the device's memory to the CPU's kernel.
+template <typename T, PD_DataType kType>
+void Full(PD_DeviceContext* context, const void*, PD_Scalar* value, int, PD_Tensor* target) {
+  PD_Status status;
+  T* out = (T*)Real(PD_DeviceContextAllocateTensor(context, target, 0, kType, &status));
+  const int64_t count = PD_TensorGetElementCount(target, &status);
+  const auto stream = reinterpret_cast<C_Stream>(PD_DeviceContextGetStream(context, &status));
+  stream->queue->Defer([=, filling = T(PD_ScalarGetFloat64Data(value))] {
+    std::fill_n(out, count, filling);
+  });
+}
+
+template <typename T, PD_DataType kType>
+void AddFull() {
+  PD_KernelArgumentType tensor = PD_ARG_TYPE_TENSOR;
+  PD_RegisterPhiKernel("full", kName, kType, ALL_LAYOUT, 0, nullptr, 0, nullptr, 1, &tensor,
+                       [](const PD_KernelKey*, PD_Kernel*) {}, [](PD_KernelContext*) {},
+                       (void*)Full<T, kType>);
+}
+
 // Paddle calls these two directly, and reads nothing of their declared arguments.
 void AddKernel(const char* name, void* kernel) {
   PD_KernelArgumentType tensor = PD_ARG_TYPE_TENSOR;
@@ -388,14 +521,19 @@ void AddKernel(const char* name, void* kernel) {
 
 }  // namespace
 
+extern "C" void host_device_listen(Listener given) { listener = given; }
+
 void InitPlugin(CustomRuntimeParams* params) {
   PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(params);
   params->device_type = const_cast<char*>(kName);
   params->sub_device_type = const_cast<char*>("v1");
   *params->interface = {sizeof(C_DeviceInterface)};
   AddDevice(*params->interface);
+  AddMemory(*params->interface);
   AddStreams(*params->interface);
   AddCollectives(*params->interface);
+  AddFull<float, FLOAT32>();
+  AddFull<double, FLOAT64>();
   AddKernel("contiguous", (void*)MakeContiguous);
   AddKernel("strided_copy", (void*)CopyStrided);
 }

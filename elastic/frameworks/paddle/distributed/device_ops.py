@@ -13,7 +13,7 @@ from elastic.collectives.group import Check, Op, Shape
 from elastic.collectives.grpc.reduction import reduction_of
 from elastic.collectives.vendor.backend import Stream, Task, poll_device
 from elastic.dtypes import Array, DType
-from elastic.frameworks.paddle import _compat, arrays, devices
+from elastic.frameworks.paddle import _compat, arrays, devices, transfers
 from elastic.frameworks.paddle.arrays import TO_PADDLE, on_host, to_numpy
 from elastic.frameworks.paddle.distributed.host import dtype_of
 from elastic.frameworks.paddle.distributed.libraries import Library
@@ -42,8 +42,9 @@ class Memory:
         return arrays.view_of(words, [count], dtype)
 
     def from_numpy(self, array: Array) -> Tensor:
-        tensor = arrays.from_numpy(array)
-        return tensor if self.device == "cpu" else _compat.copy_to(tensor, self.place)
+        if self.device == "cpu":
+            return arrays.from_numpy(array)
+        return transfers.from_numpy(array, self.device)
 
     def flat_view(self, parts: Sequence[Tensor]) -> Tensor | None:
         filled = [part for part in parts if 0 not in part.shape]

@@ -2,14 +2,15 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import paddle
 from paddle import Tensor
 
-from elastic.frameworks.paddle import _compat, arrays, views
+from elastic.frameworks.paddle import _compat, arrays, transfers, views
+from elastic.frameworks.paddle.distributed.libraries import LIBRARIES
 from elastic.frameworks.paddle.grad import slots
 from elastic.frameworks.paddle.grad.backward_end import BACKWARD_END, watch_backward
 from elastic.frameworks.paddle.grad.totals import patch_for_totals
@@ -17,6 +18,7 @@ from elastic.runtime.grad.buckets import BucketEntry, BufferOps, DType
 from elastic.runtime.grad.model_norms import LocalGradient
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.views import Change, GradientView
+from elastic.runtime.job_mesh import JobMesh
 
 _16_BIT_DTYPES = (paddle.float16, paddle.bfloat16)
 # The attribute of a parameter that holds its `_Hooks`.
@@ -239,6 +241,22 @@ def power_sums(tensors: Sequence[Tensor], order: float) -> list[float]:
         return []
     sums: Any = paddle.stack([_power_sum(widened(tensor), order) for tensor in tensors]).tolist()
     return list(sums)
+
+
+def late_squares(
+    shards: Mapping[int, Tensor], *, mesh: JobMesh, num_params: int
+) -> Callable[[], list[float]]:
+    """Implements `LateSquares`."""
+    zero = paddle.zeros([], "float64")
+    own = {number: _power_sum(widened(shard), 2.0) for number, shard in shards.items()}
+    squares = paddle.stack([own.get(number, zero) for number in range(num_params)])
+    if mesh.sizes.world_size > 1:
+        library = LIBRARIES.get(mesh.backend.library)
+        # The host would have to wait, and add what the library cannot.
+        if library and "float64" not in library.dtypes:
+            squares = squares.astype("float32")
+        mesh.group().all_reduce(squares)
+    return transfers.start_reading(squares)
 
 
 def _power_sum(tensor: Tensor, order: float) -> Tensor:

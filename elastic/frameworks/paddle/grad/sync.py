@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import paddle
@@ -22,6 +23,7 @@ from elastic.runtime.grad.model_norms import LateSquares
 from elastic.runtime.grad.param_spec import ParamSpec
 from elastic.runtime.grad.sync import MODEL_ATTRIBUTE, GradSync
 from elastic.runtime.job_mesh import JobMesh
+from elastic.runtime.loop import step_batches
 from elastic.runtime.review.review import Review
 
 
@@ -98,9 +100,16 @@ class PaddleGradSync(GradSync):
         plain.watch_steps()
 
     def _join_backward(self) -> None:
-        if self.begin_backward():
-            BACKWARD_END.queue(self.end_backward)
-            BACKWARD_END.on_failure(self._interrupt_unless_ended)
+        is_on_device = self.mesh.backend.device != "cpu"
+        if not self.begin_backward(is_last=is_on_device and step_batches.is_in_last_micro_batch()):
+            return
+        late_squares = None
+        if is_on_device and step_batches.has_more_micro_batches():
+            late_squares = partial(
+                autograd.late_squares, mesh=self.mesh, num_params=self.num_params
+            )
+        BACKWARD_END.queue(partial(self.end_backward, late_squares))
+        BACKWARD_END.on_failure(self._interrupt_unless_ended)
 
     def _interrupt_unless_ended(self) -> None:
         if self.in_passes:

@@ -37,9 +37,9 @@ def clip_sharded(
         for parameter in parameters
         if _is_clipped(parameter) and autograd.has_gradient(parameter)
     }
+    local = _local_norms([parameter for parameter, view in views.items() if not view])
     norms = {
-        parameter: view.norm(2.0) if view else _local_norm(parameter)
-        for parameter, view in views.items()
+        parameter: view.norm(2.0) if view else local[parameter] for parameter, view in views.items()
     }
     factors = _factors(clip, norms, model_norms, num_groups=num_groups)
     for parameter, view in views.items():
@@ -54,7 +54,11 @@ def clip_plain(
 ) -> list[tuple[Tensor, Tensor]]:
     """Does the work of `clip(pairs)`, for one parameter group of a plain optimizer."""
     gradients = {parameter: gradient for parameter, gradient in pairs if gradient is not None}
-    norms = {parameter: _whole_norm(parameter) for parameter in gradients if _is_clipped(parameter)}
+    sharded = {parameter: _sharded_norm(parameter) for parameter in filter(_is_clipped, gradients)}
+    local = _local_norms([parameter for parameter, norm in sharded.items() if norm is None])
+    norms = {
+        parameter: local[parameter] if norm is None else norm for parameter, norm in sharded.items()
+    }
     for parameter, factor in _factors(clip, norms, model_norms, num_groups=num_groups).items():
         if factor == 1:
             continue
@@ -74,15 +78,17 @@ def _is_clipped(parameter: Tensor) -> bool:
     return getattr(parameter, "need_clip", True) and not parameter.stop_gradient
 
 
-def _local_norm(parameter: Tensor) -> float:
-    (squares,) = autograd.power_sums([autograd.local_gradient(parameter)], 2.0)
-    return math.sqrt(squares)
+def _local_norms(parameters: Sequence[Tensor]) -> dict[Tensor, float]:
+    """Returns the norms of their gradients, with one wait for the device."""
+    squares = autograd.power_sums(list(map(autograd.local_gradient, parameters)), 2.0)
+    return dict(zip(parameters, map(math.sqrt, squares), strict=True))
 
 
-def _whole_norm(parameter: Tensor) -> float:
+def _sharded_norm(parameter: Tensor) -> float | None:
+    """Returns the whole gradient's norm, or None if this rank has all of it."""
     slot = slots.find(parameter)
     if not (slot and slot.local and slot.spec.is_sharded):
-        return _local_norm(parameter)
+        return None
     if slot.local.norm is not None:
         return slot.local.norm
     wide = autograd.widened(autograd.local_gradient(parameter))

@@ -13,7 +13,7 @@ from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.optim.sharded import ShardedOptimizerBase
 
 
-def scale_of(scaler: GradScaler | None, mesh: JobMesh) -> float:
+def scale_of(scaler: GradScaler | None, mesh: JobMesh) -> float | paddle.Tensor:
     """Returns the loss scale, and makes the scaler look for an overflow on the whole mesh."""
     if scaler is None:
         return 1.0
@@ -26,7 +26,9 @@ def scale_of(scaler: GradScaler | None, mesh: JobMesh) -> float:
     _compat.replace_unscale(scaler, partial(_unscale, scaler, mesh))
     for name in ("step", "minimize"):
         setattr(scaler, name, partial(_step, scaler, getattr(type(scaler), name)))
-    return float(scaler.scale(paddle.ones([1], "float32")).sum())
+    scale = scaler.scale(paddle.ones([1], "float32")).sum()
+    # Reading it from a device would be a wait.
+    return float(scale) if scale.place.is_cpu_place() else scale.astype("float64")
 
 
 def _step(

@@ -1,7 +1,6 @@
 """Implements `TensorOperations` for Paddle. That protocol documents each function."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from paddle import Tensor
 from elastic import dtypes
 from elastic.dtypes import Array
 from elastic.errors import TrainingError
-from elastic.frameworks.paddle import _compat, arrays, devices
+from elastic.frameworks.paddle import _compat, arrays, devices, transfers
 from elastic.runtime.review.operations import checksum_at
 
 _NARROW = (paddle.float16, paddle.bfloat16)
@@ -20,7 +19,7 @@ _EPSILONS |= {"complex64": _EPSILONS["float32"], "complex128": _EPSILONS["float6
 
 
 def doubles(values: Sequence[float] | Array, device: str) -> Tensor:
-    return paddle.to_tensor(values, "float64")
+    return transfers.from_numpy(np.asarray(values, np.float64), device)
 
 
 def concatenate(tensors: Sequence[Tensor]) -> Tensor:
@@ -37,8 +36,7 @@ def fill(tensors: Sequence[Tensor], values: Array) -> None:
         start += tensor.size
 
 
-def start_reading(scalar: Tensor) -> Callable[[], float]:
-    return partial(float, scalar.clone())
+start_reading = transfers.start_reading
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
@@ -53,24 +51,31 @@ def start_checksums(tensors: Sequence[Tensor]) -> Callable[[], list[int]]:
             continue
         packed = _packed(tensor)
         size = packed.size * packed.element_size()
-        if packed.place.is_cpu_place() or size % 4:
-            host = arrays.on_host(packed)
-            results[index] = checksum_at(host.data_ptr(), size)
+        if packed.place.is_cpu_place():
+            results[index] = checksum_at(packed.data_ptr(), size)
         else:
             # A sum of integers has one result in any order, and Paddle widens it to int64.
-            words = arrays.view_of(packed, [size // 4], dtypes.BY_NAME["int32"])
-            on_device[index] = words.sum()
+            on_device[index] = _as_words(packed, size).sum()
     if not on_device:
         return lambda: results
-    sums = paddle.stack(list(on_device.values()))
+    sums = transfers.start_reading(paddle.stack(list(on_device.values())))
     indices = list(on_device)
 
     def finish() -> list[int]:
-        for index, total in zip(indices, sums.numpy().tolist(), strict=True):
+        for index, total in zip(indices, sums(), strict=True):
             results[index] = total
         return results
 
     return finish
+
+
+def _as_words(packed: Tensor, size: int) -> Tensor:
+    """Returns the `size` bytes of a tensor on a device as int32, padded with zeros."""
+    if size % 4 == packed.data_ptr() % 4 == 0:
+        return arrays.view_of(packed, [size // 4], dtypes.BY_NAME["int32"])
+    words = _compat.zeros(size // 4 + 1, paddle.int32, packed.place)
+    arrays.assign(arrays.view_of(words, packed.shape, arrays.FROM_PADDLE[packed.dtype]), packed)
+    return words
 
 
 def _packed(tensor: Tensor) -> Any:

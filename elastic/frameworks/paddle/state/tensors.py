@@ -8,10 +8,10 @@ import numpy as np
 from paddle import Tensor
 from xxhash import xxh3_128_digest
 
-from elastic.checkpoint.state.tensors import SAMPLES, Fill, LocalTensor, TensorProbe, sample_of
+from elastic.checkpoint.state.tensors import Fill, LocalTensor, TensorProbe, sample_of
 from elastic.checkpoint.state.values import UnsupportedError
 from elastic.dtypes import Array, DType, as_bytes
-from elastic.frameworks.paddle import _compat
+from elastic.frameworks.paddle import _compat, devices, transfers
 from elastic.frameworks.paddle.arrays import (
     FROM_PADDLE,
     download,
@@ -21,6 +21,7 @@ from elastic.frameworks.paddle.arrays import (
     to_numpy,
     upload,
 )
+from elastic.frameworks.paddle.state.device import PaddleDevice, device_named
 from elastic.frameworks.paddle.state.layouts import (
     are_parts_inferred,
     is_in_mesh,
@@ -31,7 +32,7 @@ from elastic.sharding.box import Shape
 from elastic.snapshot.client import copy
 
 
-class _PaddleAccess(NamedTuple):
+class PaddleAccess(NamedTuple):
     """The `TensorAccess` of a local tensor."""
 
     tensor: Tensor
@@ -42,8 +43,10 @@ class _PaddleAccess(NamedTuple):
         return tuple(self.tensor.shape)
 
     @property
-    def device(self) -> None:
-        return None
+    def device(self) -> PaddleDevice | None:
+        place = self.tensor.place
+        is_on_device = place.is_gpu_place() or place.is_xpu_place() or place.is_custom_place()
+        return device_named(devices.device_of(self.tensor)) if is_on_device else None
 
     def identity(self) -> Hashable:
         return identity_of(self.tensor)
@@ -69,14 +72,14 @@ class _PaddleAccess(NamedTuple):
         return not out.size
 
     def digest(self) -> bytes:
+        if device := self.device:
+            return device.summarize([], [self])[0]
         return xxh3_128_digest(as_bytes(self.read()))
 
     def sample(self) -> bytes:
-        tensor = self.tensor
-        if tensor.size > SAMPLES and tensor.is_contiguous() and not is_packed_on_host(tensor):
-            # Adjacent ones, since a device may have no kernel that picks others.
-            tensor = _compat.window(tensor, tensor.size // 2, [SAMPLES // 2])
-        return sample_of(to_numpy(on_host(tensor), self.dtype))
+        if device := self.device:
+            return device.summarize([self], [])[0]
+        return sample_of(self.read())
 
     def write(self, fill: Fill) -> None:
         if 0 in self.shape:
@@ -84,6 +87,8 @@ class _PaddleAccess(NamedTuple):
             return
         if is_packed_on_host(self.tensor):
             fill(to_numpy(self.tensor, self.dtype))
+        elif self.device and self.tensor.is_contiguous():
+            transfers.upload(fill, self.tensor)
         else:
             staged = np.empty(self.shape, self.dtype.numpy)
             fill(staged)
@@ -131,7 +136,7 @@ def identity_of(tensor: Tensor) -> Hashable:
     return where, shape, tuple(tensor.strides), tensor.dtype, str(tensor.place)
 
 
-def _access_to(tensor: Tensor) -> _PaddleAccess:
+def _access_to(tensor: Tensor) -> PaddleAccess:
     dtype = FROM_PADDLE.get(tensor.dtype)
     if dtype is None:
         raise UnsupportedError(f"tensor of {tensor.dtype}")
@@ -140,4 +145,4 @@ def _access_to(tensor: Tensor) -> _PaddleAccess:
         raise UnsupportedError("sparse tensor")
     if not (_compat.has_memory(local) or 0 in local.shape):
         raise UnsupportedError("tensor with no memory (after LazyGuard, call its initialize())")
-    return _PaddleAccess(local, dtype)
+    return PaddleAccess(local, dtype)

@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor
 
 from elastic.dtypes import BY_NUMPY, Array
-from elastic.frameworks.paddle import _compat, arrays, devices
+from elastic.frameworks.paddle import _compat, arrays, transfers
 from elastic.frameworks.paddle.training import nested, seeds
 from elastic.runtime.backend import Collate
 from elastic.runtime.data.batches import StepDataset
@@ -63,11 +63,10 @@ def prepare_loader() -> None:
 
 
 def on_device(batch: Any, device: str) -> Any:
-    """Returns the batch with its tensors moved to the device."""
+    """Returns the batch with its tensors moved to the device. The host does not wait for that."""
     if device == "cpu":
         return batch
-    place = devices.place_of(device)
-    return nested.map_tensors(lambda tensor: _compat.copy_to(tensor, place), batch)
+    return nested.map_tensors(partial(transfers.to_device, device=device), batch)
 
 
 def _with_tensors(batch: Any) -> Any:

@@ -1,7 +1,7 @@
 """Paddle's part in the passes of `step.forward_backward` and `job.evaluate`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -67,7 +67,20 @@ class PaddleMicroBatchRunner(_PaddleRunner, MicroBatchRunner):
     def _for_scaling(self, loss: Tensor) -> Tensor:
         return loss.astype("float64")
 
-    def _scale_of(self, scaler: Any) -> float:
+    def _hook_unless_finite(self, loss: Tensor) -> Callable[[Tensor], Tensor] | None:
+        if loss.place.is_cpu_place():
+            return super()._hook_unless_finite(loss)
+        # The device chooses, so that the host need not wait for the loss.
+        is_finite = loss.detach().isfinite().reshape([])
+
+        def zero_unless_finite(gradient: Tensor) -> Tensor:
+            if not gradient.is_dense():
+                return gradient
+            return paddle.where(is_finite, gradient, paddle.zeros_like(gradient))
+
+        return zero_unless_finite
+
+    def _scale_of(self, scaler: Any) -> float | Tensor:
         return scale_of(scaler, self._mesh)
 
     def _float64_zero(self) -> Tensor:
