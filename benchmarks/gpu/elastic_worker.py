@@ -13,8 +13,7 @@ from benchmarks.gpu import workload
 stamp("imported")
 
 args = workload.parser().parse_args()
-# The test device has no library of collectives.
-job = elastic.init(device=args.device, backend="auto" if args.device in ("cuda", "xpu") else "grpc")
+job = elastic.init(device=args.device)
 stamp("connected")
 model = elastic.parallelize(workload.build_model(args.size, job.device), job.mesh)
 adamw = workload.build_optimizer(model)

@@ -83,10 +83,11 @@ def broken_device(device: str, *, framework: str, cause: str) -> DeviceError:
 
 def too_few_devices(device: str, *, framework: str, found: int) -> DeviceError:
     """Returns the error for a device beyond the last."""
+    kind = device.partition(":")[0]
     return DeviceError(
         f"there is no device {device}, since {framework} finds only {found} on "
         f"{socket.gethostname()}. Check that none has failed, and start no more workers on a node "
-        "than it has devices."
+        f'than it has devices. To share one, call elastic.init(backend="grpc", device="{kind}:0").'
     )
 
 

@@ -30,7 +30,7 @@ class Hardware:
         if choice == "grpc":
             return choice
         if not self.library:
-            pytest.skip(f"{self.kind} has no library of collectives")
+            pytest.skip(f"a rehearsal on {self.kind} uses only grpc")
         if ranks > self.count:
             pytest.skip(f"{self.library} needs a device for each of {ranks} ranks")
         return self.library
