@@ -22,6 +22,7 @@ elsewhere or has no probe. Nothing here reaches for one at import, so that any P
 
 import contextlib
 import functools
+import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -56,6 +57,7 @@ def _fields(owner: str, *names: str) -> Probes:
 
 TENSORS = {
     **_attributes("Tensor", "_is_initialized", "_local_value", "_bump_inplace_version"),
+    **_attributes("Tensor", "_grad_ivar", "_inplace_version", "_register_backward_hook"),
     **_attributes("Tensor", "_copy_to", "_slice", "_clear_data"),
     **_attributes("Tensor", "_share_buffer_to", "_is_shared_buffer_with"),
     **_attributes("base.core.DenseTensor", "_set_dims", "_slice", "_place"),
@@ -346,6 +348,27 @@ def count_gradient_hooks(parameter: Any) -> int:
 def has_initializer(tensor: Tensor) -> bool:
     """Returns whether `LazyGuard` has put off giving the tensor values."""
     return bool(getattr(tensor, "_init_func", None))
+
+
+def lazy_copy(parameter: Any) -> Any:
+    """Returns a parameter with no memory, and with a lazy one's shape and initializer."""
+    copy: Any = new_parameter(parameter.shape, parameter.dtype, name=parameter.name)
+    copy._init_func = parameter._init_func
+    return copy
+
+
+# A tensor's native methods that use neither its elements nor its memory.
+PRIVATE_METADATA = (
+    *("_is_initialized", "_grad_ivar", "_inplace_version"),
+    *("_register_grad_hook", "_register_backward_hook", "_remove_grad_hook"),
+)
+
+
+def is_native_function(value: object) -> bool:
+    """Returns whether it is one of Paddle's functions in C++."""
+    if type(value) is not types.BuiltinFunctionType:
+        return False
+    return str(value.__module__).startswith("paddle.")
 
 
 def drop_initializer(tensor: Any) -> None:

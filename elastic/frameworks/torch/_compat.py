@@ -76,6 +76,8 @@ DTENSORS = {
 FOREACH_PREFIX = "_foreach_"
 SHALLOW_COPY_CHECK = "_has_compatible_shallow_copy_type"
 PRIVATE_METADATA = (SHALLOW_COPY_CHECK, "_is_view", "_base", "_version")
+# What we ask of a parameter, or set on it, without using its values.
+PRIVATE_METADATA_OF_WEIGHTS = ("_version", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def new_without_storage(kind: type, size: Any, dtype: torch.dtype, device: torch.device) -> Any:
@@ -264,6 +266,10 @@ def shallow_copy(module: nn.Module) -> nn.Module:
     vars(copy).update(vars(module))
     for table in ("_parameters", "_buffers", "_modules"):
         vars(copy)[table] = dict(vars(module)[table])
+    # Or it would keep alive whatever a later hook of the module refers to.
+    for name, table in vars(module).items():
+        if name.endswith("_hooks") and isinstance(table, dict):
+            vars(copy)[name] = table.copy()
     return copy
 
 
@@ -631,6 +637,11 @@ vars(traced_graph_id)["_dynamo_marked_constant"] = True
 def has_imported_compiler() -> bool:
     """Returns whether dynamo has been imported."""
     return "torch._dynamo" in sys.modules
+
+
+def import_dynamo() -> None:
+    """Imports dynamo, as making any optimizer does."""
+    importlib.import_module("torch._dynamo")
 
 
 def import_compiler() -> None:

@@ -26,7 +26,8 @@ _access_hooks: set[Callable[[], None]] = set()
 def refuse_assignment(parameter: Tensor, name: str) -> None:
     """Makes assigning to a DTensor's `data` raise, since it would keep its old values."""
     vars(parameter)[_SHARDED_NAME] = name
-    _patch(type(parameter))
+    # torch's own class, since one of ours may be in its place for a while.
+    _patch(next(kind for kind in type(parameter).__mro__ if kind.__module__.startswith("torch.")))
 
 
 def count_changes(parameter: Tensor) -> None:

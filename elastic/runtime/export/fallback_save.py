@@ -19,6 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.state import deferred
 from elastic.checkpoint.sync import RankSync, SingleRank, StoreByteGather
 from elastic.concurrency.backoff import Backoff, wait_until
 from elastic.dtypes import Array
@@ -102,6 +103,7 @@ class SaveService:
         self._thread.join(timeout + 2 * _EXIT_GRACE_SECONDS)
 
     def _run(self) -> None:
+        deferred.refuse_uses_on_this_thread()
         try:
             self._serve_until_exit()
             self._serve_until_all_exit()

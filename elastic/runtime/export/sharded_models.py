@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.state.tensors import Frameworks, Sharded
 from elastic.checkpoint.state.values import UnsupportedError
 from elastic.collectives.group import Tensor
@@ -113,7 +114,7 @@ class ShardedModel:
         try:
             if self.number in _models:
                 self._host_copy = _on_host(self.weights())
-        except (UnsupportedError, RuntimeError, MemoryError) as error:
+        except (UnsupportedError, CheckpointError, RuntimeError, MemoryError) as error:
             log.debug("the weights of a deleted model are not kept: %s", error)
         self._drop_tensors()
 

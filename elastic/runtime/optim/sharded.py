@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from elastic.checkpoint.state import deferred
 from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
 from elastic.runtime.grad.buckets import Bucket
@@ -38,6 +39,7 @@ class ShardedOptimizerBase:
 
     param_shards: Mapping[Tensor, ParamShard]
 
+    @deferred.needs_no_values
     def _init_sharding(
         self,
         grad_sync: GradSync,
@@ -103,6 +105,7 @@ class ShardedOptimizerBase:
         }
         self._is_stepping = False
 
+    @deferred.needs_no_values
     def _make_shards(
         self, local_class: Callable[..., Shard], gathered_class: Callable[..., Shard]
     ) -> dict[Tensor, Shard]:
@@ -156,6 +159,8 @@ class ShardedOptimizerBase:
             self.grad_sync.autograd.pop_gradient(parameter)
 
     def _step(self) -> None:
+        # The all-gather writes to weights that this rank may not have used.
+        deferred.initialize_all()
         self.grad_sync.model_norms.check_step()
         stats = self._finalize_gradients()
         self.grad_norm = stats.norm

@@ -9,6 +9,7 @@ import logging
 import weakref
 
 from elastic.checkpoint.errors import CheckpointError
+from elastic.checkpoint.state import deferred
 from elastic.checkpoint.state.flatten import FlatState
 from elastic.checkpoint.storage.filesystem import storage_path
 from elastic.errors import TrainingError
@@ -187,6 +188,8 @@ class ResumableLoops:
         try:
             if ahead:
                 restored = self._restore_inside_epoch(call, ahead.restored.progress.epoch)
+            # No load is to come, and a step should not stall for a weight's first use.
+            deferred.initialize_all()
             frozen_weights = self._adopt_tensors(settings.state, restored)
         except CheckpointError as error:
             raise TrainingError(str(error)) from None

@@ -119,6 +119,7 @@ class RunIdentity(NamedTuple):
     is_first_node: bool
     # The same in all launches for which a daemon or etcd has one record.
     record: str
+    has_resume_from: bool = False
 
 
 class Restored(NamedTuple):

@@ -147,6 +147,7 @@ class RequestHandler:
             launch=node.group.run,
             is_first_node=node.group.is_first_node,
             record=node.group.record,
+            has_resume_from=node.config.recovery.resume_from is not None,
         )
 
     def _on_restored(self, restored: messages.Restored) -> None:

@@ -1,6 +1,13 @@
-"""Fills a sharded model with initial weights that do not depend on the mesh."""
+"""Fills a sharded model with initial weights that do not depend on the mesh.
 
+A lazy model's are deferred if a restore is expected to replace them.
+"""
+
+import math
+import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,16 +17,19 @@ from xxhash import xxh3_64_intdigest
 
 from elastic.checkpoint.state.lazy import LazyTensor
 from elastic.errors import TrainingError
-from elastic.frameworks.paddle import _compat, devices
+from elastic.frameworks.paddle import _compat, arrays, devices
 from elastic.frameworks.paddle.arrays import FROM_PADDLE, from_numpy, to_numpy
-from elastic.frameworks.paddle.parallel import context
+from elastic.frameworks.paddle.parallel import context, first_use
 from elastic.frameworks.paddle.training import seeds
 from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import validate
 from elastic.runtime.parallel.placement import ParamPlacement
 from elastic.runtime.parallel.pretrained import PretrainedWeights
+from elastic.runtime.recovery.expectation import expects_restore
 from elastic.sharding.layout import Layout
+
+_HAVE_NAN = (paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64)
 
 
 class WeightInitializer:
@@ -32,7 +42,9 @@ class WeightInitializer:
         placements: Sequence[ParamPlacement],
         *,
         pretrained: PretrainedWeights | None,
+        opened: ExitStack,
     ) -> None:
+        """`opened` has the files of `pretrained`."""
         self._mesh = mesh
         self._placements = placements
         self._place = devices.place_of(mesh.backend.device)
@@ -51,6 +63,10 @@ class WeightInitializer:
                     f"{names[0]} has no values, and no initializer. Pass weights=, or build the "
                     "model outside paddle.LazyGuard."
                 )
+        self._defers = any(map(_is_lazy, self._names)) and expects_restore()
+        if self._defers:
+            # The files stay open for as long as a weight may need them.
+            weakref.finalize(self, opened.pop_all().close)
 
     def fill(self) -> None:
         """Writes this rank's shards one at a time, so that a lazy model is never whole."""
@@ -58,9 +74,42 @@ class WeightInitializer:
         for placement in self._placements:
             spec = placement.spec(mesh.sizes)
             layout = spec.layout if spec.is_sharded else None
-            self._fill(placement.original, placement.is_held(mesh.coordinates), layout)
+            is_held = placement.is_held(mesh.coordinates)
+            if not (self._defers and is_held and self._defer(placement.original, layout)):
+                self._fill(placement.original, is_held, layout)
         for buffer in self._buffers:
             self._fill(buffer, True, None)
+
+    def _defer(self, tensor: Any, layout: Layout | None) -> bool:
+        """Gives a lazy parameter a shard of NaN until its first use. False if it can have none."""
+        shape = tuple(tensor.shape)
+        shard = layout.shard(shape, self._mesh.rank) if layout else None
+        local_shape = shard.shape if shard else shape
+        if not _is_lazy(tensor) or tensor.dtype not in _HAVE_NAN or 0 in local_shape:
+            return False
+        # It has the whole shape and the initializer, which the parameter is about to lose.
+        twin = _compat.lazy_copy(tensor)
+        if layout and shard:
+            context.set_layout(tensor, shape, layout)
+        blank = np.full(local_shape, math.nan, FROM_PADDLE[tensor.dtype].numpy)
+        _replace(tensor, _compat.copy_to(from_numpy(blank), self._place))
+        _compat.drop_initializer(tensor)
+        first_use.defer(tensor, partial(self._fill_late, twin, layout))
+        return True
+
+    def _fill_late(self, twin: Any, layout: Layout | None, tensor: Any) -> None:
+        """Writes into the memory that it has, which a `ShardedOptimizer` may share by now."""
+        source = self._saved.get(tensor)
+        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+            if not source:
+                whole = _compat.lazy_copy(twin)
+                self._draw(whole, self._names[tensor][0])
+                source = _in_memory(whole)
+            arrays.assign(tensor, self._shard_of(source, layout, tensor.dtype))
+
+    def _draw(self, tensor: Any, name: str) -> None:
+        with seeds.seeded(derive_seed(self._seed, name), self._mesh.backend.device):
+            tensor.initialize()
 
     def _fill(self, tensor: Any, is_held: bool, layout: Layout | None) -> None:
         mesh = self._mesh
@@ -73,25 +122,29 @@ class WeightInitializer:
             if mesh.sizes.world_size > 1:
                 mesh.group().broadcast(whole, 0)
         elif is_held and not source:
-            with seeds.seeded(derive_seed(self._seed, self._names[tensor][0]), mesh.backend.device):
-                tensor.initialize()
+            self._draw(tensor, self._names[tensor][0])
         if is_held and (source or layout):
             self._read(source or _in_memory(whole), tensor, layout)
         elif is_held and whole is not tensor:
             _replace(tensor, whole)
 
     def _read(self, source: LazyTensor, tensor: Any, layout: Layout | None) -> None:
-        shard = layout.shard(source.shape, self._mesh.rank) if layout else None
-        if layout and shard:
-            array = np.empty(shard.shape, source.dtype.numpy)
-            source.read_shard(shard, array)
+        values = self._shard_of(source, layout, tensor.dtype)
+        if layout and layout.shard(source.shape, self._mesh.rank):
             context.set_layout(tensor, source.shape, layout)
-        else:
-            array = source.array()
-        values = from_numpy(array).astype(tensor.dtype)
-        _replace(tensor, _compat.copy_to(values, self._place))
+        _replace(tensor, values)
         # Or a script's `initialize` would make it whole again.
         _compat.drop_initializer(tensor)
+
+    def _shard_of(self, source: LazyTensor, layout: Layout | None, dtype: Any) -> Tensor:
+        """Returns this rank's shard of the values, on its device."""
+        shard = layout.shard(source.shape, self._mesh.rank) if layout else None
+        if shard:
+            array = np.empty(shard.shape, source.dtype.numpy)
+            source.read_shard(shard, array)
+        else:
+            array = source.array()
+        return _compat.copy_to(from_numpy(array).astype(dtype), self._place)
 
     def _find(self, pretrained: PretrainedWeights, model: nn.Layer) -> dict[Tensor, LazyTensor]:
         """Returns what the file has for each tensor. Only a classifier's new head may be absent."""

@@ -91,7 +91,9 @@ def parallelize(
     # Shard the layers, and fill in their weights.
     with ExitStack() as opened:
         pretrained = PretrainedWeights(weights, opened) if weights else None
-        initializer = WeightInitializer(model, mesh, placements, pretrained=pretrained)
+        initializer = WeightInitializer(
+            model, mesh, placements, pretrained=pretrained, opened=opened
+        )
         with sharded.changes.recording(model):
             if ep or expert_capacity:
                 for role in roles.distinct("experts"):

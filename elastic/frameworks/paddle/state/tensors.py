@@ -8,6 +8,7 @@ import numpy as np
 from paddle import Tensor
 from xxhash import xxh3_128_digest
 
+from elastic.checkpoint.state import deferred
 from elastic.checkpoint.state.tensors import Fill, LocalTensor, TensorProbe, sample_of
 from elastic.checkpoint.state.values import UnsupportedError
 from elastic.dtypes import Array, DType, as_bytes
@@ -82,6 +83,10 @@ class PaddleAccess(NamedTuple):
         return sample_of(self.read())
 
     def write(self, fill: Fill) -> None:
+        with deferred.replacing(self.tensor):
+            self._write(fill)
+
+    def _write(self, fill: Fill) -> None:
         if 0 in self.shape:
             fill(np.empty(self.shape, self.dtype.numpy))
             return
@@ -128,6 +133,7 @@ def local_of(tensor: Tensor) -> Tensor:
     return local if is_in_mesh(tensor) else from_numpy(np.empty(0, FROM_PADDLE[tensor.dtype].numpy))
 
 
+@deferred.needs_no_values
 def identity_of(tensor: Tensor) -> Hashable:
     """Returns a value that is equal for tensors that are the same elements in memory."""
     shape = tuple(tensor.shape)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn, optim
 
+from elastic.checkpoint.state import deferred
 from elastic.errors import TrainingError
 from elastic.frameworks import dispatch
 from elastic.frameworks.torch import _compat
@@ -300,6 +301,7 @@ def _sparse_parameters(optimizers: list[optim.Optimizer], grad_sync: TorchGradSy
     return parameters
 
 
+@deferred.needs_no_values
 def _check_no_shared_memory(model: nn.Module, grad_sync: TorchGradSync) -> None:
     """Raises for two parameters on one memory, which flat buffers or master weights would part."""
     name_at: dict[int, str] = {}

@@ -1,10 +1,14 @@
 """Fills a sharded model with initial weights that do not depend on the mesh.
 
-They come from a file, from rank 0, or on the meta device from a seed for each module's name.
+They come from a file, from rank 0, or on the meta device from a seed for each module's name. A meta
+model's are deferred if a restore is expected to replace them.
 """
 
 import logging
+import weakref
 from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,20 +18,24 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from elastic.checkpoint.loading import fill_tensor
 from elastic.checkpoint.state.lazy import LazyTensor
+from elastic.checkpoint.state.tensors import LocalTensor
 from elastic.dtypes import as_bytes
 from elastic.errors import TrainingError
 from elastic.frameworks.hugging_face import _compat as hugging_face
 from elastic.frameworks.torch import _compat, arrays
 from elastic.frameworks.torch.grad.data_parallel import broadcast_from_rank_0
-from elastic.frameworks.torch.parallel import meta_changes
+from elastic.frameworks.torch.parallel import first_use, lora, meta_changes, threaded_draws
 from elastic.frameworks.torch.parallel.pretrained import TorchPretrainedWeights
 from elastic.frameworks.torch.state import modules, tensors
 from elastic.frameworks.torch.training import seeds
 from elastic.frameworks.torch.training.pretrained import is_pretrained
+from elastic.runtime.data.batches import host_seeded
 from elastic.runtime.data.sampler import derive_seed
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.parallel import validate
 from elastic.runtime.parallel.placement import ParamPlacement
+from elastic.runtime.recovery.expectation import expects_restore
+from elastic.sharding.layout import Layout
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +62,9 @@ class WeightInitializer:
         placements: list[ParamPlacement],
         *,
         pretrained: TorchPretrainedWeights | None,
+        opened: ExitStack,
     ) -> None:
+        """`opened` has the files of `pretrained`."""
         self._mesh = mesh
         names_of = {placement.original: placement.names for placement in placements}
         buffer_names: dict[Tensor, list[str]] = {}
@@ -70,10 +80,15 @@ class WeightInitializer:
         seed, self._ranks_are_equal = self._compare_ranks()
         has_meta = any(source.built.is_meta for source in self._sources)
         self._seeded = SeededInit(model, seed) if has_meta else None
+        self._defers = has_meta and expects_restore()
+        if self._defers:
+            # The files stay open for as long as a weight may need them.
+            weakref.finalize(self, opened.pop_all().close)
 
     def fill(self, model: nn.Module) -> None:
         """Writes this rank's shards, and lets go of each whole tensor as soon as it is used."""
         targets = dict(modules.named_parameters(model))
+        parameters = set(targets.values())
         targets |= dict(model.named_buffers(remove_duplicate=False))
         self._sources.reverse()
         while self._sources:
@@ -84,11 +99,24 @@ class WeightInitializer:
                 broadcast_from_rank_0(values, self._mesh)
             if target is None:
                 continue
-            if self._seeded and saved is None and values.is_meta:
-                values = self._seeded.whole(names[0])
-            if saved or not _is_same_memory(values, target):
-                local = tensors.local_tensor(target, is_buffer=False)
-                fill_tensor(local, saved or _in_memory(values), self._mesh.rank)
+            source = _Source(names, values, saved)
+            # The script may have another way to memory that was not on the meta device.
+            may_wait = self._defers and values.is_meta and target in parameters
+            if may_wait and first_use.can_defer(target):
+                layout = tensors.local_tensor(target, is_buffer=False).layout
+                first_use.defer(target, partial(self._write_late, source, layout))
+            elif saved or values.is_meta or not _is_same_memory(values, target):
+                self._write(source, tensors.local_tensor(target, is_buffer=False))
+
+    def _write(self, source: _Source, target: LocalTensor) -> None:
+        names, values, saved = source
+        if self._seeded and saved is None and values.is_meta:
+            values = self._seeded.whole(names[0])
+        fill_tensor(target, saved or _in_memory(values), self._mesh.rank)
+
+    def _write_late(self, source: _Source, layout: Layout | None, shard: Tensor) -> None:
+        target = tensors.local_tensor(shard, is_buffer=False)
+        self._write(source, replace(target, shape=tuple(source.built.shape), layout=layout))
 
     def _broadcast_buffer(self, values: Tensor, target: Tensor | None) -> Tensor:
         """Returns the values on the device, in the target's own memory if that is unsharded."""
@@ -153,6 +181,7 @@ class SeededInit:
         # The parameters of `transformers` models that the script has changed.
         self._changed: set[str] = set()
         self._has_seen_build = meta_changes.has_seen_any()
+        self._adapters = lora.plain_adapters(model)
         self._add_twin("", model, None)
 
     def whole(self, name: str) -> Tensor:
@@ -164,7 +193,7 @@ class SeededInit:
             self._made = owner, self._initialized(owner, 0)
         found = self._made[1][leaf]
         # Integers have no NaN, so what is left unset shows by differing between two tries.
-        is_set = not found.isnan().any()
+        is_set = not any(threaded_draws.map_blocks(lambda _, block: block.isnan().any(), found))
         if is_set and not found.is_floating_point():
             is_set = torch.equal(found, self._initialized(owner, 1)[leaf])
         if not is_set:
@@ -213,6 +242,7 @@ class SeededInit:
         _replace_tensors(twin, partial(torch.empty_like, device="meta"))
         self._twins[name] = twin
         self._initializers[name] = _initializers(twin, pretrained)
+        self._initializers[name] += lora.initializers(name, twin, self._adapters)
         return self._twins[name]
 
     def _initialized(self, owner: str, unset: int) -> dict[str, Tensor]:
@@ -220,9 +250,15 @@ class SeededInit:
 
         def blank(like: Tensor) -> Tensor:
             value = torch.nan if like.is_floating_point() or like.is_complex() else unset
-            return torch.full(like.shape, value, dtype=like.dtype, device=_CPU)
+            made = torch.empty(like.shape, dtype=like.dtype, device=_CPU)
+            threaded_draws.map_blocks(lambda _, block: block.fill_(value), made)
+            return made
 
-        return self._run_initializers(owner, blank, _CPU)
+        twin = self._twins[owner]
+        own = [*twin.parameters(recurse=False), *twin.buffers(recurse=False)]
+        has_large = any(map(threaded_draws.is_large, own))
+        with threaded_draws.drawing_in_blocks() if has_large else nullcontext():
+            return self._run_initializers(owner, blank, _CPU)
 
     def _changes_by_initializers(self, owner: str, leaf: str, made: Tensor) -> int:
         """Counts their writes on the meta device, where some do less and `data` is watched."""
@@ -237,8 +273,17 @@ class SeededInit:
     ) -> dict[str, Tensor]:
         twin = self._twins[owner]
         steps = owner.split(".") if owner else []
-        _replace_tensors(twin, blank)
-        with torch.no_grad(), device, seeds.seeded(derive_seed(self._seed, owner), _CPU):
+        seed = derive_seed(self._seed, owner)
+        # A deferred one runs in whatever modes the script has on by then.
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            device,
+            seeds.seeded(seed, _CPU),
+            host_seeded(seed),
+        ):
+            _replace_tensors(twin, blank)
             # Its own first and then its ancestors', as when the model is built.
             for depth in reversed(range(len(steps) + 1)):
                 for initialize in self._initializers[".".join(steps[:depth])]:

@@ -85,7 +85,9 @@ def parallelize(
     # Shard the modules, and fill in their weights.
     with ExitStack() as opened:
         pretrained = TorchPretrainedWeights(weights, model, opened) if weights else None
-        initializer = WeightInitializer(model, mesh, placements, pretrained=pretrained)
+        initializer = WeightInitializer(
+            model, mesh, placements, pretrained=pretrained, opened=opened
+        )
         partitioner = ModelPartitioner(
             model, mesh, roles, placements=placements, use_fsdp=shard_parameters
         )

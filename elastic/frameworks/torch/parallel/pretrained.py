@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from torch import Tensor, nn
 
 from elastic.checkpoint.state.lazy import LazyTensor
+from elastic.frameworks.torch.parallel import lora
 from elastic.frameworks.torch.training.pretrained import prefix_of, pretrained_in
 from elastic.runtime.parallel.pretrained import PretrainedWeights
 from elastic.sharding.box import Shape
@@ -31,14 +32,19 @@ class TorchPretrainedWeights(PretrainedWeights):
         self._saved = {_normalized(name): tensor for name, tensor in self._saved.items()}
 
     def check_absent(self, absent: list[str], rank: int) -> None:
-        """Refuses absent weights, except a new head such as a classifier on a language model."""
+        """Refuses absent weights, except LoRA's and a new head's, such as a classifier."""
         state = self._model.state_dict(keep_vars=True)
-        absent = [name for name in absent if name in state]
+        adapters = lora.plain_adapters(self._model)
+        absent = [name for name in absent if name in state and not lora.is_of(name, adapters)]
         needed = self._needed() if self._pretrained else set(state.values())
         self.report_absent(absent, [name for name in absent if state[name] in needed], rank)
 
     def _lookup(self, name: str, shape: Shape) -> LazyTensor | None:
-        for spelling in self._spellings(_normalized(name)):
+        name = _normalized(name)
+        # PEFT has moved the layers that it adapts, and the model itself.
+        unwrapped = name.replace(".base_layer.", ".")
+        spellings = *self._spellings(name), *self._spellings(unwrapped)
+        for spelling in (*spellings, unwrapped.removeprefix("base_model.model.")):
             if found := self._saved.get(spelling) or self._stack_experts(spelling, shape):
                 return found
         return None

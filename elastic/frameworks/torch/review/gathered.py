@@ -61,7 +61,8 @@ class GatheredParameterCheck:
         if tensor is None:
             return 0, 0, 0
         checksum = operations.checksums([tensor])[0] if self._uses_checksums else 0
-        return _compat.version_of(tensor), local_of(tensor).data_ptr(), checksum
+        version = 0 if tensor.is_inference() else _compat.version_of(tensor)
+        return version, local_of(tensor).data_ptr(), checksum
 
 
 def _parameter_tables(module: nn.Module) -> Iterator[dict[str, Any]]:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_128_digest
 
+from elastic.checkpoint.state import deferred
 from elastic.checkpoint.state.tensors import (
     Fill,
     Fingerprint,
@@ -86,6 +87,10 @@ class TorchAccess:
         return _sample(self.tensor, self.dtype) if self.tensor.numel() else b""
 
     def write(self, fill: Fill) -> None:
+        with deferred.replacing(self.tensor):
+            self._write(fill)
+
+    def _write(self, fill: Fill) -> None:
         tensor = self.tensor.detach()
         if is_packed_on_host(tensor):
             fill(to_numpy(tensor, self.dtype))
@@ -164,12 +169,14 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if type(tensor) in _PLAIN_TYPES else _compat.local_tensor(tensor)
 
 
+@deferred.needs_no_values
 def address_of(tensor: torch.Tensor) -> int:
     """Returns a number that is equal for tensors that have one identity, and for few others."""
     local = local_of(tensor)
     return local.data_ptr() or -id(local)
 
 
+@deferred.needs_no_values
 def identity_of(tensor: torch.Tensor) -> Hashable:
     """Returns a value that is equal for tensors that are the same elements in memory."""
     # An empty tensor has no address of its own.
