@@ -476,7 +476,9 @@ class SkipsOwnSteps:
 
 def scale_version(scaler: Any) -> int | None:
     """Returns a count that grows whenever the scaler may have changed its scale."""
-    return None if scaler._scale is None else version_of(scaler._scale)
+    # One that is disabled lacks the attribute.
+    scale = getattr(scaler, "_scale", None)
+    return None if scale is None else version_of(scale)
 
 
 def unscale_method(scaler: Any) -> Callable[..., dict[torch.device, Tensor]]:
