@@ -7,32 +7,30 @@ import pytest
 from tests.support import strict_device
 from tests.support.cluster import PUPPET
 
-# Each child is a process whose gloo threads get the CPU last, as on a machine under load.
+# A thread of gloo's is still freeing a tensor as the script ends, as on a machine under load.
 SLOW_GLOO = """
-    import atexit, ctypes, gc, os, pathlib, resource, sys
+    import hashlib, resource, threading, time
     import torch.distributed as dist
     import torch, elastic
-    import elastic.frameworks.torch.preloaded, elastic.runtime.preloaded
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    gc.freeze()
-    for _ in range(12):
-        if child := os.fork():
-            assert os.waitpid(child, 0)[1] == 0
-            continue
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        # The last exit handler keeps the GIL, so a thread that asks for it gets it too late.
-        sys.setswitchinterval(100)
-        atexit.register(ctypes.PyDLL(None).usleep, 1_000_000)
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        elastic.init()
-        threads = pathlib.Path("/proc/self/task").iterdir()
-        of_gloo = [thread for thread in threads if "gloo_runloop" in (thread / "comm").read_text()]
-        assert of_gloo
-        for thread in of_gloo:
-            os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
-        dist.all_reduce(torch.ones(1))
-        break
+    is_freeing = threading.Event()
+
+    class SlowToFree:
+        def __del__(self):
+            if threading.get_ident() != threading.main_thread().ident:
+                is_freeing.set()
+                end = time.monotonic() + 1
+                while time.monotonic() < end:
+                    hashlib.pbkdf2_hmac("sha256", b"", b"", 20_000)
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    elastic.init()
+    while not is_freeing.wait(0.1):
+        tensor = torch.ones(1)
+        tensor.attachment = SlowToFree()
+        dist.all_reduce(tensor, async_op=True)
+        del tensor
 """
 
 
