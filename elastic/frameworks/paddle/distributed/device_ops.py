@@ -75,7 +75,7 @@ def as_bytes(whole: Tensor) -> Tensor:
 class Streams:
     """Orders work on a device, where all of a process's threads share one current stream."""
 
-    _host_waits = True
+    host_waits = True
 
     def __init__(self, device: str, has_streams: bool) -> None:
         self._device = device
@@ -88,18 +88,18 @@ class Streams:
 
         Elsewhere it waits for each, since Paddle has no watchdog for a device that hangs.
         """
-        before = Streams._host_waits
-        Streams._host_waits = False
+        before = Streams.host_waits
+        Streams.host_waits = False
         try:
             yield
         finally:
-            Streams._host_waits = before
+            Streams.host_waits = before
 
     def current(self) -> Stream:
         return None
 
     def wait_task(self, task: Task, check: Check, *, on_host: bool) -> None:
-        if on_host or self._host_waits:
+        if on_host or self.host_waits:
             poll_device(task.is_completed, check)
         task.wait()
         # Without streams of its own, a library calls a task complete once it is queued.
