@@ -266,10 +266,6 @@ def shallow_copy(module: nn.Module) -> nn.Module:
     vars(copy).update(vars(module))
     for table in ("_parameters", "_buffers", "_modules"):
         vars(copy)[table] = dict(vars(module)[table])
-    # Or it would keep alive whatever a later hook of the module refers to.
-    for name, table in vars(module).items():
-        if name.endswith("_hooks") and isinstance(table, dict):
-            vars(copy)[name] = table.copy()
     return copy
 
 
