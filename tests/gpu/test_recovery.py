@@ -103,7 +103,7 @@ def test_a_killed_worker_comes_back_from_memory(cluster, hardware, size):
     flags = (*EVERY_STEP, "--max-restarts=1")
     nodes = [add_node(cluster, hardware, size, *flags, **how) for _ in range(size)]
 
-    cluster.wait_for_generation(1).workers[-1].process.kill()
+    cluster.wait_for_generation(1, launcher=nodes[0]).workers[-1].process.kill()
 
     assert [node.wait() for node in nodes] == [0] * size
     assert {source for node in nodes for source in resumptions(node)} == {"memory"}
@@ -116,7 +116,7 @@ def test_two_nodes_become_one_and_then_two(cluster, hardware, choice):
     first = add_node(cluster, hardware, "1:2", *EVERY_STEP, **how)
     first.wait_for_event("join", node=first.name)
     second = add_node(cluster, hardware, "1:2", *EVERY_STEP, **how)
-    cluster.wait_for_generation(1)
+    cluster.wait_for_generation(1, launcher=first)
 
     second.kill()
     first.wait_for("resuming at step")
@@ -133,7 +133,7 @@ def test_a_stopped_job_goes_on_from_its_checkpoint(cluster, hardware):
     script = cluster.write("train.py", TRAINING)
     env = {"TEST_DEVICE": hardware.device_for(2), "TEST_BACKEND": "grpc"}
     first = cluster.launch(*flags, script, 3, 2, env=env)
-    (worker,) = cluster.wait_for_generation(1).workers
+    (worker,) = cluster.wait_for_generation(1, launcher=first).workers
 
     first.signal(signal.SIGTERM)
     worker.do("sys.exit()")

@@ -69,8 +69,8 @@ def test_a_broken_part_does_not_hide_the_next(cluster, code, verdict):
     """A wheel comes before what is installed. Only the first part imports transformers."""
     with zipfile.ZipFile(cluster.folder / "transformers-0-py3-none-any.whl", "w") as wheel:
         wheel.writestr("transformers/__init__.py", code)
-    flags = ("--only", "axes", "recovery", "-k", "overtakes or (tp and pp and grpc)")
+    flags = ("--only", "axes", "recovery", "-k", "overtakes or (ep and grpc)")
 
-    run_suite(cluster, "--rehearse=cpu", "--wheels=.", "--seconds=90", *flags, code=1)
+    run_suite(cluster, "--rehearse=cpu", "--wheels=.", "--seconds=150", *flags, code=1)
 
     assert verdicts(cluster) == {"axes": verdict, "recovery": "passed"}

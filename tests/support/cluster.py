@@ -255,8 +255,11 @@ class Cluster:
 
     # Waiting
 
-    def wait_for_generation(self, number, job=None):
+    def wait_for_generation(self, number, job=None, launcher=None):
+        """Fails at once if `launcher` exits first."""
+
         def whole():
+            assert not launcher or launcher.process.poll() is None, "the launcher has exited"
             workers = [
                 worker
                 for worker in self.workers
@@ -266,7 +269,8 @@ class Cluster:
             size = int(workers[0].environment["WORLD_SIZE"]) if workers else -1
             return workers if len(workers) >= size else None
 
-        return Generation(self.wait_until(whole, f"generation {number}"))
+        recheck = 0.5 if launcher else None
+        return Generation(self.wait_until(whole, f"generation {number}", recheck))
 
     def wait_for_event(self, path, kind, **fields):
         """Returns the first event of that kind, with those fields, in a file of `--events`."""

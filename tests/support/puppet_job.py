@@ -14,7 +14,7 @@ class PuppetJob:
         job = f"{cluster.folder}/{name}"
         path = cluster.write(f"{name}.py", script)
         self.node = cluster.launch(*flags, f"--rdzv-id={job}", path, **options)
-        self.workers = cluster.wait_for_generation(1, job).workers
+        self.workers = cluster.wait_for_generation(1, job, self.node).workers
         self.run(f"sys.path.insert(0, {str(Path(__file__).parents[2])!r})")
         self.run(prelude)
         # Each model that joins a mesh has the collector's objects searched, and these make many.
