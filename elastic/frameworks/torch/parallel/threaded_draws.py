@@ -16,7 +16,7 @@ from torch import Tensor
 from elastic import membership
 from elastic.frameworks.torch import _compat
 
-_OfBlock = TypeVar("_OfBlock")
+Result = TypeVar("Result")
 
 # Changing either changes the values.
 _LEAST_BLOCK = 1 << 18
@@ -28,7 +28,7 @@ def is_large(tensor: Tensor) -> bool:
     return tensor.numel() >= 2 * _LEAST_BLOCK
 
 
-def map_blocks(work: Callable[[int, Tensor], _OfBlock], tensor: Tensor) -> list[_OfBlock]:
+def map_blocks(work: Callable[[int, Tensor], Result], tensor: Tensor) -> list[Result]:
     """Calls `work` with each block's number and elements, on this rank's share of the cores."""
     if not (is_large(tensor) and tensor.is_contiguous()):
         return [work(0, tensor.detach())]
