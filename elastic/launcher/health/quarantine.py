@@ -60,6 +60,9 @@ class QuarantineCheck:
         await asyncio.sleep(self._conf.cool_down)
         while True:
             problem = await self._find_problem(entry)
+            if entry.fault and not problem:
+                # The probe was a new process, and may have seen a new build of the framework.
+                await self._spawner.warm_up_afresh()
             self._on_result(entry.ticket, problem)
             if not problem:
                 self._say("is no longer set aside")

@@ -236,6 +236,11 @@ class ProcessSpawner:
             await self._refresh_fork_server()
         await self._standbys.fill()
 
+    async def warm_up_afresh(self) -> None:
+        """Replaces the fork server, which may hold what has been repaired. No worker may run."""
+        self._plan = None
+        await self.warm_up()
+
     async def _refresh_fork_server(self) -> None:
         died = self._fork_server is not None and not self._fork_server.alive
         if self._plan and not died:
