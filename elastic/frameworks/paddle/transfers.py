@@ -81,7 +81,9 @@ def begin_download(tensor: Tensor, out: Array) -> None:
     """Queues a copy into a contiguous array, which must live until the device has got there."""
     if out.size:
         packed = _compat.strided_alias(tensor).contiguous()
-        arrays.from_numpy(out).copy_(packed, False)
+        # Paddle's stubs lack the argument `blocking`.
+        target: Any = arrays.from_numpy(out)
+        target.copy_(packed, False)
 
 
 def download(tensors: Sequence[Tensor], device: str) -> list[Array]:

@@ -86,7 +86,7 @@ def _built_for() -> str | None:
     if hasattr(torch, "accelerator"):
         accelerator = torch.accelerator.current_accelerator()
         return accelerator.type if accelerator else None
-    if torch.backends.cuda.is_built():
+    if torch.version.cuda or torch.version.hip:
         return "cuda"
     return "xpu" if torch.xpu.is_available() else None
 

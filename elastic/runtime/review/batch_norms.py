@@ -116,7 +116,7 @@ class RunningStatistics:
             self._mark(None)
         marks = self._marks
         self._marks = []
-        values = np.zeros(0)
+        values: Array = np.zeros(0)
         if marks:
             # Read as one, with one wait for the device.
             joined = self._operations.concatenate([mark.values for mark in marks])

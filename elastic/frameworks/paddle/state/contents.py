@@ -107,7 +107,7 @@ def have_zero_gradients(parameters: list[Tensor]) -> list[bool]:
         assert gradient is not None
         if not gradient.is_selected_rows():
             flags[index] = gradient.astype("bool").any()
-    values = paddle.stack(list(flags.values())).tolist() if flags else []
+    values = paddle.stack(list(flags.values())).numpy().tolist() if flags else []
     is_used = dict(zip(flags, values, strict=True))
     return [not is_used.get(index, True) for index in range(len(parameters))]
 

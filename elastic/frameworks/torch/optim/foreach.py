@@ -93,8 +93,7 @@ def _sharded_as(operations: list[tuple[Tensor, ...]], results: list[Tensor]) -> 
     for operands, result in zip(operations, results, strict=False):
         like = next((operand for operand in operands if isinstance(operand, DTensor)), None)
         if like is not None:
-            like = like if like.dtype == result.dtype else like.to(result.dtype)
-            result = _compat.dtensor_like(like, result)
+            result = _compat.dtensor_like(like.to(result.dtype), result)
         wrapped.append(result)
     return wrapped
 
