@@ -57,6 +57,7 @@ NOT_RUN = {
     ("daemon.md", "systemctl"): "tests/e2e/schedulers/test_systemd.py runs the unit's command",
     ("failover.md", ""): "tests/e2e/rendezvous/test_failover.py runs the command as it is printed",
     ("etcd.md", "etcdctl"): "tests/e2e/rendezvous/test_etcd.py runs it on an etcd that is full",
+    ("gpus.md", ""): "it needs GPUs; tests/integration/devices/ runs jobs on a test device",
     ("slurm.md", ""): "tests/e2e/schedulers/test_slurm.py submits it to a real Slurm",
     ("kubernetes.md", ""): "it needs a cluster; tests/e2e/schedulers/ runs the manifests' commands",
     ("spot.md", ""): "tests/e2e/schedulers/test_spot.py runs the recipes against a stand-in",
