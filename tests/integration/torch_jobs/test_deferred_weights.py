@@ -46,6 +46,16 @@ def test_what_is_loaded_is_never_drawn(ask, mesh, options):
     assert ask("loaded", mesh, **options) == [[[], True, True, []]] * 2
 
 
+@pytest.mark.long
+def test_what_a_library_has_written_unseen_is_kept(ranks_for):
+    ranks = ranks_for("dp=2", "gloo")
+    ranks.run("from tests.integration.torch_jobs import deferred_weights")
+
+    first, second = ranks.ask("deferred_weights.after_use('dp=2', 'broadcast', True)")
+
+    assert first == second
+
+
 def test_what_a_load_leaves_out_is_drawn_at_its_first_use(ask):
     assert ask("loaded", "tp=2", part=slice(1)) == [[[], False, True, ["second"]]] * 2
 
