@@ -9,6 +9,7 @@ one order, so no stage needs a device to run two calls at once.
 """
 
 import io
+import json
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -221,7 +222,7 @@ class Pipeline(ABC):
     def _send_header(self, activations: Sequence[Tensor]) -> list[Work]:
         if self._is_last:
             return []
-        header = pickle.dumps([self._describe(tensor) for tensor in activations])
+        header = self._header_of(activations)
         assert len(header) <= _HEADER_BYTES
         padded = np.frombuffer(header.ljust(_HEADER_BYTES), np.uint8)
         return [self._headers.send(padded, self._index + 1, blocking=False)]
@@ -240,7 +241,7 @@ class Pipeline(ABC):
             return []
         header = np.empty(_HEADER_BYTES, np.uint8)
         self._headers.receive(header, self._index - 1)
-        tensors = [self._allocate(description) for description in pickle.loads(header.tobytes())]
+        tensors = self._allocate_for(header.tobytes())
         for tensor in tensors:
             self._with_previous().broadcast(tensor, _EARLIER)
         return tensors
@@ -273,22 +274,28 @@ class Pipeline(ABC):
         self._headers.broadcast(buffer, root)
         file = io.BytesIO(buffer.tobytes())
 
-        descriptions = pickle.load(file)
+        header = file.readline()
         if not self._is_last:
-            tensors = [self._allocate(description) for description in descriptions]
+            tensors = self._allocate_for(header)
         for tensor in tensors:
             group.broadcast(tensor, root)
         # On the last stage too, since unpickling may put an output's fields in another order.
         return _TensorUnpickler(file, tensors).load()
 
     def _pickle_without_tensors(self, output: Any) -> tuple[bytes, list[Tensor]]:
-        """Returns two pickles in a row (the tensors' descriptions, the output) and the tensors."""
+        """Returns the tensors' header followed by the output's pickle, and the tensors."""
         file = io.BytesIO()
         pickler = _TensorPickler(file, self.tensor_type)
         pickler.dump(output)
         tensors = [self._detached(tensor) for tensor in pickler.tensors]
-        descriptions = pickle.dumps([self._describe(tensor) for tensor in tensors])
-        return descriptions + file.getvalue(), tensors
+        return self._header_of(tensors) + file.getvalue(), tensors
+
+    def _header_of(self, tensors: Sequence[Tensor]) -> bytes:
+        """Returns their shapes and dtypes, as one line of JSON."""
+        return json.dumps([self._describe(tensor) for tensor in tensors]).encode() + b"\n"
+
+    def _allocate_for(self, header: bytes) -> list[Tensor]:
+        return [self._allocate(description) for description in json.loads(header)]
 
     def _describe(self, tensor: Tensor) -> tuple[list[int], str]:
         return list(tensor.shape), self._headers.dtype_of(tensor).name

@@ -122,6 +122,11 @@ class TorchPipeline(Pipeline):
     # What the earlier stages' routers have summed, sent after the activations. Set while it runs.
     router_sums: Tensor | None = None
 
+    # A compiled model calls these, and dynamo would take their NumPy arrays for tensors.
+    send_to_next_stage = _compat.never_compiled(Pipeline.send_to_next_stage)
+    receive_activations = _compat.never_compiled(Pipeline.receive_activations)
+    _broadcast_from_last = _compat.never_compiled(Pipeline._broadcast_from_last)
+
     def call(self, model: Callable[[], Any]) -> Any:
         """Evaluates the model one stage after another, and gives each the last one's output."""
         if torch.is_grad_enabled():

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.utils.data import DataLoader, default_collate
@@ -23,9 +23,9 @@ class _LoadedStep:
 
     micro_batches: list[LoadedMicroBatch]
 
-    def pin_memory(self) -> "_LoadedStep":
+    def pin_memory(self) -> Self:
         """The loader calls it, on a thread of its own if it has workers."""
-        return _LoadedStep(
+        return type(self)(
             [
                 LoadedMicroBatch(nested.map_leaves(_pinned, batch, _is_movable), spec)
                 for batch, spec in self.micro_batches
