@@ -23,8 +23,8 @@ elsewhere or has no probe. Nothing here reaches for one at import, so that any P
 import contextlib
 import functools
 import types
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NoReturn
 
 import paddle
@@ -477,6 +477,19 @@ def settings_of(optimizer: Any, group: Group) -> Group:
     """Returns a group's settings, with the optimizer's defaults filled in."""
     # Not its attributes, which are those of whichever group it has stepped last.
     return {**optimizer._default_dict, **group}
+
+
+def option_tables(optimizer: Any) -> list[tuple[MutableMapping[str, Any], set[str]]]:
+    """Returns its attributes and its groups, each with the keys that are settings."""
+    names = {*optimizer._default_dict}
+    if not _has_groups(optimizer):
+        return [(vars(optimizer), {"regularization", "_grad_clip", *(f"_{key}" for key in names)})]
+    # The step of each group overwrites the other attributes.
+    of_groups = [
+        (ChainMap(group, optimizer._default_dict), names | {"weight_decay", "grad_clip"})
+        for group in optimizer._param_groups
+    ]
+    return [(vars(optimizer), {"regularization", "_grad_clip"}), *of_groups]
 
 
 def learning_rate(optimizer: Any) -> Any:

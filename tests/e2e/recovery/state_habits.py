@@ -93,7 +93,7 @@ class Run:
         elif kind != "alone":
             options = {"shard_parameters": True} if kind == "fsdp" else {}
             self.model = elastic.parallelize(self.net, job.mesh, plan=PLAN, **options)
-        self.optimizer = self._make_optimizer()
+        self.optimizer = self.inner = self._make_optimizer()
         if kind in ("sharded", "whole"):
             cuts = kind == "sharded"
             self.optimizer = elastic.ShardedOptimizer(self.model, self.optimizer, elementwise=cuts)
@@ -106,6 +106,11 @@ class Run:
             return ml.optim.SGD(groups, 0.1) if is_torch else ml.optimizer.SGD(0.1, groups)
         if is_torch:
             return ml.optim.SGD(groups, 0.05, momentum=0.9, weight_decay=0.1)
+        if self.habit.startswith("retunes"):
+            self.clip = nn.ClipGradByGlobalNorm(64.0)
+            self.rate = ml.optimizer.lr.StepDecay(0.0625, 5, 0.5)
+            given = groups if self.habit == "retunes_groups" else groups[0]["params"]
+            return ml.optimizer.Momentum(self.rate, 0.875, given, False, 0.125, self.clip)
         return ml.optimizer.Momentum(0.0625, 0.875, groups, weight_decay=0.125)
 
     def train(self, index, step=None):
@@ -124,6 +129,8 @@ class Run:
                 else {"learning_rate": 0.25, "weight_decay": 0.0, "grad_clip": None}
             )
             add({"params": list(self.net.backbone.parameters()), **rate})
+        if habit.startswith("retunes") and index == 2:
+            self._retune()
         self.net.uses_early = "idles" not in habit or index < 3
         if habit == "idles_and_clears_first":
             clear(optimizer, to_zero=True)
@@ -132,11 +139,25 @@ class Run:
         self._backward(index, step, is_last=steps)
         if steps:
             optimizer.step()
+        if habit.startswith("retunes"):
+            self.rate.step()
         if habit == "has_a_rival":
             # As a GAN's generator leaves gradients in its discriminator.
             self._backward(index, step, is_last=True)
         elif steps and habit != "idles_and_clears_first":
             clear(optimizer, to_zero=habit == "idles")
+
+    def _retune(self):
+        """Changes settings that Paddle's state dicts lack."""
+        if self.habit == "retunes_groups":
+            self.inner._param_groups[0]["momentum"] = 0.5
+        else:
+            self.inner._momentum = 0.5
+            self.inner._regularization_coeff = 0.25
+        self.clip.clip_norm = 0.125
+        self.rate.base_lr = 0.03125
+        for parameter in self.net.backbone.parameters():
+            parameter.optimize_attr["learning_rate"] = 0.5
 
     def _backward(self, index, step, is_last):
         rows = to_tensor(POINTS[index * BATCH : (index + 1) * BATCH])

@@ -59,6 +59,41 @@ def test_gradients_thawed_layers_and_added_groups_outlast_a_kill_and_a_resize(cl
     assert all(", " in key for key in elastic.checkpoint.load(newest(cluster)))
 
 
+@pytest.mark.long
+def test_what_the_loop_sets_on_paddles_optimizer_outlasts_a_kill_and_another_mesh(cluster):
+    cases = ("retunes:plain", "retunes:sharded", "retunes_groups:plain", "retunes_groups:sharded")
+    staged = ("--nproc-per-node", 2, "--mesh", "pp=2")
+
+    killed = cluster.run(*staged, *RESTARTS, HABITS, "paddle", 7, 4, *cases)
+    resized = cluster.run(*FOLDER, HABITS, "paddle", 10, -1, *cases)
+
+    assert killed.stdout.count("wrong: []") == 2
+    assert "wrong: []" in resized.stdout
+
+
+SWITCHES = """
+import paddle
+import elastic
+
+job = elastic.init()
+model = paddle.nn.Linear(1, 1)
+optimizer = paddle.optimizer.SGD(0.1, model.parameters())
+for epoch in job.epochs(3, {"model": model, "optimizer": optimizer}):
+    if epoch < 2:
+        optimizer.set_lr_scheduler(paddle.optimizer.lr.StepDecay(0.1, 1))
+    for step in job.steps(2):
+        print("epoch", epoch)
+"""
+
+
+@pytest.mark.long
+def test_paddles_scheduler_may_be_replaced_only_by_code_that_a_restart_repeats(cluster):
+    node = cluster.run(*EVERY_STEP, cluster.write("train.py", SWITCHES), code=1)
+
+    assert "epoch 2" in node.stdout
+    assert "has given optimizer another scheduler" in node.stderr
+
+
 AVERAGE = {
     "settings": "total = 12",
     "before": "state['average'] = {'a': np.zeros(50), 'b': np.zeros(60)}; state['best'] = 0",

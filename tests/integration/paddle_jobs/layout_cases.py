@@ -165,6 +165,36 @@ def draws_across_a_restart(seed_after):
     return undisturbed, resumed
 
 
+def draws_after_two_restarts():
+    """Returns step 0's draw, one after loading another seed's state, and the next one twice."""
+    tracker = fleet.meta_parallel.get_rng_state_tracker()
+    of_fleet = dict(vars(tracker))
+
+    def start(seed, saved=None):
+        tracker.reset()
+        tracker.add("local seed", seed)
+        if saved:
+            RngState("cpu").load(saved, step=5)
+
+    def draw():
+        with tracker.rng_state("local seed"):
+            return paddle.rand([2]).tolist()
+
+    with paddle.device.device("cpu"):
+        start(7)
+        of_other = RngState("cpu").dump()
+        start(8)
+        draws = [draw()]
+        start(8, of_other)
+        draws.append(draw())
+        own = RngState("cpu").dump()
+        draws.append(draw())
+        start(8, own)
+        draws.append(draw())
+    vars(tracker).update(of_fleet)
+    return draws
+
+
 def restores_fleets_own_generator():
     """Returns whether the generator that `fleet.init` has made on the device is saved."""
     state = RngState(elastic.init(framework="paddle").device)

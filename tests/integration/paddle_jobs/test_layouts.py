@@ -158,6 +158,11 @@ def test_fleets_tracked_generators_resume_unless_the_rank_has_another_seed(job):
         assert resumed == undisturbed
     for undisturbed, resumed in job.ask("draws_across_a_restart(seed_after=8)"):
         assert resumed != undisturbed
+    draws, *of_others = job.ask("draws_after_two_restarts()")
+    at_step_0, reseeded, undisturbed, resumed = draws
+    assert reseeded != at_step_0
+    assert resumed == undisturbed
+    assert of_others == [draws] * 3
 
 
 @pytest.mark.long

@@ -21,6 +21,8 @@ from elastic.runtime.recovery.state.contents import GradientStatus, ParamGroup
 
 autograd = gradients
 tunables_in = settings.tunables_in
+options_of = settings.options_of
+attachments_of = settings.attachments_of
 own_gradient = gradients.local_gradient
 shaped = views.shaped
 

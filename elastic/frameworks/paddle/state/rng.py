@@ -5,10 +5,14 @@ from typing import Any
 from urllib.parse import quote
 
 import paddle
+from xxhash import xxh32_intdigest
 
 from elastic.frameworks.paddle import _compat, devices
 from elastic.frameworks.paddle.training import seeds
 from elastic.runtime.recovery.state.rng import Generator
+
+# For each seed that a restart has given a state of fleet's tracker, the one that the script gave.
+_scripts_seeds: dict[int, int] = {}
 
 
 def generators(device: object) -> dict[str, Generator]:
@@ -37,13 +41,17 @@ def _tracker() -> Any:
 def _tracked(name: str, generator: Any) -> Generator:
     """Wraps a state of fleet's tracker, whose seed says which ranks must draw the same numbers.
 
-    So it is never seeded anew, and is restored only on the same seed and `mp` degree.
+    So it is restored only on the same seed and `mp` degree, and any new seed follows from that one.
     """
     tracker = _tracker()
     degree = len(_compat.model_parallel_ranks() or ())
 
+    def scripts_seed() -> int:
+        seed: int = generator.initial_seed()
+        return _scripts_seeds.get(seed, seed)
+
     def origin() -> bytes:
-        return b"%d/%d" % (generator.initial_seed(), degree)
+        return b"%d/%d" % (scripts_seed(), degree)
 
     def get_state() -> bytes:
         with tracker.rng_state(name):
@@ -52,10 +60,21 @@ def _tracked(name: str, generator: Any) -> Generator:
     def set_state(data: bytes) -> None:
         saved_origin, state = data.split(b" ", 1)
         with tracker.rng_state(name):
-            if saved_origin == origin():
-                generator.set_state(_load(state))
+            if saved_origin != origin():
+                raise ValueError("it is of another seed or mp degree")
+            seed = scripts_seed()
+            generator.set_state(_load(state))
+            _scripts_seeds[generator.initial_seed()] = seed
 
-    return Generator(get_state, set_state, seed=lambda _: None, is_of_model=True)
+    def seed_at_step(step: int) -> None:
+        with tracker.rng_state(name):
+            seed = scripts_seed()
+            generator.manual_seed(xxh32_intdigest(b"%d %d" % (seed, step)))
+            _scripts_seeds[generator.initial_seed()] = seed
+
+    return Generator(
+        get_state, set_state, seed=lambda _: None, is_of_model=True, seed_at_step=seed_at_step
+    )
 
 
 def _wrapped(generator: Any) -> Generator:

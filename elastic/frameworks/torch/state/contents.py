@@ -18,6 +18,7 @@ from elastic.frameworks.torch.optim import step_hooks
 from elastic.frameworks.torch.state import modules, settings
 from elastic.frameworks.torch.state.tensors import local_of
 from elastic.runtime.recovery.state.contents import GradientStatus, ParamGroup
+from elastic.runtime.recovery.state.settings import Option
 
 autograd = gradients
 tunables_in = settings.tunables_in
@@ -49,6 +50,14 @@ def add_group(optimizer: Any, parameters: list[Tensor], settings: ParamGroup) ->
     names = settings.get("param_names")
     members = list(zip(names, parameters, strict=True)) if names else parameters
     optimizer.add_param_group({"params": members})
+
+
+def options_of(value: object) -> list[Option]:
+    return []
+
+
+def attachments_of(value: object) -> list[object]:
+    return []
 
 
 def set_trains(parameter: Tensor, trains: bool) -> None:

@@ -73,6 +73,9 @@ class _OptimizerSettings:
                     settings |= _flatten(f"{number}/{key}", value)
         return settings
 
+    def unsaved(self) -> Settings:
+        return {}
+
     def resume(self, in_force: Settings, edits: Mapping[str, Edit]) -> Settings:
         for number, group in enumerate(self._groups):
             for key in list(group):
@@ -112,6 +115,9 @@ class _SchedulerSettings:
         if self.target is None:
             return {}
         return _flatten("", self.target.state_dict()) | self._factors
+
+    def unsaved(self) -> Settings:
+        return {}
 
     def resume(self, in_force: Settings, edits: Mapping[str, Edit]) -> Settings:
         scheduler = self.target

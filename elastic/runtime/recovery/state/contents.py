@@ -12,7 +12,7 @@ from elastic.collectives.group import Tensor
 from elastic.framework import imported_frameworks, plugin_of
 from elastic.runtime.grad.autograd import Autograd
 from elastic.runtime.optim.sharded import ShardedOptimizerBase
-from elastic.runtime.recovery.state.settings import Tunable
+from elastic.runtime.recovery.state.settings import Option, Tunable
 
 # An optimizer's own dict, with its parameters under "params".
 ParamGroup = dict[str, Any]
@@ -52,6 +52,12 @@ class Framework(Protocol):
 
     def functions_of(self, value: object) -> list[list[object]]:
         """Returns a scheduler's own lists of one function per group, which its state lacks."""
+
+    def options_of(self, value: object) -> Iterable[Option]:
+        """Returns the settings that a parameter or a `ShardedOptimizer` itself holds."""
+
+    def attachments_of(self, value: object) -> list[object]:
+        """Returns what an optimizer holds and its state cannot make, such as its scheduler."""
 
     def set_trains(self, parameter: Tensor, trains: bool) -> None: ...
 

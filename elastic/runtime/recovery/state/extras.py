@@ -21,11 +21,12 @@ from elastic.checkpoint.sync import DEFAULT_TIMEOUT, RankSync, SingleRank
 from elastic.collectives.group import Group
 from elastic.errors import TrainingError
 from elastic.formatting import count
+from elastic.runtime.optim.sharded import ShardedOptimizerBase
 from elastic.runtime.recovery.state.contents import StateContents
 from elastic.runtime.recovery.state.gradients import GradientState
 from elastic.runtime.recovery.state.metrics import MetricState
 from elastic.runtime.recovery.state.outline import Outline
-from elastic.runtime.recovery.state.settings import Origin, SettingsRecord
+from elastic.runtime.recovery.state.settings import Option, Origin, SettingsRecord
 
 _ALONE = RankSync(SingleRank(), "take a snapshot", DEFAULT_TIMEOUT)
 _PER_RANK_FLAGS = ("frozen", "to_train", "to_eval", "added")
@@ -42,6 +43,8 @@ class _InitialSetup(NamedTuple):
     group_sizes: list[int]
     # Whether each of its modules began in training mode.
     modes: dict[str, bool]
+    # The settings of its parameters, or those of a `ShardedOptimizer`, that have never changed.
+    options: dict[str, Any]
 
 
 class ExtraState:
@@ -75,6 +78,7 @@ class ExtraState:
     def _note_setup(self, contents: StateContents) -> None:
         earlier_frozen = dict(self._latest_frozen)
         self._note_frozen(contents)
+        options = _options_by_owner(contents)
         for name, value in contents.objects.items():
             target = _reference_to(value)
             frozen = self._latest_frozen[name]
@@ -85,6 +89,7 @@ class ExtraState:
                     frozen=set(frozen),
                     group_sizes=_group_sizes(contents, name),
                     modes={path: module.training for path, module in contents.modules_of(name)},
+                    options={option: table[key] for option, table, key in options[name]},
                 )
             else:
                 # Only what the code between two loops has frozen or thawed.
@@ -167,6 +172,8 @@ class ExtraState:
             "added": self._added_parameters(contents),
             "settings": {name: self._settings[name].to_save() for name in self._current_settings},
         }
+        if options := self._changed_options(contents):
+            extra["options"] = options
         return extra | gradients | reshaped, has_pending
 
     def add_pending_gradients(self, flat: FlatState, ranks: RankSync) -> None:
@@ -186,6 +193,17 @@ class ExtraState:
             if module.training != first:
                 changed["to_train" if module.training else "to_eval"].append(path)
         return {key: Names(sorted(paths)) for key, paths in changed.items()}
+
+    def _changed_options(self, contents: StateContents) -> dict[str, Any]:
+        changed = {}
+        for owner, options in _options_by_owner(contents).items():
+            first = self._initial[owner].options if owner in self._initial else {}
+            for name, table, key in options:
+                if name not in first or table[key] != first[name]:
+                    # It stays in, since a restart may first load an epoch's start that has it.
+                    first.pop(name, None)
+                    changed[name] = table[key]
+        return changed
 
     def _added_parameters(self, contents: StateContents) -> dict[str, dict[int, Any]]:
         """Returns the parameters that the loop has added, by optimizer and group."""
@@ -247,6 +265,11 @@ class ExtraState:
             )
         contents = StateContents(state)
         self._outline.reshaped |= dict.fromkeys(extra.get("reshaped", ()))
+        saved_options = extra.get("options", {})
+        for options in _options_by_owner(contents).values():
+            for name, table, key in options:
+                table[key] = saved_options.get(name, table[key])
+        self._changed_options(contents)
         if "metrics" in extra:
             self._metrics.load(state, extra["metrics"], origin, rank)
         if "frozen" in extra:
@@ -322,6 +345,21 @@ def _fit_functions(contents: StateContents) -> None:
                 if optimizer:
                     groups = len(framework.groups_of(optimizer))
                     functions[:] = (functions + functions[-1:] * groups)[:groups]
+
+
+def _options_by_owner(contents: StateContents) -> dict[str, list[Option]]:
+    """Returns the settings that are neither in a state dict nor in a `SettingsRecord`."""
+    options: dict[str, list[Option]] = {name: [] for name in contents.objects}
+    for parameter in contents.parameters.values():
+        for name, table, key in parameter.framework.options_of(parameter.tensor):
+            options[parameter.owner].append((f"{parameter.names[0]} {name}", table, key))
+    for name, value in contents.objects.items():
+        if isinstance(value, ShardedOptimizerBase):
+            options[name].append((f"{name} max_grad_norm", vars(value), "max_grad_norm"))
+            for framework in contents.frameworks:
+                own = framework.options_of(value)
+                options[name] += ((f"{name} {option}", table, key) for option, table, key in own)
+    return options
 
 
 def _reference_to(value: object) -> Callable[[], object]:

@@ -41,7 +41,7 @@ def load_into(
     def restore_rng() -> None:
         own = source.generators(ranks.rank)
         if own:
-            rng.load(own)
+            rng.load(own, source.progress.step)
             return
         each = map(source.generators, range(source.world_size))
         other = next(filter(None, each), None)

@@ -41,6 +41,8 @@ class _Construction(NamedTuple):
     groups: list[list[int]]
     # A scheduler's lists of one function for each group.
     functions: list[list[_Function]]
+    # What Paddle's optimizers hold, such as their schedulers.
+    attachments: list[object]
 
 
 class Outline:
@@ -65,6 +67,7 @@ class Outline:
             for name, construction in self._latest.items()
             if name not in earlier
             or _first_identities(construction) != _first_identities(earlier[name])
+            or construction.attachments != earlier[name].attachments
         }
 
     def check(self, contents: StateContents) -> None:
@@ -112,8 +115,10 @@ def _constructions_in(contents: StateContents) -> dict[str, _Construction]:
             continue
         groups = []
         function_lists = []
+        attachments = []
         for framework in contents.frameworks:
             function_lists += framework.functions_of(value)
+            attachments += framework.attachments_of(value)
             # A sharded optimizer makes its own groups, and takes no new ones.
             if not isinstance(value, ShardedOptimizerBase):
                 groups += framework.groups_of(value)
@@ -122,6 +127,7 @@ def _constructions_in(contents: StateContents) -> dict[str, _Construction]:
             parameters={own for own in all_names if own.startswith(f"{name}/")},
             groups=[list(map(id, group["params"] or ())) for group in groups],
             functions=[list(map(_describe_function, functions)) for functions in function_lists],
+            attachments=attachments,
         )
     return constructions
 
@@ -181,7 +187,13 @@ def _check_construction(
 
 
 def _check_functions(name: str, construction: _Construction, *, on_restart: _Construction) -> None:
-    """Refuses a scheduler whose functions a restart would not make."""
+    """Refuses a scheduler, or its functions, that a restart would not make."""
+    if construction.attachments != on_restart.attachments:
+        raise CheckpointError(
+            f"the loop has given {name} another scheduler, or another kind of clip or decay, and "
+            "a restart would go back to the first. Keep one, such as a LambdaDecay, and change its "
+            "numbers, or set a new one at the top of every epoch, or give each stage its own loop."
+        )
     for earlier, now in zip(on_restart.functions, construction.functions, strict=False):
         # A restart gives each added group the last of them.
         if not all(map(_Function.is_like, now, earlier + earlier[-1:] * len(now))):

@@ -30,6 +30,8 @@ class Generator(NamedTuple):
     seed: Callable[[int], object]
     # Whether only the model draws from it. A loader's process may have no way to reach it.
     is_of_model: bool = False
+    # Takes the place of `seed` if ranks that were seeded alike must stay so. It is given the step.
+    seed_at_step: Callable[[int], object] | None = None
 
 
 class RngPlugin(Protocol):
@@ -71,7 +73,7 @@ class RngState:
             name: xxh3_64_intdigest(generator.get()) for name, generator in self._generators.items()
         }
 
-    def load(self, data: bytes) -> None:
+    def load(self, data: bytes, step: int = 0) -> None:
         """Restores a `dump`. A generator that cannot be gets a new seed, not to repeat step 0."""
         states = _states_in(data)
         loaders = states.pop(_LOADERS, None)
@@ -88,7 +90,11 @@ class RngState:
                 # Another release of a framework may keep another state.
                 failures[name] = str(error)
         for name, why in failures.items():
-            self._generators[name].seed(xxh3_64_intdigest(name.encode() + data) % _SEEDS)
+            generator = self._generators[name]
+            if generator.seed_at_step:
+                generator.seed_at_step(step)
+                continue
+            generator.seed(xxh3_64_intdigest(name.encode() + data) % _SEEDS)
             log.warning("the generator %s cannot be restored, so it gets a new seed: %s", name, why)
 
     def adopt(self, data: bytes, own_digests: dict[str, int], step: int) -> None:
@@ -97,7 +103,7 @@ class RngState:
         `own_digests` has the generators that the script had seeded unlike rank 0's. Those start
         anew, so that they do not repeat what they gave at step 0. The rest stay like the others.
         """
-        self.load(data)
+        self.load(data, step)
         for name, digest in own_digests.items():
             self._generators[name].seed(xxh3_64_intdigest(b"%d" % step, digest) % _SEEDS)
 

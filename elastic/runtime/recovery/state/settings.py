@@ -8,7 +8,7 @@ import dis
 import inspect
 import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple, Protocol
 
 from elastic.checkpoint.state import values
@@ -18,6 +18,8 @@ from elastic.formatting import count, listed
 log = logging.getLogger(__name__)
 
 Settings = dict[str, Any]
+# A setting's name, and the dict and the key that hold it.
+Option = tuple[str, MutableMapping[str, Any], str]
 _MOST_SHOWN = 4
 # The setting that stands for a scheduler's functions, and the steps at which they are tried.
 _FACTORS = "factors"
@@ -47,6 +49,9 @@ class Tunable(Protocol):
 
     def read(self) -> Settings:
         """Returns its settings as plain values, without how far a schedule has got."""
+
+    def unsaved(self) -> Settings:
+        """Returns those of them that its own state lacks, and that `resume` must put back."""
 
     def resume(self, in_force: Settings, edits: Mapping[str, Edit]) -> Settings:
         """Applies settings after a load, and returns those that now count.
@@ -78,7 +83,8 @@ class SettingsRecord:
         self._in_force = dict(self._script)
         # As they were after the last snapshot or load.
         self._latest = dict(self._script)
-        self._text = _encode(script=self._script, in_force=self._in_force)
+        # What a snapshot says that the script has set.
+        self._recorded = dict(self._script)
 
     def begin_loop(self) -> None:
         """Takes up what the script has set since the loop before."""
@@ -89,12 +95,13 @@ class SettingsRecord:
         if changes:
             self._script |= changes
             self._in_force |= changes
-            self._text = _encode(script=self._script, in_force=self._in_force)
+            self._recorded = dict(self._script)
 
     def to_save(self) -> str:
         """Returns the record that a snapshot holds."""
         self._latest = self.tunable.read()
-        return self._text
+        in_force = self._in_force | self.tunable.unsaved()
+        return json.dumps(values.encode([self._recorded, in_force]))
 
     def resume(self, saved: str | None, origin: Origin, *, warns: bool) -> None:
         """Applies edits to the object that has just been loaded. `saved` may be missing."""
@@ -126,7 +133,7 @@ class SettingsRecord:
             log.warning("%s, which counts from here on", self._describe_edits(edited, saved_script))
         # An edit that is made while the job runs is left for the next launch to find.
         is_unseen = origin.is_this_launch and not is_resized
-        self._text = _encode(script=saved_script if is_unseen else current, in_force=self._in_force)
+        self._recorded = dict(saved_script if is_unseen else current)
 
     def _describe_edits(self, edited: list[str], saved_script: Settings) -> str:
         current = self._script
@@ -196,7 +203,3 @@ def _differences(now: Settings, saved: Settings) -> list[str]:
     """Returns the settings that differ. One that only a side has is of another release."""
     shared = [name for name in now if name in saved]
     return [name for name in shared if values.encode(now[name]) != values.encode(saved[name])]
-
-
-def _encode(*, script: Settings, in_force: Settings) -> str:
-    return json.dumps(values.encode([script, in_force]))
