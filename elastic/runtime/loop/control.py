@@ -90,6 +90,7 @@ class _Loop:
         with contextlib.closing(progress_reporter().loading(data.steps(loop))) as steps:
             for step in steps:
                 if not loop.is_left_out(step.index):
+                    tracker.begin_step(step.global_index)
                     yield from self._run_step(step, norms)
                     iterators.end_step()
                     tracker.note_step()

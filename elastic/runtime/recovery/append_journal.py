@@ -1,4 +1,4 @@
-"""Notes what the code around the steps appends to a file, so that a restart can tell it again.
+"""Notes what the script appends to a file, so that a restart can tell it again.
 
 Its text will not do for that, since it may have a time in it. The journal is not beside the file,
 where the script may list the folder and read all that it finds.
@@ -7,10 +7,12 @@ where the script may list the folder and read all that it finds.
 import contextlib
 import functools
 import io
+import itertools
 import json
 import logging
 import os
 import re
+import socket
 import zlib
 from collections import defaultdict
 from pathlib import Path
@@ -21,6 +23,10 @@ from elastic.runtime.recovery.context import RecoveryContext
 log = logging.getLogger(__name__)
 
 _PREFIX = ".elastic-appends"
+# What steps append has files of its own, of which the older is dropped once the newer is full.
+_OF_STEPS = ".steps"
+_OF_OLDER_STEPS = ".older-steps"
+_MAX_STEP_BYTES = 4 << 20
 # A number, or a word of a date.
 _VARYING = (
     rb" *(?:[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
@@ -34,6 +40,7 @@ class Place(NamedTuple):
     name: str
     # Tells apart the times that a script leaves one loop.
     step: int = 0
+    is_step: bool = False
 
 
 class _Entry(NamedTuple):
@@ -46,6 +53,7 @@ class _Entry(NamedTuple):
     offset: int
     length: int
     checksum: int
+    host: str
 
 
 class AppendJournal:
@@ -68,17 +76,43 @@ class AppendJournal:
         # A job that fails leaves it behind, so the current folder gets one only if needed.
         may_move = folder is not None or len(context.peers) > 1
         self._written = self._stems if may_move else self._stems[:-1]
+        # They stay open, since on a network filesystem that costs far more than a write.
+        self._files: dict[str, io.FileIO] = {}
 
     def note(self, path: Path, place: Place, *, offset: int, data: bytes) -> None:
         """Notes that the code at that place writes the data there."""
-        entry = _Entry(str(path), *place, list(self.runs), offset, len(data), zlib.crc32(data))
+        entry = _Entry(
+            file=str(path),
+            place=place.name,
+            step=place.step,
+            runs=list(self.runs),
+            offset=offset,
+            length=len(data),
+            checksum=zlib.crc32(data),
+            host=socket.gethostname(),
+        )
         for stem in self._written:
             try:
-                # Not `open`, which is being filtered.
-                with io.FileIO(f"{stem}.{self._rank}", "a") as journal:
-                    journal.write(f"\n{json.dumps(entry)}".encode())
+                self._write(stem, f"\n{json.dumps(entry)}".encode(), is_step=place.is_step)
             except OSError as error:
                 log.debug("what is appended to %s cannot be noted: %s", path, error)
+
+    def _write(self, stem: Path, line: bytes, *, is_step: bool) -> None:
+        name = f"{stem}{_OF_STEPS if is_step else ''}.{self._rank}"
+        if name not in self._files:
+            # Not `open`, which is being filtered.
+            self._files[name] = io.FileIO(name, "a")
+        file = self._files[name]
+        file.write(line)
+        if is_step and file.tell() > _MAX_STEP_BYTES:
+            self._files.pop(name).close()
+            os.replace(name, f"{stem}{_OF_OLDER_STEPS}.{self._rank}")
+
+    def close(self) -> None:
+        """Closes its files until the next note."""
+        while self._files:
+            with contextlib.suppress(OSError):
+                self._files.popitem()[1].close()
 
     def appended_before(self, path: Path, place: Place, *, had_finished: bool) -> bytes:
         """Returns what earlier processes have appended at that place, and the file still has."""
@@ -92,7 +126,7 @@ class AppendJournal:
             with contextlib.suppress(OSError), io.FileIO(path) as file:
                 data = os.pread(file.fileno(), entry.length, entry.offset)
                 if zlib.crc32(data) == entry.checksum:
-                    parts[entry.offset] = data
+                    parts[entry.offset] = _as_on_this_host(data, entry.host)
         return b"".join(parts[offset] for offset in sorted(parts))
 
     def remove(self) -> None:
@@ -107,16 +141,21 @@ class AppendJournal:
     def _earlier(self) -> dict[tuple[str, str], list[_Entry]]:
         """The entries by file and place. It is read before this process notes any."""
         entries = defaultdict(list)
-        for stem in self._stems:
+        for stem, part in itertools.product(self._stems, ("", _OF_OLDER_STEPS, _OF_STEPS)):
             lines = []
             with contextlib.suppress(OSError):
-                lines = Path(f"{stem}.{self._rank}").read_bytes().splitlines()
+                lines = Path(f"{stem}{part}.{self._rank}").read_bytes().splitlines()
             for line in lines:
                 # A kill may have cut it short.
                 with contextlib.suppress(ValueError, TypeError):
                     entry = _Entry(*json.loads(line))
                     entries[entry.file, entry.place].append(entry)
         return entries
+
+
+def _as_on_this_host(text: bytes, host: str) -> bytes:
+    name = re.escape(host.encode())
+    return re.sub(rb"\b%s\b" % name, lambda _: socket.gethostname().encode(), text)
 
 
 class EarlierLines:

@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 # The outermost first.
 _FILE_KINDS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+_NUMPY_HEADER = b"\x93NUMPY"
 
 
 class _EarlierContent:
@@ -77,13 +78,14 @@ class _WriteFilter:
     def __init__(
         self,
         raw: io.FileIO,
-        earlier: EarlierLines | _EarlierContent | None,
+        path: Path,
         *,
         is_text: bool,
         note: Callable[..., None],
     ) -> None:
         self._fd = raw.fileno()
-        self._earlier = earlier
+        self.path = path
+        self.earlier: EarlierLines | _EarlierContent | None = None
         self._note = note
         self._is_text = is_text
         self._writer = _this_thread()
@@ -117,7 +119,10 @@ class _WriteFilter:
         self.is_repeat = self.is_repeat and self._has_dropped
 
     def _new_part_of(self, chunk: bytes) -> bytes:
-        earlier = self._earlier
+        # The array that follows it is not written through Python.
+        if chunk.startswith(_NUMPY_HEADER):
+            return chunk
+        earlier = self.earlier
         if isinstance(earlier, EarlierLines):
             return b"" if self.is_repeat else earlier.new_part_of(chunk, is_text=self._is_text)
         return b"" if earlier and self._is_in_file(chunk, earlier) else chunk
@@ -177,6 +182,23 @@ class RepeatedAppends:
             self._stack.callback(setattr, module, "open", module.open)
             vars(module)["open"] = _Open(self._open, module.open)
 
+    def begin_step(self, place: Place) -> None:
+        """Does as `begin`. After another step it costs nothing, unless a file is open."""
+        if not (self._place.is_step and self._writer):
+            self.begin(place)
+            return
+        self._place = place
+        self._lines = {}
+        for write in self._filtered.values():
+            write.earlier = self._lines_of(write.path)
+
+    def end_step(self) -> None:
+        """Writes out the step's lines, which a restart from a later state would not repeat."""
+        for file in list(self._filtered):
+            # It may have been closed or detached.
+            with contextlib.suppress(ValueError):
+                file.flush()
+
     def end(self) -> None:
         """Lets all writes through again."""
         self._stack.close()
@@ -193,11 +215,12 @@ class RepeatedAppends:
                 del raw.write
         for earlier in self._earlier.values():
             earlier.release()
+        self._journal.close()
 
     def _end_at_exit(self) -> None:
         is_finished = self._writer == _this_thread() and not hasattr(sys, "last_value")
         self.end()
-        if is_finished:
+        if is_finished and not self._place.is_step:
             self._journal.remove()
 
     def _find_open_files(self) -> list[Any]:
@@ -221,6 +244,10 @@ class RepeatedAppends:
     def _filter(self, file: Any) -> None:
         if not _is_appending(file) or "write" in vars(_raw_of(file)):
             return
+        is_text = isinstance(file, io.TextIOWrapper)
+        # Without lines, only a part of a record might be found to be a repeat.
+        if self._place.is_step and not is_text:
+            return
         raw = _raw_of(file)
         # What it holds now is not of the repeated code.
         file.flush()
@@ -228,26 +255,31 @@ class RepeatedAppends:
         path = Path(os.path.realpath(f"/proc/self/fd/{raw.fileno()}"))
         if not stat.S_ISREG(status.st_mode):
             return
-        write = _WriteFilter(
-            raw,
-            self._earlier_of(path, status),
-            is_text=isinstance(file, io.TextIOWrapper),
-            note=functools.partial(self._journal.note, path, self._place),
-        )
+        write = _WriteFilter(raw, path, is_text=is_text, note=functools.partial(self._note, path))
+        write.earlier = self._earlier_of(path, status)
         write.is_repeat = self._had_finished
         raw.write = write
         self._filtered[file] = write
+
+    def _note(self, path: Path, *, offset: int, data: bytes) -> None:
+        self._journal.note(path, self._place, offset=offset, data=data)
+
+    def _lines_of(self, path: Path) -> EarlierLines | None:
+        if path not in self._lines:
+            text = self._journal.appended_before(path, self._place, had_finished=self._had_finished)
+            self._lines[path] = EarlierLines(text) if text else None
+        return self._lines[path]
 
     def _earlier_of(
         self, path: Path, status: os.stat_result
     ) -> EarlierLines | _EarlierContent | None:
         # The script may have begun the file anew since it last had it open.
-        if path not in self._lines or status.st_size < self._sizes[path]:
-            text = self._journal.appended_before(path, self._place, had_finished=self._had_finished)
-            self._lines[path] = EarlierLines(text) if text else None
+        if status.st_size < self._sizes.get(path, 0):
+            self._lines.pop(path, None)
         self._sizes[path] = status.st_size
-        if self._lines[path] or not self._is_rerun:
-            return self._lines[path]
+        lines = self._lines_of(path)
+        if lines or not self._is_rerun:
+            return lines
         earlier = self._earlier.get(path)
         if earlier is None or not earlier.is_start_of(status):
             earlier = _EarlierContent(path, status)
@@ -269,8 +301,10 @@ def _appending_descriptors() -> set[tuple[int, int]]:
     found = set()
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
-            if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND:
-                found.add((descriptor, os.fstat(descriptor).st_ino))
+            status = os.fstat(descriptor)
+            # Every worker has one with no name, for its stacks.
+            if status.st_nlink and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND:
+                found.add((descriptor, status.st_ino))
     return found
 
 

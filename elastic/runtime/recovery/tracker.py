@@ -79,6 +79,9 @@ class ProgressTracker:
     def check_finite(self, step: int) -> None:
         """Refuses a state with NaN or inf."""
 
+    def begin_step(self, step: int) -> None:
+        """Notes that the script is about to run that step."""
+
     def note_step(self) -> None:
         """Notes what a step that has run has done to the script's metrics."""
 
@@ -225,7 +228,12 @@ class SnapshotTracker(ProgressTracker):
         self._update_progress()
         self._controller.check_finite(step)
 
+    def begin_step(self, step: int) -> None:
+        place = Place(f"step {step} of loop {self._loop}", is_step=True)
+        self._boundaries.appends.begin_step(place)
+
     def note_step(self) -> None:
+        self._boundaries.appends.end_step()
         this_extra_state().end_step(self._context.group)
 
     def end_step(self) -> None:

@@ -229,6 +229,30 @@ def test_lines_with_a_time_are_appended_once_wherever_their_code_is_cut_short(
     assert not list(cluster.folder.glob("**/.elastic*"))
 
 
+def test_the_lines_of_repeated_steps_are_appended_once(cluster):
+    body = """
+        import csv, logging, socket, time
+        host = socket.gethostname = lambda: "first" if not os.path.exists("moved") else "second"
+        table = csv.writer(open("unflushed", "a"), lineterminator="\\n")
+        logger = logging.getLogger("mine")
+        logger.addHandler(logging.FileHandler("logged"))
+        for step in job.steps(9, state):
+            update()
+            table.writerow([step.index, time.time()])
+            logger.warning("%d,%s", step.index, time.ctime())
+            with open("closed", "a") as file:
+                print(step.index, host(), time.time(), sep=",", file=file)
+            step.index == 6 and once("moved") and die()
+    """
+
+    node = cluster.run("--max-restarts", 1, "--snapshot-every", 4, *staged(body))
+
+    assert resumes(node) == 1
+    for name in ("unflushed", "logged", "closed"):
+        lines = (cluster.folder / name).read_text().splitlines()
+        assert [int(line.split(",")[0]) for line in lines] == list(range(9)), name
+
+
 def test_finished_epochs_are_skipped_with_their_code(cluster):
     body = """
         for epoch in job.epochs(epochs, state):

@@ -4,6 +4,7 @@ They write a checkpoint after every step, and a launch ends when rank 0 kills it
 """
 
 import ctypes
+import io
 import itertools
 import json
 import os
@@ -34,7 +35,8 @@ class Script:
         self._counter = itertools.count()
 
     def note(self, kind, value):
-        with self._log.open("a") as log:
+        # Not by `open`, through which a restart drops the lines that it repeats.
+        with io.TextIOWrapper(io.FileIO(self._log, "a")) as log:
             print(json.dumps([kind, value]), file=log)
 
     def may_die(self):
