@@ -39,6 +39,7 @@ _FILLS = {"load_state_dict", "set_state_dict", "copy_", "set_value"}
 # Methods that add to a container's contents, and calls that give it those that it began with.
 _ADDS = {"append", "extend", "add", "insert", "add_", "mul_", "lerp_", "index_add_", "scatter_add_"}
 _EMPTIES = re.compile(r"clear|zero_|fill_?|(zeros|ones|full|empty)(_like)?|\w*dict|[A-Z]\w+")
+_GIVES_KEYS = re.compile(r"items|keys|named_\w+")
 _MOVES = {"to", "cpu", "cuda", "float", "half", "bfloat16", "detach", "astype", "contiguous"}
 
 
@@ -160,8 +161,12 @@ class _ContainerFlow(_RestartFlow):
         # The origins of each item that this pass has stored, by its source.
         self._stored: dict[str, Origins] = {}
         self._is_in_try = False
+        # The targets of inner loops that get the same names or numbers in every pass.
+        self._key_targets: set[ast.expr] = set()
 
     def _run_statement(self, node: ast.stmt) -> None:
+        if isinstance(node, ast.For) and (key := _key_target_of(node)):
+            self._key_targets.add(key)
         was_in_try = self._is_in_try
         self._is_in_try |= isinstance(node, ast.Try) and "KeyError" in ast.unparse(node)
         super()._run_statement(node)
@@ -187,6 +192,8 @@ class _ContainerFlow(_RestartFlow):
             self.origins[variable] -= {Source.CHANGE}
 
     def _assign(self, target: ast.expr | None, origins: Origins) -> None:
+        if target in self._key_targets:
+            origins -= {Source.PASS}
         super()._assign(target, origins)
         if not isinstance(target, ast.Subscript) or self._find(target):
             return
@@ -202,7 +209,7 @@ class _ContainerFlow(_RestartFlow):
         scope = self._scope
         index = self._evaluate(target.slice)
         is_lookup = variable in scope.tests | scope.jumps and variable not in self.compared
-        is_new_item = not index.isdisjoint({Source.PASS, variable}) and not scope.inner_loops
+        is_new_item = Source.PASS in index or (variable in index and not scope.inner_loops)
         is_new_item = is_new_item and not isinstance(target.slice, ast.Slice)
         if (variable in origins or is_new_item) and not (is_lookup or self._is_in_try):
             self._add_to(variable, origins)
@@ -259,6 +266,19 @@ class _ContainerFlow(_RestartFlow):
         for model in filter(is_model, self._parts):
             tensors += [*model.parameters(), *model.buffers()]
         return set(map(_address_of, tensors))
+
+
+def _key_target_of(loop: ast.For) -> ast.expr | None:
+    """Returns the target that gets a dict's keys or a count, unlike a sample's number."""
+    first = loop.target.elts[0] if isinstance(loop.target, ast.Tuple) else loop.target
+    match loop.iter:
+        case ast.Call(ast.Name("range" | "enumerate"), [_], []):
+            return first
+        case ast.Call(ast.Attribute(_, method)) if _GIVES_KEYS.fullmatch(method):
+            return first
+    lookup = f"[{ast.unparse(first)}]"
+    names = (node for node in ast.walk(loop.iter) if isinstance(node, ast.Name | ast.Attribute))
+    return first if any(ast.unparse(name) + lookup in ast.unparse(loop) for name in names) else None
 
 
 def _address_of(tensor: Any) -> int | None:

@@ -311,9 +311,11 @@ def test_a_copy_that_is_filled_under_a_further_test_may_be_stale(tmp_path):
 
 CONTAINERS = """
 import array
+from unittest.mock import MagicMock
 import numpy as np
 import pandas as pd
 
+output = MagicMock()
 table, cells, by_key, numbers = pd.DataFrame({"a": []}), np.zeros(9), {}, array.array("i")
 state["weights"] = np.zeros(9)
 rows = []
@@ -332,6 +334,9 @@ view = state["weights"][3:]
         ("cells += n\n if n: torch.save(cells); cells.fill(0)", "cells"),
         ("by_key[n] = 1\ntorch.save(by_key)", "by_key"),
         ("by_key[n] = by_key.get(n, 0) + 1\n torch.save(by_key[n])", "by_key"),
+        ("for row, loss in zip(*output(n)): by_key[row] = loss\n torch.save(by_key)", "by_key"),
+        ("for row in output(n): cells[row] = 1\n output(cells).backward()", "cells"),
+        ("for key in 'ab': by_key[n, key] = 1\ntorch.save(by_key)", "by_key"),
         ("rows.append((n, time.time()))\n torch.save(rows)", "rows"),
         ("numbers.append(n)\n torch.save(numbers)", "numbers"),
     ],
@@ -350,6 +355,9 @@ def test_a_container_that_the_passes_fill_is_refused(tmp_path, body, name):
         "try: x = by_key[n]\n except KeyError: x = by_key[n] = output(n)\n x.backward()",
         "by_key[n] = n\n torch.save(by_key[n])",
         "for key in 'ab': by_key[key] = n\n torch.save(by_key)",
+        "for key, value in output(n).items(): by_key[key] = value\n torch.save(by_key)",
+        "batch = output(n)\n for key in batch: by_key[key] = batch[key]\n torch.save(by_key)",
+        "for i, value in enumerate(output(n)): cells[i] = value\n torch.save(cells)",
         "cells[:] = n\n cells += 1\n output(cells).backward()",
         "cells[:n] = n\n output(cells[:n]).backward()",
         "cells += n\n torch.save(cells)\n cells.fill(0)",
