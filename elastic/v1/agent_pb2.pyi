@@ -254,13 +254,13 @@ class GetRunIdentity(_message.Message):
     def __init__(self, known_id: _Optional[bytes] = ...) -> None: ...
 
 class RunIdentity(_message.Message):
-    __slots__ = ("directory", "run_id", "known_id", "had_snapshot", "launch", "is_first_node", "record", "has_resume_from")
+    __slots__ = ("directory", "run_id", "known_id", "had_snapshot", "launch", "is_late_node", "record", "has_resume_from")
     DIRECTORY_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     KNOWN_ID_FIELD_NUMBER: _ClassVar[int]
     HAD_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_FIELD_NUMBER: _ClassVar[int]
-    IS_FIRST_NODE_FIELD_NUMBER: _ClassVar[int]
+    IS_LATE_NODE_FIELD_NUMBER: _ClassVar[int]
     RECORD_FIELD_NUMBER: _ClassVar[int]
     HAS_RESUME_FROM_FIELD_NUMBER: _ClassVar[int]
     directory: bytes
@@ -268,10 +268,10 @@ class RunIdentity(_message.Message):
     known_id: bytes
     had_snapshot: bool
     launch: bytes
-    is_first_node: bool
+    is_late_node: bool
     record: bytes
     has_resume_from: bool
-    def __init__(self, directory: _Optional[bytes] = ..., run_id: _Optional[bytes] = ..., known_id: _Optional[bytes] = ..., had_snapshot: bool = ..., launch: _Optional[bytes] = ..., is_first_node: bool = ..., record: _Optional[bytes] = ..., has_resume_from: bool = ...) -> None: ...
+    def __init__(self, directory: _Optional[bytes] = ..., run_id: _Optional[bytes] = ..., known_id: _Optional[bytes] = ..., had_snapshot: bool = ..., launch: _Optional[bytes] = ..., is_late_node: bool = ..., record: _Optional[bytes] = ..., has_resume_from: bool = ...) -> None: ...
 
 class Restored(_message.Message):
     __slots__ = ("peers", "config", "committed", "snapshot", "checkpoint", "step", "owed")

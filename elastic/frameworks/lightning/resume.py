@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 # In the logger's `save_dir`, above each folder with a time in its name, in --checkpoint-dir, and in
 # the launcher's temporary folder.
 _NOTES = ".elastic-lightning"
+# Among the launcher's notes, once it has seen the fit that the job has got to.
+_UP_TO_DATE = "up-to-date"
 _LONGEST_NOTE = 1 << 16
 # Lightning may not have finished writing the newest one.
 _NOTED_CHECKPOINTS = 2
@@ -48,6 +50,8 @@ _ALL_REPLACED = (
 
 # Of this process's earlier fits.
 _used_names: set[str] = set()
+# Where their notes have outlasted a restart, as those of the next would have.
+_lasting_places: set[str] = set()
 
 
 class _Note(NamedTuple):
@@ -89,7 +93,6 @@ class ResumableFit:
         call, self._is_distinct = _describe_call()
         self._name = hashlib.sha256(repr([self._job.run, call]).encode()).hexdigest()[:16]
         self._is_first_use = self._name not in _used_names
-        self._is_first_fit = not _used_names
         _used_names.add(self._name)
         self._note: _Note | None = None
         # Where notes are kept, each with whether this rank writes there.
@@ -107,8 +110,11 @@ class ResumableFit:
         earlier = max(notes, key=self._recency, default=None)
         if not all(found_on) and earlier and self._is_first_use:
             found = self._resume_from(earlier) or found
-        if self._is_first_fit and not (any(found_on) or earlier or any(has_seen_on)):
+        if not (any(found_on) or earlier or any(has_seen_on)):
             raise TrainingError(_ALL_REPLACED)
+        is_new = not (any(found_on) or earlier)
+        if is_new or (earlier and not earlier.is_finished):
+            _mark_up_to_date()
         if found is None and _generation() > 1:
             self._say("no checkpoint of this fit is known, so it starts at step 0")
         callbacks = self._trainer.checkpoint_callbacks
@@ -130,6 +136,7 @@ class ResumableFit:
         note = self._note
         path = _absolute(path)
         if note and any(folder and path.startswith(f"{folder}/") for folder in note.folders):
+            _mark_up_to_date()
             checkpoints = [path, *note.checkpoints][:_NOTED_CHECKPOINTS]
             self._keep(note._replace(checkpoints=checkpoints, step=self._trainer.global_step))
 
@@ -143,7 +150,9 @@ class ResumableFit:
     def _has_seen_earlier_fits(self) -> bool:
         """Returns whether this node would have a note if the job had been through this fit."""
         folder = _launchers_folder()
-        return self._job.is_first_node or bool(folder and Path(folder, _NOTES).exists())
+        is_up_to_date = bool(folder) and Path(folder, _NOTES, _UP_TO_DATE).exists()
+        has_place = not _lasting_places.isdisjoint(self._places)
+        return self._job.is_first_node or is_up_to_date or has_place
 
     def _recency(self, note: _Note) -> tuple[bool, int, int, bool]:
         return note.launch == self._launch, note.generation, note.step, note.is_finished
@@ -222,6 +231,8 @@ class ResumableFit:
             try:
                 file = storage_path(folder) / _NOTES / self._name
                 notes.append(_Note(**json.loads(file.read(_LONGEST_NOTE))))
+                if folder != _launchers_folder():
+                    _lasting_places.add(folder)
             except (OSError, CheckpointError, ValueError, TypeError) as error:
                 log.debug("no note of Lightning's checkpoints in %s: %s", folder, error)
         return notes
@@ -303,6 +314,15 @@ def _launchers_folder() -> str:
     return os.path.dirname(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
 
 
+def _mark_up_to_date() -> None:
+    if folder := _launchers_folder():
+        try:
+            Path(folder, _NOTES).mkdir(exist_ok=True)
+            Path(folder, _NOTES, _UP_TO_DATE).touch()
+        except OSError as error:
+            log.debug("cannot note how far this node has seen the job: %s", error)
+
+
 @functools.cache
 def _digest_of_program() -> str:
     files = [frame.f_code.co_filename for frame in script_frames()[:1]]
@@ -323,13 +343,13 @@ def _ask_for_job() -> _Job:
         log.debug("cannot ask the launcher for the run: %s", error)
         launch = _launchers_folder() or os.urandom(8).hex()
         return _Job(launch, launch)
-    run = identity.record
+    run = identity.record or identity.launch
     try:
         if identity.directory:
             run = keep_run_id(storage_path(identity.directory) / "lightning", identity.launch)
     except CheckpointError as error:
         log.debug("cannot keep the run's name: %s", error)
-    return _Job(identity.launch, run, identity.directory, identity.is_first_node)
+    return _Job(identity.launch, run, identity.directory, not identity.is_late_node)
 
 
 def _describe_call() -> tuple[list[object], bool]:

@@ -115,9 +115,9 @@ class RunIdentity(NamedTuple):
     had_snapshot: bool
     # The same in every generation, and another in each launch, also of a job with a name.
     launch: str
-    # Whether this node was in the launch's first generation.
-    is_first_node: bool
-    # The same in all launches for which a daemon or etcd has one record.
+    # Whether this node has joined after the launch's first generation.
+    is_late_node: bool
+    # The same in all launches for which a daemon or etcd has one record. An older agent gives none.
     record: str
     has_resume_from: bool = False
 

@@ -145,7 +145,7 @@ class RequestHandler:
             known_id=node.known_run_id,
             had_snapshot=self._group.had_snapshot,
             launch=node.group.run,
-            is_first_node=node.group.is_first_node,
+            is_late_node=not node.group.is_first_node,
             record=node.group.record,
             has_resume_from=node.config.recovery.resume_from is not None,
         )

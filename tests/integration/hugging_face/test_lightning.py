@@ -44,6 +44,8 @@ SCRIPT = """
         root = f"logs/{time.time_ns()}" if "timed" in options else "logs"
         root += os.environ["ELASTIC_GENERATION"] * ("renamed" in options)
         root += os.urandom(8).hex().translate(dict.fromkeys(b"0123456789", "x")) * ("random" in options)
+        if "first-is-fixed" in options and fold == 0:
+            root = "fixed"
         folder = f"{root}/{fold}" if "dirpath" in options else None
         saver = lightning.callbacks.ModelCheckpoint(folder, save_last="no-last" not in options)
         if "best" in options:
@@ -150,9 +152,9 @@ def test_a_folder_that_the_script_has_renamed_is_not_taken_for_the_same_fits(clu
     assert re.search("TrainingError: .*its own dirpath", node.output)
 
 
-@pytest.mark.parametrize("root", ["timed", "random"])
+@pytest.mark.parametrize("root", ["timed", "random", "random first-is-fixed"])
 def test_a_spare_that_replaces_the_only_node_resumes_or_is_refused(cluster, root):
-    script = (cluster.write("train.py", SCRIPT), "lightning.pytorch", root, "waits")
+    script = (cluster.write("train.py", SCRIPT), "lightning.pytorch", *root.split(), "waits")
     daemon = Daemon(cluster)
     first = daemon.add_node("job", "1:2", "--max-restarts", 1, script=script)
     first.wait_for("waiting")
