@@ -265,7 +265,8 @@ CONTAINERS = """
             self.file.close()
 """
 OBJECTS = """
-    import array, dataclasses, datetime, io, logging, os, signal, sys
+    import array, collections, concurrent.futures, dataclasses, datetime, io, logging
+    import os, signal, sys, time
     from pathlib import Path
     import networkx, numpy as np, pandas as pd, torch, tqdm
     from containers import Buffer, Stopper
@@ -276,6 +277,11 @@ OBJECTS = """
         step: int
         file: Path
 
+    Point = collections.namedtuple("Point", "step loss")
+
+    def late_rule():
+        pass
+
     class Recording(TrainerCallback):
         def __init__(self):
             self.rows, self.steps = pd.DataFrame(), array.array("i")
@@ -284,6 +290,8 @@ OBJECTS = """
             self.buffer, self.stopper, self.graph = Buffer(), Stopper(), networkx.Graph()
             self.slots, self.grown, self.records, self.best = [0.0] * 99, [], [], None
             self.sums, self.is_past_two = {}, False
+            self.points, self.stamps, self.futures, self.rules = [], [], [], []
+            self.rule, self.buffer.order = torch.nn.functional.l1_loss, iter(range(99))
             self.bar, self.logger = tqdm.tqdm(file=io.StringIO()), logging.getLogger("mine")
 
         def on_step_end(self, args, state, control, model, **_):
@@ -304,8 +312,14 @@ OBJECTS = """
             self.records.append(Record(step, Path(str(step))))
             if step == 3:
                 self.best, self.is_past_two = self.records[-1], True
+                self.rule = (lambda: 0) if name == "replaced" else late_rule
+                self.rules += [late_rule] * (name == "added")
+                name == "drawn" and next(self.buffer.order)
             weight = model.model.norm.weight
             self.sums[weight] = self.sums.get(weight, 0) + weight.detach()
+            self.points.append(Point(step, step / 3))
+            self.stamps.append((row["day"], time.gmtime(step), weight.dtype, weight.shape))
+            self.futures.append(concurrent.futures.Future())
             self.bar.update()
             self.logger.info("a step")
             if name == "hidden":
@@ -321,6 +335,7 @@ OBJECTS = """
     print("value", callback.steps, scores.sum(), on_host.sum(), callback.slots, callback.grown)
     print("value", buffer.last.earlier.earlier.earlier.value, buffer.last is buffer.by_parity[0])
     print("value", graph.edges(data=True), graph[1][2] is graph[2][1], callback.stopper.bad)
+    print("value", callback.points, callback.stamps, callback.rule.__name__)
     print("value", callback.records, callback.best, callback.is_past_two)
     print("value", [total.sum().round(decimals=3) for total in callback.sums.values()])
 """  # noqa: E501
@@ -443,7 +458,7 @@ def test_a_callbacks_objects_and_large_values_outlast_kills(cluster, workers):
     node = cluster.run(*flags, "--checkpoint-dir", "saved", script, "killed", env=HERE)
 
     expected = re.findall("value .*", oracle.stdout)
-    assert len(expected) == 9
+    assert len(expected) == 10
     assert node.stderr.count("from memory") == 2
     assert sorted(re.findall("value .*", node.stdout)) == sorted(expected * workers)
     stored = b"".join(file.read_bytes() for file in cluster.folder.glob("saved/step-*/*"))
@@ -452,10 +467,19 @@ def test_a_callbacks_objects_and_large_values_outlast_kills(cluster, workers):
 
 
 @pytest.mark.long
-def test_a_change_that_cannot_be_saved_is_refused_with_no_fault(cluster):
-    node = cluster.run("--snapshot-every", 1, with_containers(cluster), "hidden", env=HERE, code=1)
+@pytest.mark.parametrize(
+    ("change", "refusal"),
+    [
+        ("hidden", "changing hidden .*MaskedArray"),
+        ("replaced", "replacing Recording.rule "),
+        ("added", "changing Recording.rules .*function"),
+        ("drawn", "changing Recording.buffer.order .*iterator"),
+    ],
+)
+def test_a_change_that_cannot_be_saved_is_refused_with_no_fault(cluster, change, refusal):
+    node = cluster.run("--snapshot-every", 1, with_containers(cluster), change, env=HERE, code=1)
 
-    assert re.search("does not support changing hidden .*MaskedArray", node.output)
+    assert re.search(f"does not support {refusal}", node.output)
 
 
 @pytest.mark.long

@@ -85,6 +85,8 @@ class SavedAttributes:
         self._fingerprints: dict[Path, object] = {}
         self._first_fingerprints: dict[Path, object] = {}
         self._is_restored = False
+        # Each has changed as a file was opened or a hook added, which a new process has yet to do.
+        self._resource_flags: set[Path] = set()
         # The classes of the script's objects and of libraries' plain ones before the first step.
         self._first_kinds: dict[Path, type] = {}
         # Each of a library's that it has made since, with the text of its attributes.
@@ -130,7 +132,7 @@ class SavedAttributes:
         self._tensors = saved_tensors
         if can_keep_state():
             others = _opaque_among(found, self._first_fingerprints)
-            self._objects.begin(others, datasets=self._variables.data_sources)
+            self._objects.begin(others, plain=found, datasets=self._variables.data_sources)
         self._restore(self._texts | self._rewound(), is_epoch_start=True)
 
     def restore_rest(self) -> None:
@@ -152,12 +154,11 @@ class SavedAttributes:
         self._check_late_objects(found)
         self._positions = Positions(found)
         fingerprints = self._take_fingerprints(found)
-        # A flag may say that a file is open or a hook in place, which a new process has yet to do.
-        with_resources = {
+        with_new_resources = {
             _owner_of(path)
             for path, fingerprint in fingerprints.items()
             if isinstance(fingerprint, _Opaque)
-            and fingerprint != self._first_fingerprints.get(path)
+            and fingerprint != self._fingerprints.get(path)
             and _may_hold_resource(found[path])
         }
         edits = [
@@ -171,8 +172,10 @@ class SavedAttributes:
             has_own_state = isinstance(value, torch.nn.Module) or is_stateful(value)
             if has_own_state and isinstance(fingerprint, str):
                 self._check_is_rebuilt(path, value)
-            is_resource_flag = isinstance(value, bool) and _owner_of(path) in with_resources
-            if is_resource_flag or not isinstance(fingerprint, str):
+            is_new_flag = isinstance(value, bool) and fingerprint != before
+            if is_new_flag and _owner_of(path) in with_new_resources:
+                self._resource_flags.add(path)
+            if path in self._resource_flags or not isinstance(fingerprint, str):
                 continue
             key = _key_of(path)
             has_changed = _TENSOR_KEY in fingerprint or fingerprint != before
@@ -322,6 +325,9 @@ class SavedAttributes:
                 return {"__shared__": bytes(memory)}
             if isinstance(leaf, deque):
                 return tracing.map_leaves(list(leaf), as_plain)
+            if isinstance(leaf, tuple) and codec.is_simple(type(leaf)):
+                # The text would have no names for its fields.
+                raise values.UnsupportedError(values.type_name(leaf))
             # A subclass has more than its elements, such as a mask.
             is_subclass = isinstance(leaf, np.ndarray) and type(leaf) is not np.ndarray
             return _array_as_plain(leaf) if tracing.is_array(leaf) and not is_subclass else leaf
@@ -526,7 +532,7 @@ def _may_hold_resource(value: object) -> bool:
     if isinstance(value, dict):
         return bool(value) and _may_hold_resource(next(reversed(value.values())))
     is_value = isinstance(value, (*values.SCALARS, torch.Tensor, np.ndarray))
-    is_pythons = type(value) in codec.PYTHONS_TYPES.values()
+    is_pythons = type(value) in codec.PYTHONS_TYPES.values() or codec.is_simple(type(value))
     return not (is_value or is_pythons or tables.is_table(value) or _is_record(value))
 
 

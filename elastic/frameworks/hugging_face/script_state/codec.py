@@ -6,11 +6,13 @@ It reads an object as pickle would, by its items and attributes. But it calls no
 
 import argparse
 import array
+import ast
 import datetime
 import decimal
 import enum
 import fractions
 import functools
+import importlib
 import itertools
 import pathlib
 import random
@@ -47,10 +49,21 @@ PYTHONS_TYPES: dict[str, type] = {
 }
 # Of a defaultdict that is made during the training.
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set, Counter)}
+# Each is rebuilt from its `str`.
+_PARSERS: dict[str, Callable[[str], object]] = {
+    "itertools.count": lambda text: itertools.count(*ast.literal_eval(f"[{text[6:-1]}]")),
+    "torch.dtype": lambda text: vars(torch)[text.removeprefix("torch.")],
+    "pandas.Timestamp": lambda text: importlib.import_module("pandas").Timestamp(text),
+    "pandas.Timedelta": lambda text: importlib.import_module("pandas").Timedelta(text),
+}
 
 
 class ToolError(UnsupportedError):
     """A value holds something that each process makes for itself, such as a file."""
+
+    def __init__(self, tool: object) -> None:
+        super().__init__(type_name(tool))
+        self.tool = tool
 
 
 class Encoder:
@@ -89,10 +102,13 @@ class Encoder:
             return ["enum", self._name_class(value), value.name]
         if isinstance(value, values.SCALARS):
             return ["value", values.encode(value)]
+        if is_simple(type(value)):
+            parts = list(map(self._encode, value)) if isinstance(value, tuple) else str(value)
+            return ["simple", _public_name(type(value)), parts]
         is_named = id(value) in self._names
         # A layer may be a key. Otherwise, having it may stand for having put a hook on it.
         if self._is_tool(value) and not (is_key and is_named):
-            raise ToolError(type_name(value))
+            raise ToolError(value)
         if is_named:
             return ["same", self._names[id(value)]]
         number = len(self._encoded)
@@ -164,6 +180,10 @@ class Decoder:
                 return values.decode(data)
             case ["enum", name, member]:
                 return getattr(self._find_class(name), "__members__", {})[member]
+            case ["simple", name, str() as text] if name in _PARSERS:
+                return _PARSERS[name](text)
+            case ["simple", name, items]:
+                return _new_tuple(name, [self.decode(item, None) for item in items])
             case ["same", name] if name in self._named:
                 return self._named[name]
             case ["new", number, *contents]:
@@ -252,6 +272,21 @@ def base_of(kind: type) -> type | None:
     return None
 
 
+def is_simple(kind: type) -> bool:
+    """Returns whether a text or a few items say all of such a value, as of a named tuple."""
+    name = _public_name(kind)
+    has_fields = hasattr(kind, "_fields") or hasattr(kind, "n_sequence_fields")
+    if issubclass(kind, tuple) and (has_fields or kind is torch.Size):
+        return find_imported(name) is kind
+    return name in _PARSERS
+
+
+def _public_name(kind: type) -> str:
+    # Before release 3, pandas's classes have the names of its private modules.
+    module = str(kind.__module__)
+    return f"{'pandas' if module.startswith('pandas.') else module}.{kind.__qualname__}"
+
+
 def attributes_of(value: object) -> dict[str, Any]:
     """Returns those in its `__dict__` and in its slots."""
     slots = _slots_of(type(value))
@@ -275,14 +310,14 @@ def set_attribute(owner: object, name: str, value: object) -> None:
         vars(owner)[name] = value
 
 
-def find_imported_class(name: str) -> type | None:
-    """Returns the class of that full name. It imports nothing, and wakes no lazy module."""
+def find_imported(name: str) -> Any:
+    """Returns what has that full name, or None. It imports nothing, and wakes no lazy module."""
     parts = name.split(".")
     for count in range(len(parts) - 1, 0, -1):
         found: object = sys.modules.get(".".join(parts[:count]))
         for part in parts[count:]:
             found = getattr(found, "__dict__", {}).get(part)
-        if isinstance(found, type):
+        if found is not None:
             return found
     return None
 
@@ -318,6 +353,13 @@ def _new_object(kind: type, base: Any, setting: Any) -> Any:
     elif base is defaultdict:
         value.default_factory = _FACTORIES.get(setting)
     return value
+
+
+def _new_tuple(name: str, items: list[Any]) -> object:
+    kind: Any = find_imported(name)
+    if not (isinstance(kind, type) and issubclass(kind, tuple) and is_simple(kind)):
+        raise UnsupportedError(name)
+    return tuple.__new__(kind, items) if hasattr(kind, "_fields") else kind(items)
 
 
 def _assigned(current: Any, new: Any) -> Any:

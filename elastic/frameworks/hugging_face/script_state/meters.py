@@ -32,6 +32,7 @@ from elastic.runtime.recovery.context import can_keep_state
 _FRAMEWORKS = ("accelerate", "datasets", "elastic", "peft", "torch", "transformers")
 # Of writers, loggers, progress bars and figures.
 _SINK_METHODS = ("write", "flush", "log", "emit", "add_scalar", "set_description", "draw")
+_RESOURCE_METHODS = ("__enter__", "close", "remove", "cancel", "join", "ready", "wait")
 _METER_METHODS = ("update", "add", "step", "reset")
 # Of caches, tokenizers, progress bars and timers.
 _OTHER_METHODS = ("__getitem__", "__iter__", "__enter__")
@@ -71,6 +72,8 @@ def is_tool(value: object) -> bool:
     kind = type(value)
     if kind in codec.PYTHONS_TYPES.values() or issubclass(kind, values.SCALARS):
         return False
+    if codec.is_simple(kind):
+        return False
     if issubclass(kind, torch.Tensor | np.ndarray | Sampler) or is_random_generator(value):
         return kind is np.memmap
     if issubclass(kind, type | ModuleType | torch.nn.Module | np.ufunc) or _is_pythons(kind):
@@ -81,6 +84,13 @@ def is_tool(value: object) -> bool:
     # A table or a matrix may have such a method too.
     is_container = hasattr(kind, "__len__") and hasattr(kind, "__getitem__")
     return not is_container and any(hasattr(kind, name) for name in _SINK_METHODS)
+
+
+def is_resource(tool: object) -> bool:
+    """Returns whether it ends with its process, as a file, a future or a hook's handle does."""
+    if isinstance(tool, BaseException):
+        return True
+    return any(hasattr(type(tool), name) for name in (*_SINK_METHODS, *_RESOURCE_METHODS))
 
 
 def _has_no_resource(value: Any, depth: int) -> bool:

@@ -4,10 +4,14 @@ They are read only for a snapshot, and only on rank 0. One has changed if its pi
 pickle is stored. A change that cannot be saved is refused.
 """
 
+import contextlib
+import functools
+import inspect
 import json
 import logging
 import pickle
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -23,6 +27,7 @@ from elastic.frameworks.hugging_face.script_state import codec, meters, tables, 
 from elastic.frameworks.hugging_face.script_state.tracing import VARIABLES, Path
 from elastic.frameworks.hugging_face.script_state.variables import is_scripts_object
 from elastic.frameworks.hugging_face.validation import refuse
+from elastic.runtime.loop.analysis.iterator_positions import is_iterator, position_of
 from elastic.runtime.loop.analysis.variable_flow import is_random_generator
 from elastic.runtime.script_code import is_script_module
 
@@ -61,6 +66,9 @@ class SavedObjects:
         self._owners: dict[_Place, object] = {}
         # Of the script's and of libraries' objects from before the first step, by full name.
         self._classes: dict[str, type] = {}
+        # From before the first step: the lists and sets, and the code of functions and layers.
+        self._containers: dict[Path, object] = {}
+        self._definitions: dict[Path, object] = {}
         self._changed: set[_Place] = set()
         # What the training has made that cannot be saved.
         self._late: dict[_Place, _Sighting] = {}
@@ -72,9 +80,17 @@ class SavedObjects:
         self._known_ids: set[int] = set()
         self._addresses: set[int] = set()
 
-    def begin(self, found: dict[Path, Any], *, datasets: set[int]) -> None:
-        """Notes the values as the script has made them. `datasets` are the ids of its data."""
+    def begin(self, found: dict[Path, Any], *, plain: dict[Path, Any], datasets: set[int]) -> None:
+        """Notes the values as the script has made them. `datasets` are the ids of its data.
+
+        The `plain` ones are saved elsewhere for as long as they stay so.
+        """
         self._has_begun = True
+        for path, value in (plain | found).items():
+            if isinstance(value, list | set | deque):
+                self._containers[path] = value
+            elif definition := _definition_of(value):
+                self._definitions[path] = definition
         self._values = found
         self._datasets = datasets | {id(self._trainer.eval_dataset)}
         self._find_known()
@@ -224,6 +240,23 @@ class SavedObjects:
         now = self._sight(value, {})
         return (now.digest, now.length) != (first.digest, first.length)
 
+    def _is_other_code(self, place: _Place, value: Any) -> bool:
+        """Returns whether a function or a layer has been replaced, and not only wrapped."""
+        path, names = place
+        first = self._definitions.get(path)
+        if names or first is None or _definition_of(value) is None:
+            return False
+        if isinstance(value, torch.nn.Module):
+            return first not in map(type, value.modules())
+        return first != _definition_of(value) or place in self._changed
+
+    def _would_lose(self, place: _Place, value: object, tool: object) -> bool:
+        """Returns whether a changed value that holds the tool is more than the process's own."""
+        first = self._first.get(place)
+        if is_iterator(tool) and first and first.identity == id(value):
+            return True
+        return self._containers.get(place[0]) is value and not meters.is_resource(tool)
+
     # Saving
 
     def _take(self, prefix: str) -> dict[str, torch.Tensor]:
@@ -246,6 +279,10 @@ class SavedObjects:
             # A result of a forward pass.
             if isinstance(value, torch.Tensor) and value.grad_fn is not None:
                 continue
+            if self._is_other_code(place, value):
+                self._changed.add(place)
+                entries[place] = [values.encode(place), False, _encode_function(place, value)]
+                continue
             if not self._has_changed(place, value):
                 continue
             self._changed.add(place)
@@ -255,7 +292,7 @@ class SavedObjects:
                 saved = self._encode(encoder, value, is_in_place=is_in_place)
             except codec.ToolError as error:
                 with_new_tools.add(place[0])
-                if is_scripts_object(value):
+                if is_scripts_object(value) or self._would_lose(place, value, error.tool):
                     self._check_is_scratch(place, value, error)
             except UnsupportedError as error:
                 self._check_is_scratch(place, value, error)
@@ -283,7 +320,8 @@ class SavedObjects:
         if place[1][-1:] == ("_cache",):
             return
         first = self._first.get(place)
-        if (first and first.kind is type(value)) or place in self._owners:
+        is_first = place in self._owners or self._containers.get(place[0]) is value
+        if is_first or (first and first.kind is type(value)):
             raise _refuse_change(place, error)
         now = self._sight(value, {})
         before = self._late.setdefault(place, now)
@@ -299,8 +337,8 @@ class SavedObjects:
         """
         if name in codec.PYTHONS_TYPES:
             return codec.PYTHONS_TYPES[name]
-        kind = self._classes.get(name) or codec.find_imported_class(name)
-        if kind is None or hasattr(kind, "__del__"):
+        kind = self._classes.get(name) or codec.find_imported(name)
+        if not isinstance(kind, type) or hasattr(kind, "__del__"):
             raise UnsupportedError(name)
         package = name.partition(".")[0]
         is_in_use = any(known.startswith(f"{package}.") for known in self._classes)
@@ -327,9 +365,15 @@ class _Hasher(pickle.Pickler):
         if value is str:
             return NotImplemented
         name = values.type_name(value)
-        if id(value) in self._known_ids or self._is_tool(value):
+        if id(value) in self._known_ids:
             return str, (name,)
-        self._classes[name] = type(value)
+        if is_iterator(value) and (self._is_tool(value) or codec.is_simple(type(value))):
+            position = position_of(value)
+            return str, (name, position.offsets, position.numbers)
+        if self._is_tool(value):
+            return str, (name,)
+        if not codec.is_simple(type(value)):
+            self._classes[name] = type(value)
         if isinstance(value, torch.Tensor):
             flat = value.detach().to("cpu", memory_format=torch.contiguous_format).reshape(-1)
             return str, (tuple(value.shape), flat.view(torch.uint8).numpy())
@@ -342,12 +386,48 @@ class _Hasher(pickle.Pickler):
 
 
 def _decode(decoder: codec.Decoder, saved: list[Any], current: Any) -> Any:
+    if saved[0] == "function":
+        return _find_function(saved[1])
     if saved[0] != "state_dict":
         return decoder.decode(saved, current)
     if not _saves_itself(current):
         raise UnsupportedError("state for an object that is gone")
     current.load_state_dict(decoder.decode(saved[1], None))
     return current
+
+
+def _definition_of(value: Any) -> object:
+    """Returns a layer's class or a function's code, and None for anything else."""
+    if isinstance(value, torch.nn.Module):
+        return type(value)
+    function = value.func if isinstance(value, functools.partial) else value
+    if not inspect.isroutine(function):
+        return None
+    function = inspect.unwrap(function)
+    return getattr(function, "__code__", getattr(function, "__qualname__", None))
+
+
+def _encode_function(place: _Place, value: Any) -> list[Any]:
+    """Names a function that has replaced another, or refuses one that has no lasting name."""
+    name = f"{value.__module__}.{getattr(value, '__qualname__', '')}"
+    with contextlib.suppress(UnsupportedError):
+        if _find_function(name) is value:
+            return ["function", name]
+    raise refuse(
+        f"replacing {_name_of(place)} during the training, since a restart could not bring back "
+        f"the new {type(value).__name__}",
+        "Use functions from the top level of a file, or choose by a number or a string",
+    )
+
+
+def _find_function(name: str) -> object:
+    """Returns one that a checkpoint may name: the script's own, or a loss of torch's."""
+    function = codec.find_imported(name)
+    module = getattr(function, "__module__", None) or ""
+    is_allowed = module == "torch.nn.functional" or is_script_module(module)
+    if not (inspect.isfunction(function) and is_allowed):
+        raise UnsupportedError(f"function {name}")
+    return function
 
 
 def _saves_itself(value: object) -> bool:

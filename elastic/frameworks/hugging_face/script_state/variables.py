@@ -67,7 +67,7 @@ class ScriptVariables(MutableMapping[str, Any]):
                 self._visit(f"self.{name}", value)
         for name in ("train_dataset", "data_collator"):
             self._visit_data_source(f"self.{name}", vars(trainer).get(name))
-        if is_scripts_object(vars(trainer).get("compute_loss_func")):
+        if vars(trainer).get("compute_loss_func") is not None:
             self._add("compute_loss_func", trainer, "compute_loss_func")
         self._is_in_callback = True
         for callback in self._callbacks:
