@@ -71,9 +71,9 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
         groups = []
         # By group: its optimizer, and its `grad_clip` if we must apply that in its place.
         self._group_optimizers: list[optim.Optimizer] = []
-        self.group_clips: list[clipping.NormClip | None] = []
+        self._group_clips: list[clipping.NormClip | None] = []
         for optimizer in self.optimizers:
-            self.group_clips += _norm_clips_of(optimizer, device)
+            self._group_clips += _norm_clips_of(optimizer, device)
             for group in _compat.groups_of(optimizer):
                 groups.append(ParamGroup(group["params"], _needs_whole(optimizer, elementwise)))
                 self._group_optimizers.append(optimizer)
@@ -236,7 +236,7 @@ class ShardedOptimizer(dispatch.ShardedOptimizer, _compat.LikeAnOptimizer):
             self._scale_gradients(self.max_grad_norm / norm)
         model_norms = self.grad_sync.model_norms
         num_groups = len(self.original_params)
-        for clip, group in zip(self.group_clips, self.original_params, strict=True):
+        for clip, group in zip(self._group_clips, self.original_params, strict=True):
             if clip:
                 clipping.clip_sharded(clip, group, model_norms, num_groups=num_groups)
 

@@ -107,7 +107,7 @@ class _OptimizerSettings:
 def options_of(value: Any) -> Iterator[Option]:
     """Yields a parameter's rate factor and decay, or the clips of a `ShardedOptimizer`."""
     if isinstance(value, ShardedOptimizerBase):
-        clips = enumerate(vars(value).get("group_clips", ()))
+        clips = enumerate(vars(value).get("_group_clips", ()))
         yield from _options_in({f"grad_clip {number}": clip for number, clip in clips}, "")
         return
     yield from _options_in(getattr(value, "optimize_attr", None) or {}, "")
