@@ -239,8 +239,6 @@ def _open_and_apply_rules(
     # Our own format says in which order fleet's weights are, so a copy need not know their parts.
     if given_rules or getattr(flags, "to", "elastic") != "elastic":
         fused.check_parts_are_known(state, fused.AS_FLAG)
-        if not flags.fused_parts:
-            fused.check_none_is_unmarked(state)
         state = fused.as_resharded(state)
     if given_rules:
         state = rules.apply_rules(state, given_rules, source.config())

@@ -5,7 +5,7 @@ are `q0 k0 v0 q1 k1 v1`, where one process has `q0 q1 k0 k1 v0 v1`. With the spl
 checkpoint has one process's order, and a column that is not fused has one part. Without them it is
 in *rank order*, and fits only one degree.
 
-The first release marked no weight. Its columns count as plain, unless `widths` shows otherwise.
+The first release marked no weight. Its columns count as plain, unless `widths` has doubts.
 """
 
 from collections import defaultdict
@@ -80,24 +80,21 @@ def saved_without_parts(key: Key, saved: LazyTensor, how_to_give: str) -> Checkp
 
 def check_parts_are_known(saved: object, how_to_give: str, key: Key = ()) -> None:
     """Refuses to use a saved state as one process's if it may not be."""
+    by_model: dict[Key, list[widths.Matrix]] = defaultdict(list)
+    unmarked = {}
     for inner, tensor in discovery.tensors(saved):
         if lacks_parts(tensor):
             raise saved_without_parts((*key, *inner), tensor, how_to_give)
-
-
-def check_none_is_unmarked(saved: object) -> None:
-    """Refuses a column of which nothing says whether it is fused, as in the first release.
-
-    Plain widths do not rule it out: keys with their values may be as wide as the queries.
-    """
-    for key, tensor in discovery.tensors(saved):
-        if _is_unmarked_column(tensor):
-            raise CheckpointError(
-                f"{values.shown(key)} was saved by fleet on mp={_fleet_degree(tensor)}, and the "
-                "checkpoint does not say which columns are fused, as in qkv(x).chunk(3, -1). Those "
-                f"would be scrambled. Name each, as with {AS_FLAG}, or say that none is with "
-                "--fused-parts '*=1'."
-            )
+        if matrix := _as_matrix(inner, tensor):
+            by_model[inner[:-1]].append(matrix)
+            if _is_unmarked_column(tensor):
+                unmarked[inner] = tensor
+    for model, matrices in by_model.items():
+        for columns in widths.find_unclear(matrices):
+            names = [(*model, f"{column.name}.weight") for column in columns]
+            # Whoever has given one's parts has looked at the others too.
+            if all(name in unmarked for name in names):
+                raise saved_without_parts((*key, *names[-1]), unmarked[names[-1]], how_to_give)
 
 
 def with_parts(saved: Any, ratios: Ratios | None) -> Any:
@@ -128,15 +125,10 @@ def with_marks_by_width(saved: Any) -> Any:
     unmarked = {}
     by_module: dict[tuple[Key, str], list[widths.Matrix]] = defaultdict(list)
     for key, tensor in discovery.tensors(saved):
-        split = fleet_split_of(tensor)
-        is_column = split is not None and split.dim == len(tensor.shape) - 1
         if _is_unmarked_column(tensor):
             unmarked[key] = tensor
-        if key and len(tensor.shape) == 2 and str(key[-1]).endswith(".weight"):
-            layer = str(key[-1]).removesuffix(".weight")
-            is_row = split is not None and not is_column
-            matrix = widths.Matrix(layer, *tensor.shape, is_column=is_column, is_row=is_row)
-            by_module[key[:-1], layer.rpartition(".")[0]].append(matrix)
+        if matrix := _as_matrix(key, tensor):
+            by_module[key[:-1], matrix.name.rpartition(".")[0]].append(matrix)
 
     marked = {}
     for (model, _), siblings in by_module.items():
@@ -237,6 +229,16 @@ def _fleet_degree(saved: LazyTensor) -> int:
     split = fleet_split_of(saved)
     assert split is not None
     return split.fleet_shards or _tp_split(saved.layout)[1]
+
+
+def _as_matrix(key: Key, saved: LazyTensor) -> widths.Matrix | None:
+    """Describes a layer's weight."""
+    if not (key and len(saved.shape) == 2 and str(key[-1]).endswith(".weight")):
+        return None
+    split = fleet_split_of(saved)
+    dim = split.dim if split else None
+    layer = str(key[-1]).removesuffix(".weight")
+    return widths.Matrix(layer, *saved.shape, is_column=dim == 1, is_row=dim == 0)
 
 
 def _is_unmarked_column(saved: LazyTensor) -> bool:

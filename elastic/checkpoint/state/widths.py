@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 # With half as many key heads as query heads, such a column has the width of a plain one.
 _KEYS_AND_VALUES = re.compile(r"kv|key_?value")
+# Only their names tell a gate and its values from such queries, keys and values.
+_GATE = re.compile(r"(.*\.)?(gate|w1|wi_0)[^.]*")
 
 
 class Matrix(NamedTuple):
@@ -49,6 +51,19 @@ def find_doubtful(matrices: list[Matrix]) -> Iterator[str]:
         first, second = matrices
         if first.inputs > second.outputs and first.inputs % second.outputs == 0:
             yield first.name
+
+
+def find_unclear(matrices: list[Matrix]) -> Iterator[list[Matrix]]:
+    """Yields each run of columns that may have a fused one, where no model is at hand to try."""
+    after_rows = matrices
+    for columns, row in before_each_row(matrices):
+        is_gated = any(_GATE.fullmatch(column.name) for column in columns)
+        if columns and not (look_plain(columns, row) and (len(columns) != 2 or is_gated)):
+            yield columns
+        after_rows = matrices[matrices.index(row) + 1 :]
+    # A last column is the head.
+    if columns := [matrix for matrix in after_rows[:-1] if matrix.is_column]:
+        yield columns
 
 
 def find_fused(siblings: list[Matrix]) -> Iterator[str]:

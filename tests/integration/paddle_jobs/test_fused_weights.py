@@ -94,14 +94,13 @@ def test_a_released_checkpoint_loads_into_a_model_that_shows_its_parts(job, path
         assert "fused_parts={" in loaded(job, RELEASED[kind], kind, PLAIN)
 
 
-def test_a_released_checkpoint_opens_with_no_argument_and_converts_if_none_is_fused(job, path):
+def test_a_released_checkpoint_opens_and_converts_with_no_argument(job, path):
     expected = saved(job, path, kind := "q, k and v", 2)
     placeholders = {"model": None, "optimizer": None}
 
     save(load(RELEASED[kind]), whole := f"{path}-whole")
     load(RELEASED[kind], into=placeholders)
-    command = ["convert", RELEASED[kind], f"{path}.safetensors", "--to", "safetensors"]
-    done = elastic_ckpt(*command, "--fused-parts", "*=1")
+    done = elastic_ckpt("convert", RELEASED[kind], f"{path}.safetensors", "--to", "safetensors")
 
     assert loaded(job, whole, kind, PLAIN) == expected
     assert done.returncode == 0, done.stderr
@@ -109,15 +108,21 @@ def test_a_released_checkpoint_opens_with_no_argument_and_converts_if_none_is_fu
     assert placeholders["model"].keys() == load(path)["model"].keys()
 
 
-def test_a_released_checkpoint_whose_widths_look_plain_is_not_converted_on_a_guess(job, path):
+def test_a_released_checkpoint_whose_widths_look_plain_is_not_opened_on_a_guess(job, path):
     saved(job, path, kind := "q and kv", 2)
     command = ["convert", RELEASED[kind], f"{path}.safetensors", "--to", "safetensors"]
 
+    with pytest.raises(CheckpointError, match="fused_parts="):
+        load(RELEASED[kind])
+    with pytest.raises(CheckpointError, match="fused_parts="):
+        load(RELEASED[kind], into={"model": None}, strict=False)
     refused = elastic_ckpt(*command)
     done = elastic_ckpt(*command, "--fused-parts", "columns.1=1,1")
+    opened = load(RELEASED[kind], fused_parts={"columns.1": (1, 1)})
 
-    assert refused.returncode == 2 and "--fused-parts '*=1'" in refused.stderr
+    assert refused.returncode == 2 and "--fused-parts" in refused.stderr
     assert done.returncode == 0, done.stderr
+    np.testing.assert_equal(dict(opened["model"]), dict(load(path)["model"]))
     np.testing.assert_equal(load_file(f"{path}.safetensors"), dict(load(path)["model"]))
 
 
