@@ -133,6 +133,9 @@ class Backend(Protocol):
     def own_pass(self, mesh: "JobMesh", loaded: LoadedMicroBatch) -> AbstractContextManager[Any]:
         """Gives the batch on the device, and seeds the generators for the script's own passes."""
 
+    def framework_type(self, device: Any) -> Any:
+        """Returns the `Framework`, with its operations on modules."""
+
     def loop_norms(self, mesh: "JobMesh", state: object) -> Any:
         """Returns the `LoopNorms` of a loop with that state."""
 

@@ -20,7 +20,6 @@ from elastic.runtime.grad.sync import GradSync
 from elastic.runtime.job_mesh import JobMesh, seed_on
 from elastic.runtime.loop.analysis.partial_values import OwnSums
 from elastic.runtime.objective import Objective
-from elastic.runtime.parallel.check.checked_model import user_hooks_of
 from elastic.runtime.parallel.check.object_state import ObjectState
 from elastic.runtime.parallel.framework import Framework, tensors_in
 from elastic.runtime.recovery.state.metrics import uncounted_by_metrics
@@ -50,7 +49,7 @@ class ModelRunner(ABC):
         self._review = grad_sync.review if grad_sync else None
         self._pipeline = context.pipeline if context else None
         self._objective = self._objective_of(context, loss_fn)
-        self._sums = OwnSums(mesh, loss_fn, partial(_user_hooks, self._framework, model))
+        self._sums = OwnSums(mesh, [model], loss_fn)
 
     @abstractmethod
     def _objective_of(self, parallel_context: Any, loss_fn: LossFunction | None) -> Objective:
@@ -315,12 +314,6 @@ class MicroBatchRunner(ModelRunner):
 
     @abstractmethod
     def _buffers_restored(self) -> AbstractContextManager[object]: ...
-
-
-def _user_hooks(framework: Framework, model: Any) -> list[object]:
-    return [
-        hook for _, module in model.named_modules() for hook in user_hooks_of(framework, module)
-    ]
 
 
 def _loss_fractions(

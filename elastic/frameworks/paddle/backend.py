@@ -13,6 +13,7 @@ from elastic.frameworks.paddle import _compat, devices
 from elastic.frameworks.paddle.distributed import store
 from elastic.frameworks.paddle.distributed.groups import check_backend
 from elastic.frameworks.paddle.optim import plain, step_hooks
+from elastic.frameworks.paddle.parallel.framework import PaddleFramework
 from elastic.frameworks.paddle.review.live_objects import LEAVES
 from elastic.frameworks.paddle.state.export import PaddleStateDicts
 from elastic.frameworks.paddle.training import batches, loaders, passes, step_batches
@@ -62,6 +63,7 @@ class PaddleBackend:
     load = staticmethod(batches.load)
     describe_loader = staticmethod(loaders.describe_loader)
     own_pass = staticmethod(step_batches.own_pass)
+    framework_type = PaddleFramework
     loop_norms = staticmethod(partial(LoopNorms, leaves=LEAVES))
     bare_models = staticmethod(partial(BareModels, leaves=LEAVES))
     prepare_loader = staticmethod(batches.prepare_loader)

@@ -24,6 +24,7 @@ from elastic.frameworks.torch.distributed import gloo_threads, vendor
 from elastic.frameworks.torch.distributed.groups import check_backend
 from elastic.frameworks.torch.optim import step_hooks
 from elastic.frameworks.torch.parallel import meta_changes
+from elastic.frameworks.torch.parallel.framework import TorchFramework
 from elastic.frameworks.torch.review.live_objects import LEAVES
 from elastic.frameworks.torch.state.export import TorchStateDicts
 from elastic.frameworks.torch.training import batches, loaders, passes, step_batches
@@ -87,6 +88,7 @@ class TorchBackend:
     framework = "torch"
     describe_loader = staticmethod(loaders.describe_loader)
     own_pass = staticmethod(step_batches.own_pass)
+    framework_type = TorchFramework
     loop_norms = staticmethod(partial(LoopNorms, leaves=LEAVES))
     bare_models = staticmethod(partial(BareModels, leaves=LEAVES))
     prepare_loader = staticmethod(batches.prepare_loader)

@@ -73,9 +73,9 @@ class StepBatches:
 
     def __iter__(self) -> Iterator[Any]:
         passes_before = self._backward_passes
-        self._sums = OwnSums(self._mesh)
         norms = LoopNorms.of_step(self._mesh)
         norms.expect_own_passes()
+        self._sums = OwnSums(self._mesh, norms.models())
         norms.statistics.begin()
         try:
             iterations = yield from self._plan_power_iterations(norms)

@@ -1,6 +1,7 @@
 """Finds the norms of a loop's models whose state one micro-batch leaves for the next."""
 
 import gc
+import weakref
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -29,6 +30,7 @@ class LoopNorms:
         self._has_own_passes = False
         # How many models had been put on a mesh when the norms were found.
         self._models_seen: int | None = None
+        self._models: list[weakref.ref[Module]] = []
         self._batch_norms: dict[str, BatchNorm] = {}
         self._spectral_norms: list[SpectralNorm] = []
 
@@ -48,6 +50,11 @@ class LoopNorms:
         self._update()
         return [norm for norm in self._spectral_norms if norm.vectors()]
 
+    def models(self) -> list[Module]:
+        """Returns those in which it has looked for norms."""
+        self._update()
+        return [model for reference in self._models if (model := reference()) is not None]
+
     def _current_batch_norms(self) -> dict[str, BatchNorm]:
         self._update()
         return self._batch_norms
@@ -60,6 +67,7 @@ class LoopNorms:
         if self._mesh.data_size * self._mesh.pp == 1:
             return
         models = self._find_models()
+        self._models = list({id(model): weakref.ref(model) for model in models.values()}.values())
         objects = self._leaves.objects
 
         by_module: dict[int, tuple[str, BatchNorm]] = {}

@@ -172,6 +172,108 @@ def prints_paddles_metric(job, model, run):
     print(metric.accumulate(), file=sys.stderr)
 
 
+def _add_router(job, model):
+    """Adds a last layer that counts, and whose bias the script may balance by those counts."""
+    is_torch = job.mesh.backend.framework == "torch"
+    nn = sys.modules[job.mesh.backend.framework].nn
+
+    class Router(nn.Module if is_torch else nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.seen = 0
+            self.outputs = []
+            self.register_buffer("load", _tensor(job, [0.0]))
+            self.register_buffer("offset", _tensor(job, [0.0]))
+
+        def forward(self, scores):
+            self.seen += len(scores)
+            self.outputs.append(scores.sum().item())
+            self.load += (scores.detach() ** 2).sum()
+            return scores + self.offset
+
+        def balance(self):
+            self.offset -= 0.01 * self.load
+
+    (model.add_module if is_torch else model.add_sublayer)("2", Router())
+
+
+def picks_by_the_models_count(job, model, run):
+    _add_router(job, model)
+    job.evaluate(model, DATA, squared_error, micro_batch=3)
+    if model[2].seen > 6:
+        Path("best.txt").write_text("weights")
+
+
+def balances_by_a_buffer(job, model, run):
+    _add_router(job, model)
+    for step in job.steps(2, **SIZES):
+        for batch in step.batches:
+            squared_error(model(batch[0]), batch).backward()
+        run.update()
+        for layer in list(model)[2:]:
+            layer.balance()
+
+
+def weighs_the_next_loss(job, model, run):
+    weight = 1.0
+    sizes = []
+
+    def loss_fn(output, batch):
+        sizes.append(output.abs().mean().item())
+        return weight * squared_error(output, batch)
+
+    for step in job.steps(2, **SIZES):
+        step.forward_backward(model, loss_fn)
+        run.update()
+        weight = 1 / np.mean(sizes)
+
+
+def _losses(model, step):
+    for batch in step.batches:
+        loss = squared_error(model(batch[0]), batch)
+        loss.backward()
+        yield loss.item()
+
+
+def sums_a_generator(job, model, run):
+    for step in job.steps(2, **SIZES):
+        print(sum(_losses(model, step)), file=sys.stderr)
+
+
+def _totals(job, model):
+    for step in job.steps(2, **SIZES):
+        total = 0.0
+        for value in _losses(model, step):
+            total += value
+        yield step.index, total
+
+
+def picks_from_a_generator(job, model, run):
+    for _, found in _totals(job, model):
+        if found < 1:
+            Path("best.txt").write_text("weights")
+
+
+def adds_a_hook_later(job, model, run):
+    peaks = []
+    for step in job.steps(2, **SIZES):
+        if step.index:
+            model[1].register_forward_hook(lambda _, __, output: peaks.append(output.max().item()))
+        step.forward_backward(model, squared_error)
+        Path("ranges.txt").write_text(str(peaks))
+
+
+def reduces_each_micro_batch(job, model, run):
+    sums = []
+
+    def score(output, batch):
+        sums.extend(_whole(job, output.sum()))
+        return 0.0
+
+    job.evaluate(model, DATA, score, micro_batch=3)
+    run.note(sum(sums))
+
+
 # Right
 
 
@@ -248,6 +350,56 @@ def logs_what_is_meant(job, model, run):
         print(loss.item(), declared, file=sys.stderr)
         print(f"rank {job.rank}: {named}", file=sys.stderr)
     run.note(job.evaluate(model, DATA, squared_error, micro_batch=3))
+
+
+def reduces_the_models_sums(job, model, run):
+    _add_router(job, model)
+    router = model[2]
+    for step in job.steps(2, **SIZES):
+        total = 0.0
+        for value in _losses(model, step):
+            total += value
+        run.update()
+        job.mesh.group("dp").all_reduce(router.load)
+        router.balance()
+        router.load.zero_()
+        run.note(sum(_whole(job, total, router.seen, sum(router.outputs))))
+
+
+class ReducedMeter(Meter):
+    def combine(self, job):
+        (self.mean,) = _whole(job, self.total)
+
+
+def reduces_by_other_ways(job, model, run):
+    options = SimpleNamespace(debug=False)
+    meters = ReducedMeter(), ReducedMeter()
+    first, second = meters
+    total = _tensor(job, [0.0])
+    add_up = job.mesh.group("dp").all_reduce
+    whole = lambda term: _whole(job, term)  # noqa: E731
+    scales = {}
+    seen = []
+    for step in job.steps(1, **SIZES):
+        count = 0
+        for batch in step.batches:
+            if len(batch[0]) not in scales:
+                scales[len(batch[0])] = 1 / len(batch[0])
+            loss = squared_error(model(batch[0]), batch) * scales[len(batch[0])]
+            loss.backward()
+            first.update(loss.item())
+            second.update(-loss.item())
+            total += loss.detach()
+            count += len(batch[0])
+            seen.append(batch)
+        for meter in meters:
+            meter.combine(job)
+        add_up(total)
+        (counts,) = map(whole, [count])
+        if options.debug:
+            print(seen, file=sys.stderr)
+        print(loss, first.mean, second.mean, total, counts, file=sys.stderr)
+        run.note(first.mean - second.mean + total.item() + counts[0])
 
 
 # Hooks

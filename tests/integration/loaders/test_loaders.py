@@ -449,6 +449,12 @@ def test_a_hooks_statistic_may_be_of_a_whole_activation_or_reduced(figure, kind)
         ("fills_a_partials_list", "dp=2", "errors"),
         ("sums_a_comprehension", "dp=2", "step.batches"),
         ("calibrates_by_a_hook", "dp=2", "ranges['head']"),
+        ("picks_by_the_models_count", "dp=2", "self.seen"),
+        ("balances_by_a_buffer", "dp=2", "self.load"),
+        ("weighs_the_next_loss", "dp=2", "sizes"),
+        ("sums_a_generator", "dp=2", "step.batches"),
+        ("picks_from_a_generator", "dp=2", "total"),
+        ("adds_a_hook_later", "dp=2", "peaks"),
         ("broadcasts_rank_0s", "dp=2", "sums"),
         ("reduces_within_a_stage", "pp=2", "sums"),
     ],
@@ -458,6 +464,12 @@ def test_a_figure_of_one_ranks_micro_batches_is_refused(figure, script, mesh, va
 
     assert found["refusal"].startswith(f"{variable} covers")
     assert found["steps"] == 0
+
+
+def test_so_is_a_collective_that_would_count_padding(figure):
+    found = figure("outcome_of", "reduces_each_micro_batch", "dp=2")
+
+    assert "would count twice" in found["refusal"]
 
 
 def test_so_is_a_metric_of_paddles(ask):
@@ -475,6 +487,8 @@ def test_so_is_a_metric_of_paddles(ask):
         ("reduces_own_passes", "dp=2"),
         ("reduces_with_an_idle_rank", "dp=2"),
         ("logs_what_is_meant", "dp=2"),
+        ("reduces_the_models_sums", "dp=2"),
+        ("reduces_by_other_ways", "dp=2"),
     ],
 )
 def test_a_sum_that_the_script_reduces_is_one_processs_without_the_padding(figure, script, mesh):

@@ -1,8 +1,8 @@
 """Follows the values that hold only this rank's part, from the passes to the end of the script.
 
-`read_batches` or `read_functions` finds what a micro-batch leaves in the script's variables.
-`read_rest` then interprets what follows in each running function, to see what those values decide,
-and whether a collective gets them first.
+`read_modules`, and then `read_batches` or `read_loss`, find what a micro-batch leaves in the
+script's variables. `read_rest` then interprets what follows in each running function, to see what
+those values decide, and whether a collective gets them first.
 """
 
 import ast
@@ -11,7 +11,7 @@ import inspect
 import itertools
 import linecache
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
 from numbers import Number
@@ -29,12 +29,17 @@ from elastic.runtime.loop.analysis.variable_flow import (
     statements_around,
 )
 from elastic.runtime.recovery.state.contents import is_model
-from elastic.runtime.script_code import is_marked_per_rank
+from elastic.runtime.script_code import is_marked_per_rank, is_script_file
 
 # `gather` and `reduce` alone are also a tensor's and functools' own.
 _REDUCES = re.compile(
     r".*(all_?reduce|all_?gather|gather_\w+|reduce_\w+|synchronize_\w+|fleet\.metrics\.\w+)\w*"
     r"|.*(dist|accelerator|fabric|group).*\.(gather|reduce)"
+)
+# Fewer than those, which take in the script's helpers and calls within one copy of the model.
+_SPANS_DATA_RANKS = re.compile(
+    r"(?!.*('(tp|sp)'|([tsm]p|parallel)_?group|'max'|'min'|\.M(AX|IN)))"
+    r"([^=]*\b(all_reduce|all_gather\w*)|accelerator\.(gather|reduce))\(.*"
 )
 _BROADCASTS = re.compile(r".*\b(broadcast(_object\w*)?|i?send)")
 _REPORTS = re.compile(
@@ -43,7 +48,8 @@ _REPORTS = re.compile(
 _MATH = re.compile(r"(math|np|numpy|torch|paddle)\.log")
 _STEERS = re.compile(r".*\.(step|set_lr)|.*\['lr'\].*")
 _ADDS = {"append", "extend", "add", "insert", "update", "add_batch"}
-_ADDS_IN_PLACE = {"add_", "index_add_", "scatter_add_", "index_put_"}
+_ADDS_IN_PLACE = {"add_", "index_add_", "scatter_add_", "index_put_", "lerp_"}
+_IN_PLACE = re.compile(r"[a-z]\w*_|set_value")
 _NAMES_RANK = re.compile(r"(\w+_)?rank|process_index", re.IGNORECASE)
 _NAMES_STAGE = {"next_stage", "world_size", "pp"}
 
@@ -51,10 +57,14 @@ _NAMES_STAGE = {"next_stage", "world_size", "pp"}
 CONTENTS = "<contents>"
 _BATCH = Variable("pass", "batch", "the batch", MISSING)
 _WHOLE = Variable("pass", "whole", "what all ranks have alike", MISSING)
+_LAYERS = Variable("pass", "layers", "what a layer gives", MISSING)
 _REDUCED = Variable("pass", "reduced", "a collective's result", MISSING)
 _RANK = Variable("job", "rank", "the rank", MISSING)
 _STAGE = Variable("job", "stage", "the stage", MISSING)
 _NONE: Origins = frozenset()
+# The `owner` of a module's attribute. The script may find the module again by a way that cannot be
+# followed, so all modules' attributes of one name are one variable.
+_ANY_MODULE = "a module"
 
 
 class Part(Enum):
@@ -94,10 +104,21 @@ class PartialFlow(VariableFlow):
         self.cells: dict[str, CellType] = {}
         # Marks what a comprehension has made of `step.batches`.
         self.collected: Variable | None = None
-        self._loop: ast.For | None = None
+        # What the model and its hooks change, and of that what needs no other pipeline stage.
+        self.of_modules: set[Variable] = set()
+        self._of_stage: set[Variable] = set()
+        # A collective of the data ranks that gets something of a micro-batch's.
+        self.collective_in_pass: str | None = None
+        # What the loss depends on, and the pass does not change.
+        self._inputs: set[Variable | Source] = set()
+        self._loops: set[ast.AST] = set()
         self._declared: set[Variable] = set()
-        self._hook_attributes: set[str] = set()
-        self._hooked: object = MISSING
+        # By name, each attribute that a module's code has used, with one module's value.
+        self._attributes: dict[str, object] = {}
+        # The module whose `forward` or hook is being read.
+        self._module: object = MISSING
+        # By id, the objects whose methods the pass has called.
+        self._instances: dict[int, object] = {}
         # The call that a frame is waiting for, and what it returns: one value, or a tuple's items.
         self._running_call: ast.Call | None = None
         self._result: list[Origins] = []
@@ -108,34 +129,70 @@ class PartialFlow(VariableFlow):
 
     # The pass
 
-    def read_batches(self, frame: FrameType) -> None:
-        """Interprets the running statement, which iterates over `step.batches`."""
-        for node, _ in statements_around(frame)[-1:]:
+    def read_modules(self, model: Any, hooks: Iterable[tuple[object, object]]) -> None:
+        """Interprets the script's `forward` of each class of module, and each module's hooks."""
+        by_forward = {self._method_of(own, "forward"): own for _, own in model.named_modules()}
+        for forward, module in by_forward.items():
+            if isinstance(forward, FunctionType) and is_script_file(forward.__code__.co_filename):
+                earlier = set(self.origins)
+                self._call_on(module, module, [_BATCH] * forward.__code__.co_argcount)
+                # Only the last stage has what the model makes of its layers' result.
+                self._of_stage |= {
+                    variable
+                    for variable in self.origins.keys() - earlier
+                    if module is not model or _LAYERS not in self.origins[variable]
+                }
+        self._inputs |= self.read
+        earlier = set(self.origins)
+        for module, hook in hooks:
+            self._call_on(module, hook, [replace(_WHOLE, value=module), _BATCH, _BATCH])
+        self._of_stage |= self.origins.keys() - earlier
+        self.of_modules = set(self.origins)
+
+    def read_batches(self, frames: Sequence[FrameType]) -> None:
+        """Interprets the loop over `step.batches`, and any over a generator that it yields from."""
+        for frame in frames:
+            self._enter(frame)
+            node, _ = [(None, []), *statements_around(frame)][-1]
             if isinstance(node, ast.For):
-                self._loop = node
+                self._loops.add(node)
                 self._assign(node.target, frozenset([_BATCH]))
                 self._run_inner_loop(_NONE, node.body)
-                self._mark_partial()
             elif isinstance(node, ast.stmt) and not is_marked_per_rank(self._scope.filename, node):
                 self.collected = Variable(Part.SUM, node, "step.batches", MISSING)
+            inside = ast.walk(node) if node else ()
+            if not any(isinstance(each, ast.Yield | ast.YieldFrom) for each in inside):
+                break
+            self.collected = None
+        self._mark_partial()
 
-    def read_functions(self, loss_fn: object, hooks: Iterable[object]) -> None:
-        """Interprets a call of each of the model's hooks, and then of `loss_fn`."""
-        for hook in hooks:
-            self._call_object(hook, [_WHOLE, _BATCH, _BATCH])
-        self._call_object(loss_fn, [_BATCH, _BATCH])
+    def read_loss(self, loss_fn: object) -> None:
+        """Interprets a call of `loss_fn`."""
+        self._inputs |= self._call_object(loss_fn, [_BATCH, _BATCH])
         self._mark_partial()
 
     def read_hook(self, hook: object, *, name: str, module: Any, sharded: Sequence[bool]) -> None:
         """Interprets a forward hook. `sharded` is for the module's inputs, and for its output."""
         shard = Variable(Part.SHARD, name, name, MISSING)
         given = [shard if is_sharded else _WHOLE for is_sharded in sharded]
-        self._hooked = module
-        self._call_object(hook, [replace(_WHOLE, value=module), *given])
+        self._call_on(module, hook, [replace(_WHOLE, value=module), *given])
         for variable in self._declared:
             self.origins.pop(variable, None)
 
-    def _call_object(self, function: Any, arguments: list[Variable]) -> None:
+    def summed_attributes(self) -> list[str]:
+        """Returns the names of the modules' attributes that a pass adds to."""
+        owners = {variable.owner for variable in self.accumulated}
+        names = {variable.name for variable in self.accumulated if variable.owner == _ANY_MODULE}
+        return [
+            name for name, value in self._attributes.items() if name in names or id(value) in owners
+        ]
+
+    def _call_on(self, module: object, function: object, arguments: list[Variable]) -> None:
+        self._module = module
+        self._call_object(function, arguments)
+        self._module = MISSING
+
+    def _call_object(self, function: Any, arguments: list[Variable]) -> Origins:
         def constant(value: object) -> Variable:
             return Variable("pass", id(value), "an argument", value)
 
@@ -156,12 +213,13 @@ class PartialFlow(VariableFlow):
             list(map(_Given, arguments)),
             [ast.keyword(key, _Given(constant(value))) for key, value in keywords.items()],
         )
-        self._run_function(inspect.unwrap(function), instance, call)
+        return self._run_function(inspect.unwrap(function), instance, call) or _NONE
 
     def _mark_partial(self) -> None:
         """Gives each variable that the pass has left a value in an origin that says of what."""
         carried = {each for each in self.accumulated if each in self.origins.get(each, ())}
         self.accumulated = set()
+        self._inputs -= self.origins.keys()
         for variable, origins in self.origins.items():
             is_exempt = variable in self._declared or not origins.isdisjoint(
                 [Source.CLOCK, _REDUCED]
@@ -184,26 +242,30 @@ class PartialFlow(VariableFlow):
     def read_rest(self, frames: Sequence[FrameType]) -> None:
         """Interprets what is left of each frame, innermost first."""
         self._is_in_pass = False
+        generator = None
         for frame in frames:
             statements = statements_around(frame)
             if not statements:
                 return
             self._enter(frame)
-            self._running_call = _running_call(frame, statements[-1][0])
+            self._running_call = _running_call(frame, statements[-1][0], generator)
+            if self.collected and self.collected.name is statements[-1][0]:
+                self._result = [item | {self.collected} for item in self._result]
             self._returns = []
             for depth in reversed(range(len(statements))):
                 node, afterwards = statements[depth]
                 outer = statements[:depth]
                 self._is_in_loop = any(isinstance(each, ast.For | ast.While) for each, _ in outer)
                 if depth == len(statements) - 1:
-                    self.run(
-                        [node] if isinstance(node, ast.stmt) and node is not self._loop else []
-                    )
+                    if isinstance(node, ast.stmt) and node not in self._loops:
+                        self.run([node])
                 elif isinstance(node, ast.For | ast.While):
                     self._run_next_iteration(node)
                 self._running_call = None
                 self.run(afterwards[: len(afterwards) - len(outer[-1][1] if outer else [])])
             self._leave(frame)
+            is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
+            generator = frame.f_code.co_name if is_generator else None
 
     def _run_next_iteration(self, loop: ast.For | ast.While) -> None:
         if isinstance(loop, ast.While):
@@ -231,12 +293,19 @@ class PartialFlow(VariableFlow):
 
     def _run_statement(self, node: ast.stmt) -> None:
         if isinstance(node, ast.Return) and not self._scope.calls:
-            items = node.value.elts if isinstance(node.value, ast.Tuple) else [node.value]
-            self._returns.append([self._evaluate(item) | self._deciding() for item in items])
+            self._note_result(node.value)
             if self._is_in_loop:
                 self._note_use(node, tests=self._scope.tests)
+        elif isinstance(node, ast.For) and node.iter is self._running_call:
+            self._run_assignment([node.target], node.iter)
+            self._run_inner_loop(_NONE, node.body)
         else:
             super()._run_statement(node)
+
+    def _note_result(self, value: ast.expr | None) -> None:
+        """Notes what a running function returns or yields."""
+        items = value.elts if isinstance(value, ast.Tuple) else [value]
+        self._returns.append([self._evaluate(item) | self._deciding() for item in items])
 
     def _run_assignment(self, targets: list[ast.expr], value: ast.expr) -> None:
         match targets:
@@ -248,17 +317,20 @@ class PartialFlow(VariableFlow):
 
     def _assign(self, target: ast.expr | None, origins: Origins) -> None:
         origins |= self._deciding()
-        match target:
-            case ast.Attribute(parent, name) if self._hooked is not MISSING:
-                if self._value_of(parent) is self._hooked:
-                    self._hook_attributes.add(name)
+        if target is not None:
+            self._note_change(target, origins)
+        if isinstance(target, ast.Attribute) and target.attr == "data":
+            target = self._container_of(target)
         variable = self._find(target)
         if target is None or ast.unparse(target).endswith("['lr']"):
             super()._assign(target, origins)
         elif isinstance(target, ast.Subscript) and not variable:
             index = self._evaluate(target.slice)
             container = self._container_of(target.value)
-            self._add_to(container, origins | index, accumulates=_BATCH in index or None)
+            # As with `if length not in masks`.
+            is_cache = self._find(container) in self._scope.tests
+            is_by_sample = _BATCH in index and not is_cache
+            self._add_to(container, origins | index, accumulates=is_by_sample or None)
         else:
             if variable:
                 # The tests count for `if value > maximum: maximum = value`.
@@ -293,8 +365,14 @@ class PartialFlow(VariableFlow):
         self.origins[variable] = self.origins.get(variable, frozenset([variable])) | origins
 
     def _container_of(self, node: ast.expr) -> ast.expr:
-        """Returns the `stats` of `stats[name]`, or of `stats.setdefault(name, [])`."""
+        """Returns the `sums` of `sums[name]`, `sums.setdefault(name, [])` or `sums.mul_(0.9)`."""
         match node:
+            case ast.Attribute(parent, "data"):
+                owner = self._value_of(parent)
+                if owner is MISSING or hasattr(type(owner), "shape"):
+                    return self._container_of(parent)
+            case ast.Call(ast.Attribute(parent, method)) if _IN_PLACE.fullmatch(method):
+                return self._container_of(parent)
             case ast.Subscript(parent) | ast.Call(ast.Attribute(parent, "setdefault")):
                 if not _is_mutable(self._value_of(node)):
                     return self._container_of(parent)
@@ -317,6 +395,11 @@ class PartialFlow(VariableFlow):
         match node:
             case ast.comprehension(iter=ast.Attribute(attr="batches")) if self.collected:
                 return origins | {self.collected}
+            case ast.Yield(value) if not self._scope.calls:
+                self._note_result(value)
+            case ast.Attribute(parent, name) if name in self._attributes:
+                # It may be no module after all.
+                origins |= self._evaluate(parent) & {_BATCH}
         if not isinstance(node, ast.Name | ast.Attribute | ast.Subscript):
             return origins
         for held in [node] if isinstance(node, ast.Name) else [node, node.value]:
@@ -333,11 +416,17 @@ class PartialFlow(VariableFlow):
             return _NONE.union(*self._result)
         if callee.endswith((".forward_backward", "job.evaluate")):
             return _NONE
+        if callee == "map" and node.args:
+            return self._call(ast.copy_location(ast.Call(node.args[0], node.args[1:], []), node))
         given = [*node.args, *(keyword.value for keyword in node.keywords)]
         earlier_collectives = self.collectives
-        if _REDUCES.fullmatch(callee) or _BROADCASTS.fullmatch(callee):
-            self._note_collective(node, self._evaluate_all(given))
+        reduces = any(map(_REDUCES.fullmatch, self._names_of(node.func)))
+        if reduces or _BROADCASTS.fullmatch(callee):
+            self._note_collective(node, reduces=reduces)
         origins = super()._call(node)
+        if self._module is not MISSING and callee.partition(".")[0] in self._scope.locals:
+            is_layer = isinstance(node.func, ast.Name) or callee.startswith("self.")
+            origins |= {_LAYERS} if is_layer else _NONE
         if self._is_in_pass and self.collectives > earlier_collectives:
             # It works in place, or fills a list.
             for argument in filter(self._find, given):
@@ -346,11 +435,31 @@ class PartialFlow(VariableFlow):
             return origins | {_REDUCED}
         return origins | {_RANK} if callee.endswith("get_rank") else origins
 
-    def _note_collective(self, node: ast.Call, origins: Origins) -> None:
+    def _names_of(self, callee: ast.expr) -> Iterator[str]:
+        """Yields what else a call goes by, since a function or its object may have any name."""
+        yield ast.unparse(callee)
+        function = self._value_of(callee)
+        function = function.func if isinstance(function, functools.partial) else function
+        if isinstance(function, FunctionType | MethodType):
+            yield function.__name__
+        if isinstance(function, FunctionType) and not is_script_file(function.__code__.co_filename):
+            # A library's function is not followed.
+            yield from (name for name in function.__code__.co_names if name.startswith("all_"))
+        if isinstance(callee, ast.Attribute):
+            yield f"{type(self._value_of(callee.value)).__name__.lower()}.{callee.attr}"
+
+    def _note_collective(self, node: ast.Call, *, reduces: bool) -> None:
+        receiver = [node.func.value] if isinstance(node.func, ast.Attribute) else []
+        origins = self._evaluate_all([*receiver, *node.args, *node.keywords])
         self.collectives += 1
-        if _REDUCES.fullmatch(ast.unparse(node.func)):
+        if reduces:
             self.reduced |= origins
         text = ast.unparse(node)
+        is_scripts = self._module is MISSING and not self._scope.library_depth
+        has_batch = self._is_in_pass and _BATCH in origins
+        is_meant = is_marked_per_rank(self._scope.filename, node)
+        if is_scripts and has_batch and not is_meant and _SPANS_DATA_RANKS.match(text):
+            self.collective_in_pass = self._describe(node)
         is_within_stage = "'sharding'" in text and "'pp'" not in text
         if not is_within_stage:
             self.shared |= origins
@@ -362,6 +471,8 @@ class PartialFlow(VariableFlow):
             _MATH.fullmatch(callee) or self._scope.library_depth
         ):
             self._note_use(node, given=self._evaluate_all(given))
+        if isinstance(node.func, ast.Attribute) and _IN_PLACE.fullmatch(node.func.attr):
+            self._note_change(node.func.value, self._evaluate_all(given) | self._deciding())
         match node.func:
             case ast.Attribute(receiver, method) if method in _ADDS | _ADDS_IN_PLACE:
                 value = self._value_of(receiver)
@@ -373,6 +484,9 @@ class PartialFlow(VariableFlow):
                     container = self._container_of(receiver)
                     self._add_to(container, origins, accumulates=not is_overwritten)
                     return origins
+            case ast.Attribute(receiver, "copy_" | "set_value"):
+                origins = self._evaluate_all(given)
+                self._add_to(self._container_of(receiver), origins, accumulates=None)
             case ast.Attribute(receiver, "clear" | "reset" | "zero_"):
                 if contents := self._contents_of(receiver):
                     self.origins[contents] = _NONE
@@ -386,23 +500,60 @@ class PartialFlow(VariableFlow):
             ("paddle.", "collections", "evaluate.")
         )
 
+    def _follow(self, node: ast.Call) -> tuple[Origins | None, bool]:
+        """Also takes the `meter` of `for meter in meters: meter.sync()` for those of the pass."""
+        match node.func:
+            case ast.Attribute(receiver, name) if not self._is_in_pass:
+                owners = self._instances.values() if self._value_of(receiver) is MISSING else ()
+                calls = [(self._method_of(owner, name), owner) for owner in owners]
+                results = [self._run_function(*call, node) for call in calls]
+                if followed := [result for result in results if result is not None]:
+                    # It may be another object's method of that name.
+                    return _NONE.union(*followed), True
+        function = self._value_of(node.func)
+        if isinstance(function, FunctionType) and function.__name__ == "<lambda>":
+            return self._run_function(function, MISSING, node), True
+        return super()._follow(node)
+
     def _may_follow(self, function: FunctionType, instance: object) -> bool:
         return not _is_torchmetrics(instance) and super()._may_follow(function, instance)
 
     def _run_function(self, function: object, instance: object, node: ast.Call) -> Origins | None:
         if isinstance(function, FunctionType):
+            if self._is_in_pass and is_script_file(function.__code__.co_filename):
+                self._instances[id(instance)] = instance
             self.namespaces[id(function.__globals__)] = function.__globals__
             cells = function.__closure__ or ()
             self.cells |= zip(function.__code__.co_freevars, cells, strict=True)
+            if rest := inspect.getargs(function.__code__).varargs:
+                named = function.__code__.co_argcount - (instance is not MISSING)
+                packed = ast.keyword(rest, ast.Tuple(node.args[named:]))
+                node = ast.Call(node.func, node.args, [*node.keywords, packed])
         return super()._run_function(function, instance, node)
 
     def _find(self, node: ast.AST | None) -> Variable | None:
         if isinstance(node, _Given):
             return node.variable
-        if isinstance(node, ast.Attribute) and node.attr in self._hook_attributes:
-            # The script finds the module again by a way that cannot be followed.
-            return Variable("a hooked module", node.attr, node.attr, MISSING)
+        if isinstance(node, ast.Attribute) and self._may_be_of_module(node):
+            return Variable(_ANY_MODULE, node.attr, ast.unparse(node), self._attributes[node.attr])
         return super()._find(node)
+
+    def _may_be_of_module(self, node: ast.Attribute) -> bool:
+        if self._module is MISSING and node.attr not in self._attributes:
+            return False
+        owner = self._value_of(node.value)
+        if owner is self._module is not MISSING:
+            self._attributes.setdefault(node.attr, members_of(owner).get(node.attr, MISSING))
+        return node.attr in self._attributes and (owner is MISSING or is_model(owner))
+
+    def _flag(self, test: ast.expr) -> bool | None:
+        """Also skips what an option such as `args.debug` or `DEBUG` turns off."""
+        variable = self._find(test)
+        if variable and variable.value is False and variable not in self.origins:
+            name = str(variable.name)
+            if name.isupper() or (isinstance(test, ast.Attribute) and name != "training"):
+                return False
+        return super()._flag(test)
 
     def _member(
         self, node: ast.AST, owner: object, members: Mapping[Any, Any], name: Hashable
@@ -430,12 +581,22 @@ class PartialFlow(VariableFlow):
         callee = ast.unparse(node.func if isinstance(node, ast.Call) else node)
         # The passes are meant to differ between ranks, and an exit is not silent.
         if callee.endswith(("backward", "exit")):
+            self._inputs |= origins if self._is_in_pass else _NONE
             return
         tests = self._scope.tests | self._scope.jumps
         if _STEERS.fullmatch(callee):
             self._note_use(node, tests=tests, steering=origins)
         else:
             self._note_use(node, tests=tests, given=origins)
+
+    def _note_change(self, target: ast.expr, origins: Origins) -> None:
+        """Notes that the origins steer the training, if the loss depends on the target."""
+        if self._is_in_pass or not _parts(origins):
+            return
+        changed = self._container_of(target)
+        is_weight = isinstance(changed, ast.Attribute) and changed.attr in ("weight", "bias")
+        if is_weight or not self._inputs.isdisjoint([self._find(target), self._find(changed)]):
+            self._note_use(target, steering=origins)
 
     def _note_use(
         self,
@@ -452,16 +613,22 @@ class PartialFlow(VariableFlow):
         deciding = (_parts(tests) & self.compared) | _parts(steering)
         # One micro-batch's figure is a fair sample for a log, and so is one that names its rank.
         reported = _parts(given, [] if _RANK in given else [Part.SUM, Part.SHARD])
-        text = linecache.getline(scope.filename, node.lineno).strip()
+        is_for_a_stage = _STAGE in scope.tests | scope.jumps
         for value in sorted(deciding | reported, key=lambda part: part.label):
             use = Use(
                 value,
-                statement=f"`{text}` at {scope.filename}:{node.lineno}",
+                statement=self._describe(node),
                 is_report=value not in deciding,
                 is_reduced=value in self.reduced,
-                is_on_this_stage=value in self.shared or _STAGE in scope.tests | scope.jumps,
+                is_on_this_stage=(
+                    is_for_a_stage or value in self.shared or value.name in self._of_stage
+                ),
             )
             self.uses.append(use)
+
+    def _describe(self, node: ast.stmt | ast.expr) -> str:
+        filename = self._scope.filename
+        return f"`{linecache.getline(filename, node.lineno).strip()}` at {filename}:{node.lineno}"
 
 
 class _Given(ast.Name):
@@ -488,8 +655,11 @@ def _is_torchmetrics(value: object) -> bool:
     return any(kind.__module__.startswith("torchmetrics.") for kind in type(value).__mro__)
 
 
-def _running_call(frame: FrameType, statement: ast.AST) -> ast.Call | None:
+def _running_call(frame: FrameType, statement: ast.AST, generator: str | None) -> ast.Call | None:
+    """Returns the call that has made the generator of that name, or else the one under way."""
     position = inspect.getframeinfo(frame, context=0).positions
     end = (position.end_lineno, position.end_col_offset) if position else None
-    calls = (node for node in ast.walk(statement) if isinstance(node, ast.Call))
-    return next((call for call in calls if (call.end_lineno, call.end_col_offset) == end), None)
+    calls = [node for node in ast.walk(statement) if isinstance(node, ast.Call)]
+    found = [call for call in calls if ast.unparse(call.func).rpartition(".")[2] == generator]
+    found += [call for call in calls if (call.end_lineno, call.end_col_offset) == end]
+    return next(iter(found), None)

@@ -7,10 +7,10 @@ script goes on to reduce it shows in its source, which is read once for each pla
 import contextlib
 import copy
 import ctypes
+import itertools
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from enum import Enum, auto
+from collections.abc import Iterator, MutableMapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -18,23 +18,36 @@ from elastic.errors import TrainingError
 from elastic.runtime.job_mesh import JobMesh
 from elastic.runtime.loop.analysis.partial_flow import CONTENTS, Part, PartialFlow, Use
 from elastic.runtime.loop.analysis.variable_flow import MISSING, Variable
+from elastic.runtime.parallel.check.checked_model import code_of, user_hooks_of
+from elastic.runtime.parallel.framework import Framework
 from elastic.runtime.script_code import is_run_by_integration, script_frames
 
 # A longer list holds samples, and not a sum for each of a few classes.
 _MAX_SUMS = 64
 _IF_MEANT = "If this rank's own figure is meant, end that line with the comment `# per rank`."
+_COLLECTS_PADDING = (
+    "the script reduces what it has collected from step.batches in one expression, and this rank "
+    "repeats a micro-batch as padding, which would count twice. Sum in a `for` statement over "
+    "step.batches, where padding is left out."
+)
+_REDUCES_PADDING = (
+    "{} runs for each micro-batch, and this rank repeats one as padding, which would count twice. "
+    "Sum first, and reduce after the micro-batches. If the repeat may count, or the call stays "
+    "within one copy of the model, end that line with the comment `# per rank`."
+)
 
 
-class _Reduces(Enum):
-    """What the script gives to a collective, of all that its micro-batches leave."""
+class _Padding(NamedTuple):
+    """What a padding micro-batch needs, so that it does not count in what the script reduces."""
 
-    NOTHING = auto()
-    SUMS = auto()
-    COMPREHENSION = auto()
+    takes_back_sums: bool = False
+    # Whether the model or a hook keeps some of them.
+    reads_modules: bool = False
+    refusal: str | None = None
 
 
 # For each place in the script that has passed.
-_reduces: dict[tuple[object, ...], _Reduces] = {}
+_paddings: dict[tuple[object, ...], _Padding] = {}
 
 
 class ShardedHook(NamedTuple):
@@ -48,33 +61,34 @@ class ShardedHook(NamedTuple):
 
 
 class OwnSums:
-    """The sums that `loss_fn` and hooks keep, or else the loop that asks for a micro-batch."""
+    """The sums that the models keep, and `loss_fn` or else the loop that asks for a micro-batch."""
 
-    def __init__(
-        self, mesh: JobMesh, loss_fn: object = MISSING, hooks: Callable[[], list[object]] = list
-    ) -> None:
-        """Raises if the script uses one as if it were whole. `hooks` lists the model's."""
-        # Those of other stages' layers never run, which is plain to see.
-        self._hooks = hooks if mesh.pp == 1 else list
+    def __init__(self, mesh: JobMesh, models: list[Any], loss_fn: object = MISSING) -> None:
+        """Raises if the script uses one as if it were whole."""
+        self._models = models
         self._loss_fn = loss_fn
-        self._reduces = _Reduces.NOTHING
+        self._padding = _Padding()
         if mesh.data_size * mesh.pp == 1:
             return
+        framework = mesh.backend.framework_type(mesh.backend.device)
+        self._hooks = [list(_hooks_in(framework, model)) for model in models]
         frames = _frames()
         place = (
             mesh.sizes.describe(),
-            getattr(loss_fn, "__code__", type(loss_fn)),
+            *map(type, models),
+            frozenset(code_of(hook) for hooks in self._hooks for _, hook in hooks),
+            code_of(loss_fn),
             *((frame.f_code, frame.f_lasti) for frame in frames),
         )
-        if place not in _reduces:
-            _reduces[place] = self._check(mesh, frames)
-        self._reduces = _reduces[place]
+        if place not in _paddings:
+            _paddings[place] = self._check(mesh, frames)
+        self._padding = _paddings[place]
 
-    def _check(self, mesh: JobMesh, frames: list[FrameType]) -> _Reduces:
+    def _check(self, mesh: JobMesh, frames: list[FrameType]) -> _Padding:
         if not frames or (self._loss_fn is MISSING and is_run_by_integration()):
-            return _Reduces.NOTHING
-        flow = self._read_pass(frames)
-        has_sums = bool(flow.accumulated)
+            return _Padding()
+        flow = self._read_pass(frames, reads_modules=True)
+        sums = set(flow.accumulated)
         collectives_in_pass = flow.collectives
         flow.read_rest(frames)
         for use in flow.uses:
@@ -86,49 +100,62 @@ class OwnSums:
             if mesh.pp > 1 and not use.is_on_this_stage:
                 raise TrainingError(_refusal(use, "micro-batches only on the last pipeline stage"))
         if flow.collected in flow.reduced:
-            return _Reduces.COMPREHENSION
-        has_reduction = flow.collectives > collectives_in_pass
-        return _Reduces.SUMS if has_sums and has_reduction else _Reduces.NOTHING
+            return _Padding(refusal=_COLLECTS_PADDING)
+        if flow.collective_in_pass:
+            return _Padding(refusal=_REDUCES_PADDING.format(flow.collective_in_pass))
+        if flow.collectives == collectives_in_pass:
+            return _Padding()
+        # Most of a model's are caches, and reading it again for each padding takes time.
+        reads_modules = bool(sums & flow.of_modules & flow.reduced)
+        return _Padding(reads_modules or bool(sums - flow.of_modules), reads_modules)
 
-    def _read_pass(self, frames: list[FrameType]) -> PartialFlow:
+    def _read_pass(self, frames: list[FrameType], *, reads_modules: bool) -> PartialFlow:
         flow = PartialFlow(frames[0])
+        if reads_modules:
+            for model, hooks in zip(self._models, self._hooks, strict=True):
+                flow.read_modules(model, hooks)
         if self._loss_fn is not MISSING:
-            flow.read_functions(self._loss_fn, self._hooks())
+            flow.read_loss(self._loss_fn)
         else:
-            flow.read_batches(frames[0])
+            flow.read_batches(frames)
         return flow
 
     @contextlib.contextmanager
     def uncounted(self, is_padding: bool) -> Iterator[None]:
         """Wraps a micro-batch, and takes back what padding adds to sums that will be reduced."""
-        if is_padding and self._reduces is _Reduces.COMPREHENSION:
-            raise TrainingError(
-                "the script reduces what it has collected from step.batches in one expression, and "
-                "this rank repeats a micro-batch as padding, which would count twice. Sum in a "
-                "`for` statement over step.batches, where padding is left out."
-            )
+        if is_padding and self._padding.refusal:
+            raise TrainingError(self._padding.refusal)
         with contextlib.ExitStack() as undo:
-            if is_padding and self._reduces is _Reduces.SUMS:
+            if is_padding and self._padding.takes_back_sums:
                 self._keep_sums(undo)
             yield
 
     def _keep_sums(self, undo: contextlib.ExitStack) -> None:
         frames = _frames()
-        flow = self._read_pass(frames)
+        flow = self._read_pass(frames, reads_modules=self._padding.reads_modules)
+        modules = [module for model in self._models for _, module in model.named_modules()]
+        for name, module in itertools.product(flow.summed_attributes(), modules):
+            if name in vars(module) or name in dict(module.named_buffers("", False)):
+                undo.callback(setattr, module, name, getattr(module, name))
+                setattr(module, name, _copied(getattr(module, name)))
         for variable in flow.accumulated:
             namespace = flow.namespaces.get(variable.owner)
             if variable.name == CONTENTS:
                 _keep_contents(variable.value, undo)
             elif variable.value is not MISSING:
                 # A copy, since `+=` works in place on a tensor or a list.
-                self._set(flow, frames[0], variable, value=_copied(variable.value))
-                undo.callback(self._set, flow, frames[0], variable, value=variable.value)
+                self._set(flow, frames, variable, value=_copied(variable.value))
+                undo.callback(self._set, flow, frames, variable, value=variable.value)
             elif isinstance(namespace, dict):
                 # As with a `defaultdict`.
                 undo.callback(namespace.pop, variable.name, None)
 
-    def _set(self, flow: PartialFlow, frame: FrameType, variable: Variable, value: object) -> None:
+    def _set(
+        self, flow: PartialFlow, frames: list[FrameType], variable: Variable, value: object
+    ) -> None:
         name = str(variable.name)
+        # A generator may lie between us and the script's loop.
+        frame = next((frame for frame in frames if name in frame.f_locals), frames[0])
         if variable.owner == id(frame.f_globals):
             frame.f_globals[name] = value
         elif variable.owner != "outer":
@@ -162,6 +189,11 @@ def problem_with_hooks(hooks: Sequence[ShardedHook]) -> str | None:
                 f'job.mesh.group("sp", "tp"). {_IF_MEANT}'
             )
     return None
+
+
+def _hooks_in(framework: Framework, model: Any) -> Iterator[tuple[object, object]]:
+    for _, module in model.named_modules():
+        yield from ((module, hook) for hook in user_hooks_of(framework, module))
 
 
 def _frames() -> list[FrameType]:

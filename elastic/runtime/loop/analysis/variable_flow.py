@@ -421,7 +421,7 @@ class VariableFlow:
                 return self._call(node)
             case ast.IfExp(test, body, orelse) if (flag := self._flag(test)) is not None:
                 return self._evaluate(body if flag else orelse)
-            case ast.BinOp(amount, ast.Div(), divisor):
+            case ast.BinOp(amount, ast.Div() | ast.FloorDiv(), divisor):
                 origins = self._evaluate(amount)
                 divisors = self._evaluate(divisor)
                 # A speed differs from run to run in any case.

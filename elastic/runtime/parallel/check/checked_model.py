@@ -136,7 +136,7 @@ class CheckedModel:
     def user_hooks(self) -> set[tuple[str, object]]:
         """Returns the script's hooks inside the model, each as its module's name and its code."""
         return {
-            (name, _code_of(hook))
+            (name, code_of(hook))
             for name, module in self.model.named_modules()
             for hook in user_hooks_of(self.framework, module)
             if name
@@ -186,10 +186,10 @@ def is_inside(name: str, outer: str) -> bool:
     return not outer or name == outer or name.startswith(f"{outer}.")
 
 
-def _code_of(hook: Any) -> object:
+def code_of(hook: Any) -> object:
     """Returns what stays the same if the script makes the hook anew for each step."""
     inner = hook.func if isinstance(hook, partial) else getattr(hook, "__wrapped__", None)
-    return _code_of(inner) if inner else getattr(hook, "__code__", type(hook))
+    return code_of(inner) if inner else getattr(hook, "__code__", type(hook))
 
 
 def _has_user_forward(module: Module) -> bool:
