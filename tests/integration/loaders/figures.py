@@ -336,6 +336,7 @@ def reduces_with_an_idle_rank(job, model, run):
 def logs_what_is_meant(job, model, run):
     declared = 0.0
     named = 0.0
+    metric = None
     for step in job.steps(2, **SIZES):
         for batch in step.batches:
             loss = 0
@@ -344,10 +345,12 @@ def logs_what_is_meant(job, model, run):
             (loss / len(step.batches)).backward()
             declared += loss.item()  # per rank
             named += loss.item()
+            if metric:
+                metric.update(loss)
         if not loss.isfinite():
             break
         run.update()
-        print(loss.item(), declared, file=sys.stderr)
+        print(loss.item(), declared, metric, file=sys.stderr)
         print(f"rank {job.rank}: {named}", file=sys.stderr)
     run.note(job.evaluate(model, DATA, squared_error, micro_batch=3))
 
