@@ -49,7 +49,7 @@ class ModelRunner(ABC):
         self._review = grad_sync.review if grad_sync else None
         self._pipeline = context.pipeline if context else None
         self._objective = self._objective_of(context, loss_fn)
-        self._sums = OwnSums(mesh, [model], loss_fn)
+        self._sums = OwnSums(mesh, [model], loss_fn, trains=isinstance(self, MicroBatchRunner))
 
     @abstractmethod
     def _objective_of(self, parallel_context: Any, loss_fn: LossFunction | None) -> Objective:

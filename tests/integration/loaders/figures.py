@@ -214,6 +214,27 @@ def balances_by_a_buffer(job, model, run):
             layer.balance()
 
 
+def has_its_own_norm(job, model, run):
+    nn = sys.modules["torch"].nn
+
+    class Norm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", _tensor(job, [0.0]))
+
+        def forward(self, scores):
+            if not self.training:
+                return scores - self.centre
+            self.centre.mul_(0.9).add_(0.1 * scores.detach().mean())
+            return scores - scores.mean()
+
+    model.append(Norm())
+    run.note(job.evaluate(model, DATA, squared_error, micro_batch=3))
+    for step in job.steps(2, **SIZES):
+        step.forward_backward(model, squared_error)
+        run.update()
+
+
 def weighs_the_next_loss(job, model, run):
     weight = 1.0
     sizes = []

@@ -472,6 +472,14 @@ def test_so_is_a_collective_that_would_count_padding(figure):
     assert "would count twice" in found["refusal"]
 
 
+def test_so_is_a_running_statistic_that_only_evaluation_uses(ask):
+    found = ask("figures.outcome_of(framework, 'has_its_own_norm', 'dp=2')")
+
+    assert "keeps a running statistic" in found["refusal"]
+    # Evaluation alone changes nothing.
+    assert found["steps"] == 1
+
+
 def test_so_is_a_metric_of_paddles(ask):
     found = ask("figures.outcome_of(framework, 'prints_paddles_metric', 'dp=2')", "paddle")
 

@@ -65,6 +65,7 @@ _NONE: Origins = frozenset()
 # The `owner` of a module's attribute. The script may find the module again by a way that cannot be
 # followed, so all modules' attributes of one name are one variable.
 _ANY_MODULE = "a module"
+_MODE = Variable(_ANY_MODULE, "training", "a module's mode", MISSING)
 
 
 class Part(Enum):
@@ -107,6 +108,9 @@ class PartialFlow(VariableFlow):
         # What the model and its hooks change, and of that what needs no other pipeline stage.
         self.of_modules: set[Variable] = set()
         self._of_stage: set[Variable] = set()
+        # What modules' results depend on, and where each variable is changed in training mode.
+        self._in_results: set[Variable | Source] = set()
+        self._trained: dict[Variable, str] = {}
         # A collective of the data ranks that gets something of a micro-batch's.
         self.collective_in_pass: str | None = None
         # What the loss depends on, and the pass does not change.
@@ -135,7 +139,8 @@ class PartialFlow(VariableFlow):
         for forward, module in by_forward.items():
             if isinstance(forward, FunctionType) and is_script_file(forward.__code__.co_filename):
                 earlier = set(self.origins)
-                self._call_on(module, module, [_BATCH] * forward.__code__.co_argcount)
+                inputs = [_BATCH] * forward.__code__.co_argcount
+                self._in_results |= self._call_on(module, module, inputs)
                 # Only the last stage has what the model makes of its layers' result.
                 self._of_stage |= {
                     variable
@@ -179,6 +184,15 @@ class PartialFlow(VariableFlow):
         for variable in self._declared:
             self.origins.pop(variable, None)
 
+    def running_statistics(self) -> dict[Variable, str]:
+        """Returns the sums that modules keep in training and use in evaluation, and their lines."""
+        sums = self.accumulated & self._in_results
+        return {
+            variable: statement
+            for variable, statement in self._trained.items()
+            if variable in sums and _BATCH in self.origins[variable]
+        }
+
     def summed_attributes(self) -> list[str]:
         """Returns the names of the modules' attributes that a pass adds to."""
         owners = {variable.owner for variable in self.accumulated}
@@ -187,10 +201,11 @@ class PartialFlow(VariableFlow):
             name for name, value in self._attributes.items() if name in names or id(value) in owners
         ]
 
-    def _call_on(self, module: object, function: object, arguments: list[Variable]) -> None:
+    def _call_on(self, module: object, function: object, arguments: list[Variable]) -> Origins:
         self._module = module
-        self._call_object(function, arguments)
+        result = self._call_object(function, arguments)
         self._module = MISSING
+        return result
 
     def _call_object(self, function: Any, arguments: list[Variable]) -> Origins:
         def constant(value: object) -> Variable:
@@ -336,7 +351,7 @@ class PartialFlow(VariableFlow):
                 # The tests count for `if value > maximum: maximum = value`.
                 if variable in origins | (self._scope.tests & self.compared):
                     self.accumulated.add(variable)
-                self._note_declaration(variable, target)
+                self._note_write(variable, target)
             super()._assign(target, origins)
 
     def _update(self, target: ast.expr, origins: Origins) -> None:
@@ -361,7 +376,7 @@ class PartialFlow(VariableFlow):
             return
         if accumulates or (accumulates is None and variable in origins):
             self.accumulated.add(variable)
-        self._note_declaration(variable, target)
+        self._note_write(variable, target)
         self.origins[variable] = self.origins.get(variable, frozenset([variable])) | origins
 
     def _container_of(self, node: ast.expr) -> ast.expr:
@@ -384,9 +399,14 @@ class PartialFlow(VariableFlow):
             return None
         return Variable(id(value), CONTENTS, ast.unparse(node), value)
 
-    def _note_declaration(self, variable: Variable, target: ast.expr) -> None:
+    def _note_write(self, variable: Variable, target: ast.expr) -> None:
         if hasattr(target, "lineno") and is_marked_per_rank(self._scope.filename, target):
             self._declared.add(variable)
+        is_by_mode = _MODE in self._scope.tests | self._scope.jumps
+        # Those of the frameworks' batch norms are merged.
+        is_merged = hasattr(self._module, "track_running_stats")
+        if is_by_mode and getattr(self._module, "training", False) and not is_merged:
+            self._trained[variable] = self._describe(target)
 
     def _evaluate(self, node: ast.AST | None) -> Origins:
         if isinstance(node, _Given):

@@ -30,6 +30,11 @@ _COLLECTS_PADDING = (
     "repeats a micro-batch as padding, which would count twice. Sum in a `for` statement over "
     "step.batches, where padding is left out."
 )
+_OWN_STATISTIC = (
+    "{} keeps a running statistic of only this rank's micro-batches, so evaluation and the saved "
+    "model would differ from one process's. Use the framework's batch norm, whose statistics are "
+    f"merged, or update it between steps from all-reduced terms. {_IF_MEANT}"
+)
 _REDUCES_PADDING = (
     "{} runs for each micro-batch, and this rank repeats one as padding, which would count twice. "
     "Sum first, and reduce after the micro-batches. If the repeat may count, or the call stays "
@@ -63,9 +68,12 @@ class ShardedHook(NamedTuple):
 class OwnSums:
     """The sums that the models keep, and `loss_fn` or else the loop that asks for a micro-batch."""
 
-    def __init__(self, mesh: JobMesh, models: list[Any], loss_fn: object = MISSING) -> None:
+    def __init__(
+        self, mesh: JobMesh, models: list[Any], loss_fn: object = MISSING, *, trains: bool = True
+    ) -> None:
         """Raises if the script uses one as if it were whole."""
         self._models = models
+        self._trains = trains
         self._loss_fn = loss_fn
         self._padding = _Padding()
         if mesh.data_size * mesh.pp == 1:
@@ -89,6 +97,7 @@ class OwnSums:
             return _Padding()
         flow = self._read_pass(frames, reads_modules=True)
         sums = set(flow.accumulated)
+        statistics = flow.running_statistics() if self._trains and mesh.data_size > 1 else {}
         collectives_in_pass = flow.collectives
         flow.read_rest(frames)
         for use in flow.uses:
@@ -99,6 +108,9 @@ class OwnSums:
                 raise TrainingError(_refusal(use, "only this rank's micro-batches"))
             if mesh.pp > 1 and not use.is_on_this_stage:
                 raise TrainingError(_refusal(use, "micro-batches only on the last pipeline stage"))
+        for variable, statement in statistics.items():
+            if variable not in flow.reduced:
+                raise TrainingError(_OWN_STATISTIC.format(statement))
         if flow.collected in flow.reduced:
             return _Padding(refusal=_COLLECTS_PADDING)
         if flow.collective_in_pass:
