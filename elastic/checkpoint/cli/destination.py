@@ -13,7 +13,7 @@ from elastic.checkpoint.errors import CheckpointError
 from elastic.checkpoint.formats.paddle import pdparams
 from elastic.checkpoint.formats.source import is_foreign_checkpoint
 from elastic.checkpoint.storage import index
-from elastic.checkpoint.storage.filesystem import StoragePath, explain_os_errors
+from elastic.checkpoint.storage.filesystem import STAGED, StoragePath, explain_os_errors
 
 log = logging.getLogger(__name__)
 
@@ -91,33 +91,105 @@ def staged(target: StoragePath, force: bool) -> contextlib.AbstractContextManage
         probed = os.path.join(os.path.dirname(os.path.realpath(target.path)), "elastic-ckpt")
         if mounts.can_rename(probed, is_folder=True):
             return _staged_locally(target, force)
-    return _written_in_place(target)
+    with explain_os_errors("read", target):
+        is_replacing = bool(_weights_at(target))
+    return _staged_in_bucket(target) if is_replacing else _written_in_place(target)
 
 
 @contextlib.contextmanager
 def _written_in_place(target: StoragePath) -> Iterator[StoragePath]:
     # A bucket cannot rename.
     with explain_os_errors("write", target):
-        _remove_weights(target)
         if target.is_local:
             target.parent.make_folder()
         try:
             yield target
         except BaseException:
             try:
-                _remove_weights(target)
+                _remove(_weights_at(target))
             except OSError as error:
                 log.debug("cannot remove what was written to %s: %s", target, error)
             raise
 
 
-def _remove_weights(target: StoragePath) -> None:
+@contextlib.contextmanager
+def _staged_in_bucket(target: StoragePath) -> Iterator[StoragePath]:
+    """Writes beside the old output, and then copies over it, so that one of the two is whole."""
+    is_whole_bucket = not target.is_local and "/" not in target.path
+    stage = _stage_in(target if is_whole_bucket else target.parent, target)
+    with explain_os_errors("write", target):
+        try:
+            stage.make_folder()
+            yield stage / target.name
+        except BaseException:
+            try:
+                stage.remove()
+            except OSError as error:
+                log.debug("cannot remove %s: %s", stage, error)
+            raise
+    try:
+        with explain_os_errors("write", target):
+            _copy_out(stage, target)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error} The whole output is in {stage}.") from error.__cause__
+    with explain_os_errors("remove", stage):
+        # Also those that killed runs have left.
+        for name in stage.parent.names():
+            earlier = STAGED.fullmatch(name)
+            if earlier and earlier[1] == target.name[:_MAX_NAME_LENGTH]:
+                (stage.parent / name).remove()
+
+
+def _copy_out(stage: StoragePath, target: StoragePath) -> None:
+    """Copies what is in `stage` to `target` and beside it, in place of the old weights."""
+    new = stage / target.name
+    old = _weights_at(target)
+    if not new.is_folder():
+        if target.is_folder() and len(old) < len(target.names()):
+            raise _holds_more(target)
+        _remove(old)
+        target.remove()
+        copy_into(target.parent, [stage / name for name in stage.names()])
+        return
+    new_names = set(new.names())
+    # Our own rank files have new names each time, and their index is replaced at once.
+    is_overwritten = any(file.name in new_names - {index.NAME} for file in old)
+    if is_overwritten or not target.is_folder():
+        # Or a kill would leave old and new files that pass for one checkpoint.
+        _remove(old)
+    _copy_folder(new, target)
+    _remove([file for file in _weights_at(target) if file.name not in new_names])
+
+
+def _copy_folder(new: StoragePath, target: StoragePath) -> None:
+    target.make_folder()
+    for name in sorted(new.names(), key=_is_index):
+        if (new / name).is_folder():
+            _copy_folder(new / name, target / name)
+        elif name == index.NAME:
+            (target / name).replace_with((new / name).read((new / name).size()))
+        else:
+            copy_into(target, [new / name])
+
+
+def _weights_at(target: StoragePath) -> list[StoragePath]:
     if target.is_folder():
-        files = [target / name for name in target.names() if _WEIGHTS.fullmatch(name)]
-    else:
-        files = [target, *_partners(target)]
-    for file in files:
+        return [target / name for name in target.names() if _WEIGHTS.fullmatch(name)]
+    return [file for file in (target, *_partners(target)) if file.exists()]
+
+
+def _remove(files: list[StoragePath]) -> None:
+    for file in sorted(files, key=lambda file: not _is_index(file.name)):
         file.remove()
+
+
+def _is_index(name: str) -> bool:
+    """Whether it lists a checkpoint's other files, and so must come last and go first."""
+    return name.endswith(("index.json", ".metadata"))
+
+
+def _stage_in(folder: StoragePath, target: StoragePath) -> StoragePath:
+    return folder / f".{target.name[:_MAX_NAME_LENGTH]}.{secrets.token_hex(4)}.partial"
 
 
 @contextlib.contextmanager
@@ -125,7 +197,7 @@ def _staged_locally(target: StoragePath, force: bool) -> Iterator[StoragePath]:
     if os.path.islink(target.path):
         # It writes through a link, as `cp` does.
         target = StoragePath(os.path.realpath(target.path))
-    stage = target.parent / f".{target.name[:_MAX_NAME_LENGTH]}.{secrets.token_hex(4)}.partial"
+    stage = _stage_in(target.parent, target)
     with explain_os_errors("write", target):
         stage.make_folder()
         try:

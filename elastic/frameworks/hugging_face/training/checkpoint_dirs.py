@@ -8,6 +8,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -24,6 +25,8 @@ ResumeFrom = str | os.PathLike[str] | bool | None
 
 STATE_FILE = "trainer_state.json"
 _STAGE = ".elastic-saving"
+# In a bucket, before the name of a checkpoint that is saved again. It is whole while that is not.
+_SPARE = ".elastic-new-"
 # After all of torch's own. No two loaders may have the same.
 _CPU_LOADER_PRIORITY = 9173
 
@@ -47,7 +50,10 @@ class TrainerCheckpointDirs:
         return Path(tempfile.mkdtemp(prefix=self._temporary_prefix))
 
     def remove_stages(self) -> None:
-        """Removes what killed workers have half written."""
+        """Removes what killed workers have half written, and finishes what they were replacing."""
+        if self._job.rank == 0:
+            for spare in list(self._output.glob(f"{_SPARE}*")):
+                _use_spare(spare)
         in_output = self._output.glob(f"{_STAGE}-*")
         temporary = Path(tempfile.gettempdir()).glob(f"{self._temporary_prefix}*")
         for stage in [*in_output, *temporary]:
@@ -81,10 +87,13 @@ class TrainerCheckpointDirs:
                 # Or a kill would leave half of it under a checkpoint's name.
                 old.rename(stage / old.name)
         else:
-            if stage.parent != self._output:
-                # Its files are copied, and a kill would leave half of one.
-                (target / STATE_FILE).unlink(missing_ok=True)
-            _move_files(staged, target)
+            if _is_whole(target):
+                # Its files are replaced one by one, and it may be the only checkpoint.
+                spare = self._output / f"{_SPARE}{target.name}"
+                _put_files(staged, spare, _move_file)
+                _use_spare(spare)
+            else:
+                _put_files(staged, target, _move_file)
             self._prune_in_place(limit, keep=(target, Path(best or "")))
         StoragePath(str(stage)).remove()
 
@@ -99,8 +108,7 @@ class TrainerCheckpointDirs:
         last_step = max((_step_of(path.name) for path in expired), default=-1)
         halves = {path for path in found if _step_of(path.name) < last_step} - {*whole, *keep}
         for old in [*halves, *expired]:
-            (old / STATE_FILE).unlink(missing_ok=True)
-            StoragePath(str(old)).remove()
+            _remove_in_place(old)
 
     def _oldest_first(self) -> list[Path]:
         named = self._output.glob("checkpoint-*")
@@ -126,7 +134,11 @@ def _step_of(checkpoint: str) -> int:
 def _is_whole(checkpoint: Path) -> bool:
     # In a bucket, a kill may leave the file empty.
     state = checkpoint / STATE_FILE
-    return mounts.exists(str(state)) and state.is_file() and state.stat().st_size > 0
+    try:
+        return mounts.exists(str(state)) and state.is_file() and state.stat().st_size > 0
+    except FileNotFoundError:
+        # Rank 0 has just begun to replace it.
+        return False
 
 
 def _write_order(checkpoint: Path, dated: Path) -> tuple[int, int]:
@@ -140,14 +152,33 @@ def _beyond_limit(found: list[Path], limit: int | None, *, keep: tuple[Path, Pat
     return removable[: max(len(found) - limit, 0)]
 
 
-def _move_files(new: Path, target: Path) -> None:
-    """Moves a folder's files one by one, and copies those that cannot be renamed."""
+def _use_spare(spare: Path) -> None:
+    """Copies a whole spare over its checkpoint, unless the user has removed that, and drops it."""
+    target = spare.with_name(spare.name.removeprefix(_SPARE))
+    if _is_whole(spare) and target.is_dir():
+        (target / STATE_FILE).unlink(missing_ok=True)
+        _put_files(spare, target, shutil.copyfile)
+    _remove_in_place(spare)
+
+
+def _remove_in_place(checkpoint: Path) -> None:
+    (checkpoint / STATE_FILE).unlink(missing_ok=True)
+    StoragePath(str(checkpoint)).remove()
+
+
+def _move_file(new: Path, target: Path) -> None:
+    """Copies it where it cannot be renamed."""
+    shutil.move(new, target, shutil.copyfile)
+
+
+def _put_files(new: Path, target: Path, put: Callable[[Path, Path], object]) -> None:
+    """Moves or copies a folder's files one by one, and `STATE_FILE` last."""
     target.mkdir(parents=True, exist_ok=True)
     for child in sorted(new.iterdir(), key=lambda child: child.name == STATE_FILE):
         if child.is_dir():
-            _move_files(child, target / child.name)
+            _put_files(child, target / child.name, put)
         else:
-            shutil.move(child, target / child.name, shutil.copyfile)
+            put(child, target / child.name)
 
 
 def _move(new: Path, target: Path) -> None:
