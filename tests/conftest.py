@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.support.network import Network
 from tests.stacks.table import PARTS
-from tests.support.bucket import Bucket
+from tests.support.bucket import Bucket, why_no_fuse
 from tests.support.cluster import Cluster
 from tests.support.etcd import EtcdCluster
 from tests.support.puppet_job import KeptJobs
@@ -97,6 +97,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def mounted_bucket(tmp_path_factory):
+    if os.geteuid() == 0 and (reason := why_no_fuse()):
+        pytest.skip(f"this machine mounts no FUSE filesystem: {reason}")
     bucket = Bucket(tmp_path_factory.mktemp("bucket"))
     yield bucket
     bucket.close()

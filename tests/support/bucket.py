@@ -10,12 +10,14 @@ Each mount is a process that speaks the kernel's protocol. The objects are files
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import stat
 import struct
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -36,6 +38,19 @@ _OPERATIONS = {
     35: "create",
 }  # fmt: skip
 _UNANSWERED = (2, 36, 42)
+
+
+@functools.cache
+def why_no_fuse():
+    """A container may lack the device, or the right to mount, even for root."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            device = _connect(folder)
+        except (OSError, subprocess.CalledProcessError) as error:
+            return str(error)
+        os.close(device)
+        subprocess.run(["umount", "--lazy", folder], check=True)
+    return None
 
 
 class Bucket:
@@ -273,11 +288,16 @@ class _Mount:
         del self.listings[struct.unpack_from("<Q", body)[0]]
 
 
-def _serve(folder, path, *options):
+def _connect(path):
     device = os.open("/dev/fuse", os.O_RDWR)
     settings = f"fd={device},rootmode=40000,user_id=0,group_id=0"
     command = ["mount", "-i", "-t", "fuse", "-o", settings, "bucket", path]
     subprocess.run(command, pass_fds=[device], check=True)
+    return device
+
+
+def _serve(folder, path, *options):
+    device = _connect(path)
     print("mounted", flush=True)
     mount = _Mount(Path(folder), path, options)
     while request := os.read(device, 2 * _MAX_WRITE):

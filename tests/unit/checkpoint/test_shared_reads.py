@@ -1,5 +1,6 @@
 """Replicas read a checkpoint from storage once. Ranks are threads, with sockets of their own."""
 
+import os
 import tracemalloc
 
 import numpy as np
@@ -15,11 +16,9 @@ from elastic.collectives.grpc.group import GrpcGroup, Process
 from elastic.collectives.grpc.settings import Settings
 from elastic.sharding.grid import Grid
 from elastic.sharding.layout import Layout, Split
-from tests.support.bucket import WRITABLE
 from tests.support.cluster import DEADLINE
 from tests.unit.checkpoint.thread_ranks import fingerprint, flip_a_bit, on_ranks
 
-pytestmark = pytest.mark.root("a FUSE mount")
 MIB = 1 << 20
 GRID = Grid(("dp", "tp"), (2, 2), (0, 1, 2, 3))
 
@@ -38,6 +37,13 @@ class Store(dict):
 def _small_windows(monkeypatch):
     monkeypatch.setattr(shared_reads, "SLAB_BYTES", MIB // 4)
     monkeypatch.setattr(shared_reads, "WINDOW_BYTES", MIB)
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    """On what passes for a network filesystem."""
+    monkeypatch.setattr("elastic.mounts.is_disk", lambda _: False)
+    return tmp_path / "c"
 
 
 def load_on_ranks(path, states, job_of=lambda rank: "job", **options):
@@ -76,8 +82,7 @@ def blank(state):
     return {key: np.zeros_like(value) for key, value in state.items()}
 
 
-def test_storage_serves_each_byte_once_whichever_ranks_hold_it(mounted_bucket):
-    path = mounted_bucket.mount(*WRITABLE) / "c"
+def test_storage_serves_each_byte_once_whichever_ranks_hold_it(path, monkeypatch):
     rng = np.random.default_rng(0)
     whole = {name: rng.random((1024, 256)) for name in ("all", "rows", "first two", "last", "cast")}
     whole |= {"odd": np.arange(7, dtype=np.int8), "scalar": np.array(3.0), "none": np.ones((0, 2))}
@@ -95,16 +100,23 @@ def test_storage_serves_each_byte_once_whichever_ranks_hold_it(mounted_bucket):
         return dict(reversed(state.items())) if rank == 1 else state
 
     states = [state_of(rank, blank(whole)) for rank in range(4)]
-    mounted_bucket.take_bytes_served()
+    served = []
+    preadv = os.preadv
+
+    def counted(*arguments):
+        count = preadv(*arguments)
+        served.append(count)
+        return count
+
+    monkeypatch.setattr(os, "preadv", counted)
 
     assert not any(load_on_ranks(path, states, cast=True))
 
     assert fingerprint(states) == fingerprint([state_of(rank, whole) for rank in range(4)])
-    assert 10 * MIB <= mounted_bucket.take_bytes_served() < 10.2 * MIB
+    assert 10 * MIB <= sum(served) < 10.2 * MIB
 
 
-def test_memory_holds_two_windows_however_large_the_state(mounted_bucket):
-    path = mounted_bucket.mount(*WRITABLE) / "c"
+def test_memory_holds_two_windows_however_large_the_state(path):
     whole = {"w": np.arange(2 * MIB, dtype=np.float64)}
     save(whole, path)
     states = [blank(whole), blank(whole)]
@@ -120,11 +132,10 @@ def test_memory_holds_two_windows_however_large_the_state(mounted_bucket):
     assert peak < 8 * MIB
 
 
-def test_damage_that_one_replica_finds_is_raised_on_all(mounted_bucket):
-    path = mounted_bucket.mount(*WRITABLE) / "c"
+def test_damage_that_one_replica_finds_is_raised_on_all(path):
     whole = {"w": np.ones(MIB // 2)}
     save(whole, path)
-    flip_a_bit(mounted_bucket.object(mounted_bucket.listing()[-1]), 2 * MIB)
+    flip_a_bit(next(path.glob("rank-*")), 2 * MIB)
 
     errors = load_on_ranks(path, [blank(whole) for _ in range(5)])
 
@@ -133,8 +144,7 @@ def test_damage_that_one_replica_finds_is_raised_on_all(mounted_bucket):
     )
 
 
-def test_replicas_that_cannot_connect_read_for_themselves(mounted_bucket):
-    path = mounted_bucket.mount(*WRITABLE) / "c"
+def test_replicas_that_cannot_connect_read_for_themselves(path):
     whole = {"w": np.ones(MIB // 2)}
     save(whole, path)
     states = [blank(whole) for _ in range(3)]
