@@ -234,6 +234,9 @@ def load_state(
         plan.unclaimed.update(unclaimed)
         _fill_all(fills, fill_one, sync.size, remote=bool(folder and folder.may_be_bucket()))
         plan.finish()
+        for device in {fill.target.memory.device for fill in plan.fills.values()}:
+            if device:
+                device.end_writes()
         then()
 
     try:

@@ -56,6 +56,9 @@ class Device(Protocol):
     def begin_copy(self, transfers: Mapping[Key, Transfer]) -> DeviceCopy:
         """Queues copies of the tensors as all work so far leaves them. It does not wait."""
 
+    def end_writes(self) -> None:
+        """Gives back the host memory through which a load has written its tensors. It may wait."""
+
     def summarize(
         self, sampled: Sequence["TensorAccess"], hashed: Sequence["TensorAccess"]
     ) -> list[bytes]:

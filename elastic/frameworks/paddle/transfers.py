@@ -118,6 +118,13 @@ def start_reading(tensor: Tensor) -> Callable[[], Any]:
     return finish
 
 
+def release_staging() -> None:
+    """Lets go of the host memory that the device is done with."""
+    with _staged_lock:
+        while _staged and _can_release_oldest():
+            _staged.popleft()
+
+
 def _keep_until_used(tensor: Tensor, size: int, device: str) -> Any:
     """Keeps host memory alive until the device has done its queued work. Returns that event."""
     with _staged_lock:

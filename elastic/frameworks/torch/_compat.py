@@ -101,6 +101,12 @@ def norms(tensors: list[Tensor], order: float, dtype: torch.dtype) -> list[Tenso
     return list(_torch._foreach_norm(tensors, order, dtype=dtype))
 
 
+def free_cached_pinned_memory() -> None:
+    """Gives back the pinned blocks that CUDA's allocator keeps for reuse."""
+    if hasattr(_torch._C, "_host_emptyCache"):
+        _torch._C._host_emptyCache()
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """Returns the tensor that this one is a view of, or None."""
     return tensor._base
@@ -663,6 +669,10 @@ def _probe_flight_recorders() -> object:
     return flight_recorders()[0] if is_at_least("2.8") else None
 
 
+def _probe_pinned_cache() -> object:
+    return _torch._C._host_emptyCache if torch.version.cuda else None
+
+
 def _probe_build_folder() -> object:
     name = importlib.import_module("torch._inductor.cpp_builder")._BUILD_TEMP_DIR
     return {BUILD_FOLDER_SUFFIX: name}[f"_{name}"]
@@ -690,6 +700,7 @@ _COMPILER: Probes = {
 OPTIONAL: Probes = {
     **{name: functools.partial(_probe_compiler, probe) for name, probe in _COMPILER.items()},
     f"{_C10D}'s {' or '.join(_FLIGHT_RECORDERS)}": _probe_flight_recorders,
+    "torch._C._host_emptyCache, in a build for CUDA": _probe_pinned_cache,
 }
 
 # What each feature needs

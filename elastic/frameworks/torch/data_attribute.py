@@ -6,7 +6,7 @@ class behave as before.
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -26,8 +26,7 @@ _access_hooks: set[Callable[[], None]] = set()
 def refuse_assignment(parameter: Tensor, name: str) -> None:
     """Makes assigning to a DTensor's `data` raise, since it would keep its old values."""
     vars(parameter)[_SHARDED_NAME] = name
-    # torch's own class, since one of ours may be in its place for a while.
-    _patch(next(kind for kind in type(parameter).__mro__ if kind.__module__.startswith("torch.")))
+    _patch(_torchs_class(type(parameter)))
 
 
 def count_changes(parameter: Tensor) -> None:
@@ -46,10 +45,18 @@ def count_changes_on_meta() -> None:
     _patch(torch.nn.Parameter)
 
 
-def before_access(hook: Callable[[], None]) -> None:
-    """Calls the hook whenever a parameter's `data` is taken, from now on."""
+def before_access(hook: Callable[[], None], classes: Iterable[type]) -> None:
+    """Calls the hook from now on whenever the `data` of a parameter of those classes is taken."""
     _access_hooks.add(hook)
     _patch(torch.nn.Parameter)
+    # FSDP2's parameters are DTensors, which are no subclass of `Parameter`.
+    for tensor_class in set(map(_torchs_class, classes)) - {Tensor}:
+        _patch(tensor_class)
+
+
+def _torchs_class(tensor_class: type) -> type:
+    """Returns the nearest of torch's own, since one of ours may be in its place for a while."""
+    return next(kind for kind in tensor_class.__mro__ if kind.__module__.split(".")[0] == "torch")
 
 
 class _DataProperty(property):

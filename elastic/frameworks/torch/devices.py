@@ -3,6 +3,7 @@
 The launcher also asks this for unchanged scripts, whose torch may have no `torch.accelerator`.
 """
 
+import threading
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -96,6 +97,16 @@ def _count() -> int:
     module = getattr(torch, _built_for() or "cpu")
     with warnings.catch_warnings(action="ignore"):
         return int(module.device_count()) if module.is_available() else 0
+
+
+def use_on_this_thread(device: torch.device) -> None:
+    """Makes the device current on a helper thread, for good. The main thread keeps its own.
+
+    A new thread has GPU 0. Streams and events switch back to it after their work, which gives each
+    worker of a node a context there, of some hundred MB.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        torch.accelerator.set_device_index(device.index)
 
 
 def _missing(reason: str, kind: str | None = None) -> DeviceError:

@@ -168,6 +168,8 @@ class SnapshotController:
             case actions.Discard() if context.agent:
                 self.wait_for_check()
                 context.agent.discard(context.rank)
+                if self._snapshotter:
+                    self._snapshotter.writer.was_discarded = True
             case actions.WaitForSaves(timeout) if context.agent:
                 context.agent.wait_for_saves(timeout)
             case actions.HandOver(snapshots) if self._snapshotter:

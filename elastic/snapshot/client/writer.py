@@ -57,6 +57,9 @@ class SnapshotWriter:
         # the script has been found to change otherwise.
         self._steady: set[Key] = set()
         self._unsteady: set[Key] = set()
+        # Whether any rank has dropped the last snapshot. The next is then copied in order, or a
+        # script that changes other weights in each step could spoil one after another.
+        self.was_discarded = False
         # By the agent's numbers for them.
         self._buffers: dict[int, MappedBuffer] = {}
 
@@ -198,7 +201,9 @@ class SnapshotWriter:
 
         buffer.memory[:plan_size] = plan.text
         buffer.memory[values_at : part.size] = values + generators
-        copy = StateCopy(state.tensors, buffer, self._steady if may_be_retaken else ())
+        may_overlap = may_be_retaken and not self.was_discarded
+        self.was_discarded = False
+        copy = StateCopy(state.tensors, buffer, self._steady if may_overlap else ())
         self.is_from_device = copy.is_from_device
 
         seal = partial(self._agent.seal, part, plan.receivers(self._nodes[self._rank]))

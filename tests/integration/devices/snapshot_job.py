@@ -40,8 +40,8 @@ def build():
 @torch.no_grad()
 def before_forward(step, model, seen):
     seen += step.index
-    for weight in model.parameters():
-        if habit == "decay":
+    for index, weight in enumerate(model.parameters()):
+        if habit == "decay" or (habit == "turns" and index == step.index):
             weight.mul_(0.99)
         elif habit == "decay_data":
             weight.data.mul_(0.99)

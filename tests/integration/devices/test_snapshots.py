@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.integration.devices.snapshot_cases import CASES
 from tests.support import strict_device
 
 JOB = Path(__file__).with_name("snapshot_job.py")
@@ -29,6 +30,13 @@ def reports_of(node, generation):
 def assert_restored_and_unchanged(node):
     assert re.search(r"resuming at step [3-6], from memory", node.stderr)
     assert {report["is_same"] for report in reports_of(node, 2)} == {True}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_in_one_process(ranks_for, case):
+    job = ranks_for("dp=1")
+    job.run("from tests.integration.devices import snapshot_cases")
+    assert job.ask(f"snapshot_cases.CASES[{case!r}]()") == [None]
 
 
 def test_on_one_rank_a_snapshot_never_waits_and_a_restore_is_pinned(cluster):
@@ -86,6 +94,11 @@ def test_a_copy_under_which_the_script_has_changed_a_weight_is_not_kept(cluster,
     assert_restored_and_unchanged(node)
     # Later ones are copied in order, so they count.
     assert re.search(r"resuming at step [56], from memory", node.stderr)
+
+
+@pytest.mark.long
+def test_a_script_that_changes_another_weight_in_each_step_still_has_snapshots(cluster):
+    assert_restored_and_unchanged(run(cluster, "turns", fault="races"))
 
 
 def test_a_change_that_torch_does_not_count_spoils_the_copy_too(cluster):

@@ -74,6 +74,9 @@ class PaddleDevice:
     def begin_copy(self, transfers: Mapping[Key, Transfer]) -> DeviceCopy:
         return _OrderedCopy(transfers, self._device)
 
+    def end_writes(self) -> None:
+        transfers.release_staging()
+
     def summarize(self, sampled: Sequence[Any], hashed: Sequence[Any]) -> list[bytes]:
         samples = [[_some_elements(access.tensor)] for access in sampled]
         sums = [_sums_of_bits(access.tensor) for access in hashed]

@@ -7,7 +7,7 @@ import torch
 
 from elastic.collectives.grpc.host import Staged
 from elastic.dtypes import DType
-from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch import _compat, devices
 from elastic.frameworks.torch.arrays import FROM_TORCH, is_packed_on_host, to_numpy
 
 
@@ -30,6 +30,8 @@ class TorchStager:
         stream = None if tensor.is_cpu else torch.accelerator.current_stream(tensor.device)
 
         def move(source: torch.Tensor, target: torch.Tensor) -> None:
+            if stream:
+                devices.use_on_this_thread(stream.device)
             # Behind what the caller had queued, and done before anyone is told so.
             with stream or contextlib.nullcontext(), torch.inference_mode(target.is_inference()):
                 target.copy_(source)

@@ -15,11 +15,14 @@ from xxhash import xxh3_128_digest
 from elastic.checkpoint.state.devices import DeviceCopy, Transfer
 from elastic.checkpoint.state.tensors import sampling_step
 from elastic.checkpoint.state.values import Key
+from elastic.frameworks.torch import _compat
 
 log = logging.getLogger(__name__)
 
-# A tensor's bits are summed by rows and columns, as a table this wide.
+# A tensor's bits are summed by rows and columns, as a table at most this wide.
 _DIGEST_COLUMNS = 4096
+# Less is fetched as it is, which saves two kernels.
+_MIN_SUMMED_BYTES = 4096
 # `cudaHostRegisterPortable`: it counts as pinned for every device of the process.
 _PORTABLE = 1
 
@@ -33,6 +36,8 @@ class TorchDevice:
         self._module: Any = torch.get_device_module(device)
 
     def pin(self, address: int, size: int) -> Callable[[], None]:
+        # Drawing the first weights has left some too, and the device is done with that by now.
+        _compat.free_cached_pinned_memory()
         # torch has no call of its own that pins memory which it has not allocated.
         if not hasattr(self._module, "cudart"):
             self._warn_of_pageable_memory(f"torch has no call for it on {self._device.type}")
@@ -52,6 +57,11 @@ class TorchDevice:
         from elastic.frameworks.torch.state.device_copy import TorchDeviceCopy
 
         return TorchDeviceCopy(transfers, self._side_stream)
+
+    def end_writes(self) -> None:
+        torch.accelerator.current_stream(self._device).synchronize()
+        # Or each thread's largest tensors would stay pinned, rounded up to powers of two.
+        _compat.free_cached_pinned_memory()
 
     def summarize(self, sampled: Sequence[Any], hashed: Sequence[Any]) -> list[bytes]:
         samples = [[_some_elements(access.tensor)] for access in sampled]
@@ -96,12 +106,14 @@ def device_at(device: torch.device) -> TorchDevice:
 def sums_of_bits(tensor: Tensor) -> list[Tensor]:
     """Sums its bytes as a table of integers. Changes would have to cancel in rows and columns."""
     flat = _bytes_of(tensor)
-    end = len(flat) - len(flat) % (4 * _DIGEST_COLUMNS)
-    if not end:
+    # Near to a square, whose sums are the fewest.
+    columns = min(1 << (len(flat) // 4).bit_length() // 2, _DIGEST_COLUMNS)
+    end = len(flat) - len(flat) % (4 * columns)
+    if end < _MIN_SUMMED_BYTES:
         return [flat]
     # A tensor may begin anywhere in its storage, and only an aligned one has a view as integers.
     aligned = flat[:end].clone() if flat.storage_offset() % 4 else flat[:end]
-    table = aligned.view(torch.int32).view(-1, _DIGEST_COLUMNS)
+    table = aligned.view(torch.int32).view(-1, columns)
     return [table.sum(0, dtype=torch.int32), table.sum(1, dtype=torch.int32), flat[end:]]
 
 

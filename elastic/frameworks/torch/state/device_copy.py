@@ -19,7 +19,7 @@ from torch import Tensor
 
 from elastic.checkpoint.state.devices import CopyReport, Transfer
 from elastic.checkpoint.state.values import Key
-from elastic.frameworks.torch import _compat, data_attribute
+from elastic.frameworks.torch import _compat, data_attribute, devices
 from elastic.frameworks.torch.arrays import from_numpy
 from elastic.frameworks.torch.optim import step_hooks
 
@@ -63,6 +63,7 @@ class TorchDeviceCopy:
 
     def __init__(self, transfers: Mapping[Key, Transfer], side_stream: torch.Stream) -> None:
         self._device = side_stream.device
+        self._training_stream = torch.accelerator.current_stream(self._device)
         self._transfers = transfers
         sources: dict[Key, Any] = {key: transfer.source for key, transfer in transfers.items()}
         in_order: dict[Key, Tensor] = {}
@@ -80,11 +81,11 @@ class TorchDeviceCopy:
         # When training's stream has begun to wait for the copy.
         self._awaited: torch.Event | None = None
 
-        self._began = self._record_event()
+        self._began = _event_on(self._training_stream)
         self._in_order_norms = _Norms(in_order)
         self._norms_before = _Norms(overlapping)
         self._copy(in_order)
-        self._released = self._record_event()
+        self._released = _event_on(self._training_stream)
         side_stream.wait_event(self._released)
         with side_stream:
             for tensor in overlapping.values():
@@ -92,14 +93,16 @@ class TorchDeviceCopy:
                 tensor.record_stream(side_stream)
             self._copy(overlapping)
             self._norms_after = _Norms(overlapping)
-            self._ended = self._record_event()
+            self._ended = _event_on(side_stream)
 
         if overlapping:
             step_hooks.before_step(_hold_training)
-            data_attribute.before_access(_hold_training)
+            classes = {type(sources[key].whole) for key in overlapping}
+            data_attribute.before_access(_hold_training, classes)
             _under_way.add(self)
 
     def is_done(self) -> bool:
+        devices.use_on_this_thread(self._device)
         return self._ended.query()
 
     def finish(self) -> CopyReport:
@@ -118,20 +121,17 @@ class TorchDeviceCopy:
         return CopyReport(finite, changed, self._stall())
 
     def hold_training(self) -> None:
-        """Makes the current stream wait for the copy, so that it may change the tensors."""
-        self._stop_watching()
+        """Makes training's stream and the current one wait, so that they may change the tensors."""
         if self._awaited is None:
-            self._awaited = self._record_event()
-        torch.accelerator.current_stream(self._device).wait_event(self._ended)
+            self._awaited = _event_on(self._training_stream)
+        # Both, since no change is looked for after this, and the caller may be on a side stream.
+        for stream in {self._training_stream, torch.accelerator.current_stream(self._device)}:
+            stream.wait_event(self._ended)
+        self._stop_watching()
 
     def _copy(self, tensors: Mapping[Key, Tensor]) -> None:
         for key, tensor in tensors.items():
             from_numpy(self._transfers[key].target).copy_(tensor, non_blocking=True)
-
-    def _record_event(self) -> torch.Event:
-        event = torch.Event(self._device, enable_timing=True)
-        event.record(torch.accelerator.current_stream(self._device))
-        return event
 
     def _read_versions(self) -> dict[Key, tuple[int, int]]:
         # A DTensor and its shard each count the changes that are made through them.
@@ -156,6 +156,12 @@ class TorchDeviceCopy:
         if awaited is not None and awaited.query():
             milliseconds += max(awaited.elapsed_time(self._ended), 0.0)
         return milliseconds / 1000
+
+
+def _event_on(stream: torch.Stream) -> torch.Event:
+    event = torch.Event(stream.device, enable_timing=True)
+    event.record(stream)
+    return event
 
 
 def _has_norm(tensor: Tensor) -> bool:

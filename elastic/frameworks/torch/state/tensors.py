@@ -22,7 +22,7 @@ from elastic.checkpoint.state.tensors import (
 )
 from elastic.checkpoint.state.values import UnsupportedError
 from elastic.dtypes import Array, DType, as_bytes
-from elastic.frameworks.torch import _compat
+from elastic.frameworks.torch import _compat, devices
 from elastic.frameworks.torch.arrays import (
     FROM_TORCH,
     from_numpy,
@@ -97,6 +97,8 @@ class TorchAccess:
             # So that autograd notices, as it would after `copy_`.
             torch.autograd.graph.increment_version(tensor)
             return
+        if self.stream:
+            devices.use_on_this_thread(tensor.device)
         # torch reuses a pinned block once the device has read it, so the next fill need not wait.
         is_async = self.stream is not None
         staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=is_async)
