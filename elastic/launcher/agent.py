@@ -57,6 +57,7 @@ from elastic.rendezvous.protocol.messages import (
     Hello,
     JobEvent,
     JobState,
+    NodeFault,
     NodeInfo,
     Outcome,
     Proposal,
@@ -186,6 +187,7 @@ class Agent:
 
     async def _supervise(self) -> int:
         participant = self._participant
+        last_save: asyncio.Task[None] | None = None
         while True:
             self._changed.clear()
             self._raise_background_errors()
@@ -195,8 +197,12 @@ class Agent:
                 self._reporter.job_ended(record)
                 return _EXIT_CODES[record.outcome]
             if self._stop_signal is not None and not participant.working:
-                _log.debug("no worker is running, so this node exits")
-                return SIGNAL_EXIT_BASE + self._stop_signal
+                if last_save is None and record and _awaits_upgrade(record):
+                    last_save = self._start_task(self._save_for_successors())
+                    self._services.append(last_save)
+                if last_save is None or last_save.done():
+                    _log.debug("no worker is running, so this node exits")
+                    return SIGNAL_EXIT_BASE + self._stop_signal
 
             wake_at = self._deadlines.enforce(self._running_group())
             if self._action.done():
@@ -255,6 +261,10 @@ class Agent:
         await self._spawner.warm_up()
         _log.debug("ready for a generation")
         self._participant.mark_warm()
+
+    async def _save_for_successors(self) -> None:
+        """Writes the last checkpoint while this node still counts, and so holds the others back."""
+        await self._snapshots.save_last()
 
     async def _perform(self, action: Action, record: JobState) -> None:
         """Carries out an action. `record` is the one that came with it."""
@@ -555,3 +565,8 @@ class Agent:
         self._snapshots.set_shutdown_timeout(self._shutdown_timeout)
         self._leave(signal.SIGTERM, f"{source}; within {seconds(self._shutdown_timeout)}")
         self._changed.set()
+
+
+def _awaits_upgrade(record: JobState) -> bool:
+    """Whether nodes that differ from the job's members will take over once those have gone."""
+    return any(entry.fault is NodeFault.MISMATCH for entry in record.suspects.set_aside)

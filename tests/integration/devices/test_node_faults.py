@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import socket
 import sys
 
@@ -10,7 +11,14 @@ import pytest
 from tests.integration.paddle_jobs import plugin
 from tests.support import strict_device
 from tests.support.cluster import read_events
-from tests.support.learning import EVERY_STEP, TOGETHER, finish, no_step_was_repeated, train
+from tests.support.learning import (
+    EVERY_STEP,
+    TOGETHER,
+    finish,
+    no_step_was_repeated,
+    steps_done,
+    train,
+)
 
 # Its state counts the steps, so it shows any that was lost or repeated.
 COUNTING = """
@@ -99,6 +107,31 @@ def test_a_newcomer_that_would_be_rank_0_is_set_aside_and_no_step_is_lost(
         b.wait_for("stays set aside: .*strict|stays set aside: .*finds none")
     finish(cluster, a, b)
     assert set_aside(a) == [b.name]
+    assert no_step_was_repeated(cluster)
+
+
+@pytest.mark.long
+def test_upgraded_nodes_wait_for_the_last_checkpoint_of_a_job_below_its_minimum(cluster):
+    script = cluster.write("train.py", COUNTING.format(framework="torch"))
+    slow = "import sys, time\nif 'elastic.snapshot.persist' in str(sys.orig_argv): time.sleep(10)"
+    cluster.write("site/sitecustomize.py", slow)
+    flags = ("--checkpoint-dir=saved", "--shutdown-timeout=120")
+    old = {"PYTHONPATH": f"{cluster.folder}/site"}
+    a = add(cluster, script, *flags, env=old, nnodes="2:4")
+    a.wait_for_event("join")
+    b = add(cluster, script, *flags, env=old, nnodes="2:4")
+    train(cluster, 1)
+    new = [add(cluster, script, *flags, env={"BACKEND": "gloo"}, nnodes="2:4") for _ in range(2)]
+    for node in new:
+        a.wait_for_event("set_aside", node=node.name)
+    last = max(event.get("generation", 0) for event in read_events(a.events_file))
+    cluster.wait_until(lambda: steps_done(cluster, last) or steps_done(cluster, last + 1), "steps")
+
+    b.signal(signal.SIGTERM)
+    a.wait_for("(?s)is leaving.*waiting for nodes")
+    a.signal(signal.SIGTERM)
+
+    cluster.wait_until(lambda: any("did step" in node.stdout for node in new), "a new node's step")
     assert no_step_was_repeated(cluster)
 
 
