@@ -81,6 +81,11 @@ def current(framework: str | None = None) -> Membership:
     return _joined or Membership.from_environment(os.environ, framework)
 
 
+def save_mark(scratch: str, pid: int) -> str:
+    """Returns the file by which a process tells its launcher that it is writing a checkpoint."""
+    return os.path.join(scratch, f"saving-{pid}")
+
+
 def join(membership: Membership) -> None:
     """Makes that the current membership. A process that outlives a generation calls it again."""
     global _joined

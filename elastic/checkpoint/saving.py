@@ -1,16 +1,19 @@
 """`save`: the ranks agree on what there is, each writes its shards, and rank 0 commits."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn, overload
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
+from elastic import membership
 from elastic.checkpoint import background as background_saves
 from elastic.checkpoint import save_plan
 from elastic.checkpoint.errors import CheckpointError
@@ -86,6 +89,22 @@ def save(
     return background_saves.start(operation.finish)
 
 
+@contextlib.contextmanager
+def _marked_as_saving() -> Iterator[None]:
+    """Tells the launcher, to which an upload or a wait for a slower rank looks like a hang."""
+    scratch = membership.current().scratch
+    with contextlib.ExitStack() as afterwards:
+        if scratch:
+            mark = Path(membership.save_mark(scratch, os.getpid()))
+            try:
+                mark.touch()
+                afterwards.callback(mark.unlink, missing_ok=True)
+            except OSError as error:
+                # A worker in a container may not see its launcher's folder.
+                log.debug("cannot tell the launcher of this save: %s", error)
+        yield
+
+
 class Extras(NamedTuple):
     """What a checkpoint of `job.steps` has beside the script's state."""
 
@@ -159,6 +178,7 @@ class SaveOperation:
             self._copy_error = error
         self._table.tensors.clear()
 
+    @_marked_as_saving()
     def finish(self) -> None:
         """Writes this rank's file. Once all ranks have, rank 0 commits the checkpoint."""
         try:

@@ -1,9 +1,12 @@
 """Tells workers that are still saving from those that only wait, such as for a dead peer."""
 
 import logging
+import os
 from collections.abc import Callable
 
 import psutil
+
+from elastic.membership import save_mark
 
 _log = logging.getLogger(__name__)
 
@@ -14,10 +17,11 @@ _LEAST_BYTES = 256 << 10
 class SaveActivity:
     """Looks for what a save does: it fills memory, moves bytes, and waits for a disk.
 
-    Time on the CPU is no sign, since a wait for a device spins.
+    A save of ours also leaves a mark. Time on the CPU is no sign, since a wait for a device spins.
     """
 
-    def __init__(self, list_pids: Callable[[], list[int]]) -> None:
+    def __init__(self, list_pids: Callable[[], list[int]], scratch: str) -> None:
+        self._scratch = scratch
         self._list_pids = list_pids
         # By pid and measure, the value at which it last counted as advancing.
         self._marks: dict[tuple[int, str], int] = {}
@@ -45,7 +49,7 @@ class SaveActivity:
             if value >= self._marks.setdefault((process.pid, name), value) + _LEAST_BYTES:
                 self._marks[process.pid, name] = value
                 has_grown = True
-        if has_grown:
+        if has_grown or os.path.exists(save_mark(self._scratch, process.pid)):
             return True
         threads = (psutil.Process(thread.id) for thread in process.threads())
         return any(thread.status() == psutil.STATUS_DISK_SLEEP for thread in threads)

@@ -262,7 +262,7 @@ class WorkerGroup:
     async def _wait_for_exits(self, groups: set[int], *, grace: float, longest: float) -> None:
         began = time.monotonic()
         deadline = began + grace
-        activity = SaveActivity(self._spawner.worker_pids)
+        activity = SaveActivity(self._spawner.worker_pids, self._spawner.scratch)
         look_at = began + _ACTIVITY_INTERVAL
         # A wrapper script dies at once, while the program that it started is still saving.
         while self._running() or any(_group_exists(group) for group in groups):

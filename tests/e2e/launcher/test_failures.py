@@ -263,6 +263,27 @@ def test_a_save_that_makes_progress_outlasts_the_wait_after_a_crash(cluster, sav
     assert (cluster.folder / "saved").exists()
 
 
+@pytest.mark.long
+def test_a_background_save_to_slow_storage_outlasts_the_wait_after_a_crash(cluster):
+    script = """
+        import time
+        import elastic.checkpoint
+        from elastic.checkpoint.writer import StagedCheckpoint
+
+        def commit_slowly(*arguments, commit=StagedCheckpoint.commit, **keywords):
+            time.sleep(9)
+            return commit(*arguments, **keywords)
+
+        StagedCheckpoint.commit = commit_slowly
+        elastic.checkpoint.save({"step": 7}, "saved", background=True)
+        raise ValueError
+    """
+
+    cluster.run("--abort-timeout=2", cluster.write("train.py", script), code=1)
+
+    assert (cluster.folder / "saved").is_dir()
+
+
 @pytest.mark.parametrize("method", ["forkserver", "spawn"])
 @pytest.mark.parametrize(
     ("code", "verdict", "detail"),
