@@ -8,7 +8,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
@@ -18,12 +18,17 @@ from elastic.checkpoint.errors import CheckpointError
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
+# How the names of a process group's methods begin that take tensors, in torch and in Paddle.
+COLLECTIVES = ("all", "_all", "broadcast", "gather", "reduce", "_reduce", "scatter", "send", "recv")
+
 # The tensor holds its `Deferred`, so that both go when the script drops the model.
 _ATTRIBUTE = "_elastic_deferred"
 
 # By id, in the order in which they are cheapest to initialize.
 _tensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
+# By owner and name, what `patch` has replaced, and with what.
+_patches: dict[tuple[object, str], tuple[object, object]] = {}
 _ignores_uses = ContextVar("ignores_uses", default=False)
 _refuses_uses = ContextVar("refuses_uses", default=False)
 
@@ -34,9 +39,9 @@ class Deferred:
 
     # Writes the initial values into the memory that the tensor has by then.
     fill: Callable[[Any], None]
-    # Whether it still has its NaN. A collective may have written to it unseen.
+    # Whether it still has its NaN. Native code may have written to it unseen.
     is_blank: Callable[[Any], bool]
-    stop_watching: Callable[[Any], None]
+    stop_watching: Callable[[Any], None] = lambda _: None
     # After a write that has failed, it holds some of one thing and some of another.
     is_half_written: bool = False
 
@@ -92,6 +97,7 @@ def replacing(tensor: object) -> Iterator[None]:
     if _tensors.pop(id(tensor), None) is not None:
         del vars(tensor)[_ATTRIBUTE]
         deferred.stop_watching(tensor)
+        _unpatch_if_done()
 
 
 @contextlib.contextmanager
@@ -120,3 +126,47 @@ def needs_no_values(function: Callable[_Arguments, _Result]) -> Callable[_Argume
             return function(*arguments, **keywords)
 
     return run
+
+
+def watching(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a native function, so that it initializes the tensors among its arguments first."""
+
+    @functools.wraps(function)
+    def watched(*arguments: Any, **keywords: Any) -> Any:
+        _initialize_in(arguments)
+        _initialize_in(keywords.values())
+        # The last may have been collected.
+        _unpatch_if_done()
+        return function(*arguments, **keywords)
+
+    return watched
+
+
+def patch(owner: object, name: str, replacement: object) -> None:
+    """Replaces an attribute of a module or a class, until every tensor has its values."""
+    _patches[owner, name] = vars(owner)[name], replacement
+    setattr(owner, name, replacement)
+
+
+def is_patched(owner: object, name: str) -> bool:
+    """Whether `patch` has replaced that attribute."""
+    return (owner, name) in _patches
+
+
+def _unpatch_if_done() -> None:
+    if _tensors or not _patches:
+        return
+    with _lock:
+        while _patches:
+            (owner, name), (original, replacement) = _patches.popitem()
+            # Unless something else has replaced it since. What it then calls goes on working.
+            if vars(owner).get(name) is replacement:
+                setattr(owner, name, original)
+
+
+def _initialize_in(values: Iterable[object]) -> None:
+    for value in values:
+        if isinstance(value, list | tuple):
+            _initialize_in(value)
+        else:
+            initialize(value)

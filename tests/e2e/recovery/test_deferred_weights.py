@@ -67,7 +67,7 @@ import paddle
 from paddle import matmul, nn
 import elastic
 
-job = elastic.init()
+job = elastic.init(backend=sys.argv[1])
 made = []
 
 class Logged(nn.initializer.Normal):
@@ -79,7 +79,8 @@ def build(name):
     initializer = Logged(std=0.3)
     initializer.name = name
     with paddle.LazyGuard():
-        layers = (nn.Linear(8, 8, initializer), nn.Tanh(), nn.Linear(8, 8, initializer))
+        column = nn.Linear(8, 8, initializer, nn.initializer.Constant(0.1))
+        layers = (column, nn.Tanh(), nn.Linear(8, 8, initializer))
     return elastic.parallelize(nn.Sequential(*layers), job.mesh, plan={"0": "column", "2": "row"})
 
 paddle.seed(0)
@@ -89,6 +90,9 @@ adamw = paddle.optimizer.AdamW(0.01, parameters=model.parameters())
 optimizer = elastic.ShardedOptimizer(model, adamw)
 first, second = teacher[0].weight, teacher[2].weight
 early = [float(matmul(paddle.ones([1, 8]), first).sum()), float(copy.deepcopy(second).sum())]
+if sys.argv[1] == "gloo":
+    paddle.distributed.init_parallel_env()
+    paddle.distributed.all_reduce(teacher[0].bias)
 teacher[2].bias.set_value(paddle.full([8], 0.5))
 early.append(float(paddle.rand([])))
 
@@ -147,9 +151,9 @@ def test_a_later_loops_model_is_drawn_unless_it_has_trained(cluster, dies_at, ma
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("mesh", ["tp=2", "sharding=2"])
-def test_paddle_draws_only_what_is_not_restored(cluster, mesh):
-    assert made_after_a_kill(cluster, PADDLE, mesh) == ["teacher"]
+@pytest.mark.parametrize("mesh, backend", [("tp=2", "grpc"), ("sharding=2", "gloo")])
+def test_paddle_draws_only_what_is_not_restored(cluster, mesh, backend):
+    assert made_after_a_kill(cluster, PADDLE, mesh, backend) == ["teacher"]
 
 
 def test_a_run_that_resumes_from_a_checkpoint_reads_no_initial_weights(cluster):

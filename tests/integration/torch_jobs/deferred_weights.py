@@ -65,8 +65,8 @@ def _evaluate(model, points):
 
 
 def _compile(model, points):
-    # One block, so that the plan's check does not run it first.
-    return torch.compile(model[0], backend="eager", fullgraph=True)(points).tolist()
+    # One layer, so that the plan's check does not run it first.
+    return torch.compile(model[0].out, backend="eager", fullgraph=True)(points).tolist()
 
 
 def _initialize_a_head(model, _):
@@ -100,6 +100,18 @@ def _broadcast_from_one_rank(model, _):
         torch.distributed.group.WORLD.broadcast([weight]).wait()
 
 
+def _sum_over_the_ranks(model, _):
+    weight = model[0].out.weight
+    with torch.no_grad():
+        if elastic.init().rank == 0:
+            weight.fill_(3)
+        torch.distributed.group.WORLD.allreduce([weight]).wait()
+
+
+def _wrap_in_ddp(model, points):
+    return nn.parallel.DistributedDataParallel(model[0].out)(points).tolist()
+
+
 def _use_on_one_rank(model, _):
     return values_of(model.parameters()) if elastic.init().rank == 1 else None
 
@@ -127,6 +139,8 @@ USES = {
     "pickle": _pickle,
     "save": _save,
     "broadcast": _broadcast_from_one_rank,
+    "sum": _sum_over_the_ranks,
+    "DDP": _wrap_in_ddp,
     "one rank": _use_on_one_rank,
     "step": _step_outside_a_loop,
     "generators": _draw_from_the_generators,

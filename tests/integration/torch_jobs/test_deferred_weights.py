@@ -47,13 +47,13 @@ def test_what_is_loaded_is_never_drawn(ask, mesh, options):
 
 
 @pytest.mark.long
-def test_what_a_library_has_written_unseen_is_kept(ranks_for):
+@pytest.mark.parametrize("use", ["broadcast", "sum", "DDP"])
+def test_a_native_collective_sends_the_initial_values_and_keeps_its_result(ranks_for, use):
     ranks = ranks_for("dp=2", "gloo")
     ranks.run("from tests.integration.torch_jobs import deferred_weights")
+    expected = ranks.ask(f"deferred_weights.after_use('dp=2', {use!r}, False)")
 
-    first, second = ranks.ask("deferred_weights.after_use('dp=2', 'broadcast', True)")
-
-    assert first == second
+    assert ranks.ask(f"deferred_weights.after_use('dp=2', {use!r}, True)") == expected
 
 
 def test_what_a_load_leaves_out_is_drawn_at_its_first_use(ask):

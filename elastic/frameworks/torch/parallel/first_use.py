@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from elastic.checkpoint.state import deferred
 from elastic.frameworks.torch import _compat
@@ -43,9 +44,21 @@ def defer(parameter: Tensor, fill: Callable[[Tensor], None]) -> None:
     for tensor in (parameter, local):
         if not isinstance(tensor, _Watched):
             tensor.__class__ = _watched_class(type(tensor))
+    if not deferred.is_patched(ProcessGroup, "broadcast"):
+        _patch_collectives()
     # Tracing runs nothing, so it would show no use.
     _compat.import_dynamo()
     _compat.call_before_compiling(deferred.initialize_all)
+
+
+def _patch_collectives() -> None:
+    """A group's own methods call no `__torch_function__`, and nor do older torches' functions."""
+    for name in list(vars(ProcessGroup)):
+        if name.startswith(deferred.COLLECTIVES):
+            watched = deferred.watching(getattr(ProcessGroup, name))
+            # In a subclass, pybind11 would call it again unless its frame has the method's name.
+            watched.__code__ = watched.__code__.replace(co_name=name)
+            deferred.patch(ProcessGroup, name, watched)
 
 
 def _is_blank(local: Tensor) -> bool:
