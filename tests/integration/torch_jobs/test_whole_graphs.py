@@ -74,13 +74,19 @@ def test_dropout_after_a_row_breaks_no_graph_and_is_the_same_on_all_ranks(ask):
     assert first == second
 
 
-@pytest.mark.long_except("function inside-True")
+@pytest.mark.long_except("function inside-checked", "function inside-unchecked")
 @pytest.mark.parametrize(
-    "drops, check_plan",
-    [("function inside", True), ("layer inside", True), ("layer inside", False)],
+    "drops, how",
+    [
+        ("function inside", "checked"),
+        ("function inside", "unchecked"),
+        ("function inside", "block alone"),
+        ("layer inside", "checked"),
+        ("layer inside", "off at first"),
+    ],
 )
-def test_sharded_dropout_still_differs_between_the_ranks(ask, drops, check_plan):
-    (mask, output), (other_mask, other_output) = ask("dropped", "tp=2", drops, check_plan)
+def test_sharded_dropout_still_differs_between_the_ranks(ask, drops, how):
+    (mask, output), (other_mask, other_output) = ask("dropped", "tp=2", drops, how)
 
     assert mask != other_mask
     assert output == other_output

@@ -101,12 +101,18 @@ def trained(mesh, where=None, *, own=None, calls_backward=False, backend=None):
     return {"losses": losses, "graphs": graphs, "all_reduces": all_reduces}
 
 
-def dropped(mesh, drops, check_plan=True):
+def dropped(mesh, drops, how):
     """Returns which of this rank's sharded features a compiled block drops, and its output."""
     job = job_on(mesh)
+    check_plan = how != "unchecked"
     model = elastic.parallelize(_gated(drops=drops)[:1], job.mesh, plan=PLAN, check_plan=check_plan)
     torch.compiler.reset()
-    output = torch.compile(model, backend="aot_eager")(torch.ones(1, 8))
+    compiled = torch.compile(model[0] if how == "block alone" else model, backend="aot_eager")
+    if how == "off at first":
+        model[0].inner.p = 0.0
+        compiled(torch.ones(1, 8))
+        model[0].inner.p = 0.5
+    output = compiled(torch.ones(1, 8))
     output.sum().backward()
     is_dropped = model[0].down.weight.grad.to_local().sum(0) == 0
     return is_dropped.tolist(), output.tolist()

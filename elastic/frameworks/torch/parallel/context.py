@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from elastic.frameworks.torch.parallel.comm import AxisComm, SequenceAxisComm
 from elastic.frameworks.torch.parallel.pipeline import TorchPipeline
 from elastic.frameworks.torch.parallel.routers import RouterLoss
 from elastic.runtime.objective import IGNORED
+
+# Each is a module, and the name of its attribute that holds a rate.
+DropoutRates = list[tuple[nn.Module, str]]
 
 
 @dataclass(eq=False)
@@ -37,6 +40,10 @@ class ParallelContext:
     generator_states: list[Tensor] = field(default_factory=list)
     # Whether the model has been seen to draw random numbers between a column and its row.
     draws_when_sharded: bool = False
+    # Whether that would have been seen by now, apart from what `dropout_rates` turn on.
+    are_regions_known: bool = False
+    # For each column, the rates around it.
+    dropout_rates: list[DropoutRates] = field(default_factory=list)
 
     def __deepcopy__(self, _: object) -> "ParallelContext":
         return self

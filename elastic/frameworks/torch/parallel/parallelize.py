@@ -12,7 +12,7 @@ from elastic.errors import TrainingError
 from elastic.frameworks.torch import _compat
 from elastic.frameworks.torch.grad.sync import TorchGradSync
 from elastic.frameworks.torch.optim import foreach
-from elastic.frameworks.torch.parallel import parameters, plans, transformers4
+from elastic.frameworks.torch.parallel import parameters, plans, regions, transformers4
 from elastic.frameworks.torch.parallel.framework import TorchFramework
 from elastic.frameworks.torch.parallel.init import WeightInitializer
 from elastic.frameworks.torch.parallel.partitioner import ModelPartitioner, placements_of
@@ -91,7 +91,7 @@ def parallelize(
         partitioner = ModelPartitioner(
             model, mesh, roles, placements=placements, use_fsdp=shard_parameters
         )
-        partitioner.apply(stage_of, expert_capacity, sharded, is_checked=check_plan)
+        partitioner.apply(stage_of, expert_capacity, sharded)
         initializer.fill(model)
 
     # Move the script's hooks to the new parameters, and set up the reduction of their gradients.
@@ -116,7 +116,10 @@ def parallelize(
         expert_lists = [module for module in model.modules() if isinstance(module, ExpertList)]
         framework.dtensor_makers = partitioner.dtensor_makers
         sharded.finish(partitioner.context, shardings, expert_lists)
-        PlanCheck(sharded, grad_sync, compares=check_plan)
+        # If the script changes a built-in model, the check sees that ahead of the graph.
+        partitioner.context.are_regions_known = check_plan and sharded.is_tested({})
+        after_trials = partial(regions.note_check, partitioner.context)
+        PlanCheck(sharded, grad_sync, compares=check_plan, after_trials=after_trials)
         guard_positions(model, placements, "named_modules", is_compiling=compiler.is_compiling)
     if mesh.ep > 1 or any(sharding.fsdp for sharding in shardings.values()):
         _synchronize_generate(model)

@@ -144,14 +144,7 @@ class ModelPartitioner:
             fsdp=AxisComm(device_mesh["sharding"]) if is_sharded else None,
         )
 
-    def apply(
-        self,
-        stages: dict[str, int],
-        capacity: float | None,
-        sharded: CheckedModel,
-        *,
-        is_checked: bool,
-    ) -> None:
+    def apply(self, stages: dict[str, int], capacity: float | None, sharded: CheckedModel) -> None:
         """Changes the model in place, and records in `sharded` what the plan check must undo."""
         model = self._model
         mesh = self._mesh
@@ -164,7 +157,7 @@ class ModelPartitioner:
         shards_activations = mesh.pp * mesh.sp * mesh.tp > 1
         with sharded.changes.recording(model):
             if context.tp:
-                tensor.apply(model, roles, context, is_checked=is_checked)
+                tensor.apply(model, roles, context)
             if context.sp:
                 sequence.apply(model, roles, context)
             sharded.dispatchers = self._shard_experts(capacity)

@@ -1,35 +1,46 @@
 """Begins and ends the regions between tp's columns and their row, where activations are sharded.
 
 Each rank needs random numbers of its own there. A compiled graph cannot reseed, so it breaks at
-both ends of a region, unless nothing in it draws any.
+both ends of a region, unless the plan check has shown that nothing in it draws any.
 """
 
 import torch
 from torch import Tensor, nn
 
 from elastic.frameworks.torch import _compat
-from elastic.frameworks.torch.parallel.context import ParallelContext
+from elastic.frameworks.torch.parallel.context import DropoutRates, ParallelContext
 from elastic.frameworks.torch.training import seeds
-
-# Each is a module, and the name of its attribute that holds a rate.
-DropoutRates = list[tuple[nn.Module, str]]
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
 
-def dropout_rates(owner: nn.Module, *, is_checked: bool) -> DropoutRates:
+def dropout_rates(context: ParallelContext, owner: nn.Module) -> DropoutRates:
     """Finds the rates in the module around a region, which may make it draw.
 
-    If it `is_checked`, the plan check shows whether a dropout layer runs inside the region or
-    after it. The check skips the built-in models, whose attention keeps its rate as a number.
+    The plan check skips the built-in models, whose attention keeps its rate as a number.
     """
     rates: DropoutRates = []
     for module in owner.modules():
-        if isinstance(module, _DROPOUTS) and not is_checked:
+        if isinstance(module, _DROPOUTS):
             rates.append((module, "p"))
         numbers = [key for key, value in vars(module).items() if type(value) in (int, float)]
         rates += [(module, key) for key in numbers if "drop" in key]
+    context.dropout_rates.append(rates)
     return rates
+
+
+def note_check(context: ParallelContext) -> None:
+    """Follows the plan check's trials, which have run every region in eager mode.
+
+    They have shown where the dropout layers are, except those that were off.
+    """
+    context.are_regions_known = True
+    for rates in context.dropout_rates:
+        rates[:] = [
+            (module, key)
+            for module, key in rates
+            if not (isinstance(module, _DROPOUTS) and _is_on(module, key))
+        ]
 
 
 def enter(context: ParallelContext, input: Tensor, rates: DropoutRates) -> Tensor:
@@ -43,7 +54,7 @@ def enter(context: ParallelContext, input: Tensor, rates: DropoutRates) -> Tenso
 
 def leave(context: ParallelContext, device: torch.device) -> None:
     """Ends the region, at its row."""
-    if not torch.compiler.is_compiling() or context.generator_states or context.draws_when_sharded:
+    if not torch.compiler.is_compiling() or context.generator_states or _may_draw(context, []):
         _reseed_after_sharded_dropout(context, device)
     else:
         _compat.with_side_effects(ParallelContext.end_region, context)
@@ -61,9 +72,13 @@ def _fan_out_once(context: ParallelContext, input: Tensor, graph: int | None) ->
 
 
 def _may_draw(context: ParallelContext, rates: DropoutRates) -> bool:
-    if context.draws_when_sharded:
+    if context.draws_when_sharded or not context.are_regions_known:
         return True
-    return any(module.training and getattr(module, key) > 0 for module, key in rates)
+    return any(_is_on(module, key) for module, key in rates)
+
+
+def _is_on(module: nn.Module, rate: str) -> bool:
+    return module.training and getattr(module, rate) > 0
 
 
 @_compat.never_compiled

@@ -10,7 +10,11 @@ from torch.nn import functional
 
 from elastic.frameworks.torch.parallel import regions
 from elastic.frameworks.torch.parallel.comm import AxisComm
-from elastic.frameworks.torch.parallel.context import ParallelContext, to_local_vocabulary
+from elastic.frameworks.torch.parallel.context import (
+    DropoutRates,
+    ParallelContext,
+    to_local_vocabulary,
+)
 from elastic.runtime.parallel import validate
 from elastic.runtime.parallel.check.checked_model import is_inside
 from elastic.runtime.parallel.param_sharding import local_features
@@ -18,11 +22,11 @@ from elastic.runtime.parallel.plan import Roles
 from elastic.runtime.parallel.stages import do_nothing
 
 
-def apply(model: nn.Module, roles: Roles, context: ParallelContext, *, is_checked: bool) -> None:
+def apply(model: nn.Module, roles: Roles, context: ParallelContext) -> None:
     """Replaces the `forward` of each module that tp shards. The weights must still be whole."""
     assert context.tp is not None
     for name, module, fused in roles["column"]:
-        rates = regions.dropout_rates(_owner_of_region(model, roles, name), is_checked=is_checked)
+        rates = regions.dropout_rates(context, _owner_of_region(model, roles, name))
         computed = validate.computed_weights(module)
         module.forward = partial(_column, module, context, computed, fused, rates)
     for _, module, _ in roles["row"]:
@@ -98,7 +102,7 @@ def _column(
     context: ParallelContext,
     computed: set[str],
     fused: int,
-    rates: regions.DropoutRates,
+    rates: DropoutRates,
     input: Tensor,
 ) -> Tensor:
     """Computes this rank's output features from the whole input."""

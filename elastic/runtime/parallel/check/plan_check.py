@@ -83,9 +83,17 @@ def _run_forward(forward: Callable[..., Any], arguments: Any, keywords: dict[str
 class PlanCheck:
     """Checks the model at its first call of each kind and after new hooks, and guards it."""
 
-    def __init__(self, sharded: CheckedModel, grad_sync: GradSync, *, compares: bool) -> None:
+    def __init__(
+        self,
+        sharded: CheckedModel,
+        grad_sync: GradSync,
+        *,
+        compares: bool,
+        after_trials: Callable[[], None] = lambda: None,
+    ) -> None:
         """Installs itself on the model. `compares` is the script's `check_plan`."""
         self._compares = compares
+        self._after_trials = after_trials
         self._sharded = sharded
         self._framework = sharded.framework
         self._grad_sync = grad_sync
@@ -283,6 +291,7 @@ class PlanCheck:
             if problem:
                 raise TrainingError(problem)
             self._prepare_guard(trials, callers)
+            self._after_trials()
         self._passed.add(kind)
         self._passed_hooks[kind] |= sharded.user_hooks()
 
