@@ -68,7 +68,7 @@ def test_make_test_gpu_fails_without_an_accelerator():
     made = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=DEADLINE)
 
     assert made.returncode != 0
-    assert "finds no CUDA or XPU device. Install a CUDA or XPU build" in made.stderr
+    assert "finds no CUDA or XPU device. Name a Python with such a build" in made.stderr
 
 
 def test_a_tensor_on_another_device_is_refused(pair):
