@@ -180,11 +180,11 @@ def _differs(read: Callable[[], list[Sample]], expected: list[Sample]) -> bool:
     return 2 * sum(map(bool, suspects)) > len(suspects)
 
 
-def _first_reads(reads: list[Callable[[], list[Sample]]]) -> list[Sample]:
+def _first_reads(reads: Sequence[Callable[[], list[Sample]]]) -> list[Sample]:
     return _for_a_while(read()[0] for read in reads)
 
 
-def _any_differs(reads: list[Callable[[], list[Sample]]], expected: list[Sample]) -> bool:
+def _any_differs(reads: Sequence[Callable[[], list[Sample]]], expected: list[Sample]) -> bool:
     """Returns whether any one sample has a field that is fixed, and is not rank 0's."""
     own = [read()[0] for read in reads[: len(expected)]]
     if len(own) < _SAMPLES:

@@ -117,8 +117,9 @@ def _value_of(bound: ast.expr | None, frame: FrameType) -> int | None:
         case ast.Name(name):
             value = frame.f_locals.get(name, frame.f_globals.get(name))
             return value if type(value) is int else None
-        case ast.UnaryOp(ast.USub(), operand) if (number := _value_of(operand, frame)) is not None:
-            return -number
+        case ast.UnaryOp(ast.USub(), operand):
+            positive = _value_of(operand, frame)
+            return None if positive is None else -positive
         case ast.BinOp(ast.Call(ast.Name("len")), ast.Sub(), operand):
             return _value_of(ast.UnaryOp(ast.USub(), operand), frame)
     return None
@@ -220,8 +221,9 @@ class _Lists:
                 # Over the whole of `range(len(items))`, only a comparison cuts.
                 is_whole = re.fullmatch(r"range\(len\([\w.]+\)\)", ast.unparse(loop.iter))
                 for node in inside:
-                    is_item = isinstance(node, ast.Subscript)
-                    if is_item and ast.unparse(node.slice) == ast.unparse(index):
+                    if not isinstance(node, ast.Subscript):
+                        continue
+                    if ast.unparse(node.slice) == ast.unparse(index):
                         items = node.value
                         counters.add(ast.unparse(index))
                         yield from self._cut(node, items, [] if is_whole else [*bounds])

@@ -130,7 +130,8 @@ class Encoder:
             return ["table", self._encode(tables.as_plain(value))]
         if type(value) in _VALUE_TYPES:
             return ["call", self._name_class(value), self._encode(value.__reduce_ex__(2)[1])]
-        base = base_of(type(value))
+        kind: type = type(value)
+        base = base_of(kind)
         if base is None:
             raise UnsupportedError(type_name(value))
         name = self._name_class(value)
@@ -146,7 +147,7 @@ class Encoder:
     def _array_data(self, value: np.ndarray[Any, Any]) -> Any:
         if value.dtype.hasobject:
             return list(map(self._encode, value.flat))
-        data = np.require(value, requirements="CW").reshape(-1).view(np.uint8)
+        data = np.require(value, requirements=("C", "W")).reshape(-1).view(np.uint8)
         return self._hold(torch.from_numpy(data))
 
     def _name_class(self, value: object) -> str:
@@ -167,7 +168,7 @@ class Decoder:
         tensors: dict[str, torch.Tensor],
         device: torch.device,
     ) -> None:
-        self._named: dict[str | int, object] = {**known}
+        self._named: dict[str | int, object] = dict(known.items())
         self._filled = set(map(id, known.values()))
         self._find_class = find_class
         self._tensors = tensors
@@ -289,7 +290,8 @@ def _public_name(kind: type) -> str:
 
 def attributes_of(value: object) -> dict[str, Any]:
     """Returns those in its `__dict__` and in its slots."""
-    slots = _slots_of(type(value))
+    kind: type = type(value)
+    slots = _slots_of(kind)
     found = {name: getattr(value, name) for name in slots if hasattr(value, name)}
     return found | dict(members_of(value))
 

@@ -201,8 +201,8 @@ class SavedObjects:
     def _is_owner(self, value: object) -> bool:
         if self._is_tool(value) or _saves_itself(value) or tables.is_table(value):
             return False
-        is_pythons = type(value) in codec.PYTHONS_TYPES.values()
-        return codec.base_of(type(value)) is object and not is_pythons
+        kind: type = type(value)
+        return codec.base_of(kind) is object and kind not in codec.PYTHONS_TYPES.values()
 
     def _is_tool(self, value: object) -> bool:
         if issubclass(type(value), torch.Tensor):
@@ -247,7 +247,7 @@ class SavedObjects:
         if names or first is None or _definition_of(value) is None:
             return False
         if isinstance(value, torch.nn.Module):
-            return first not in map(type, value.modules())
+            return all(type(module) is not first for module in value.modules())
         return first != _definition_of(value) or place in self._changed
 
     def _would_lose(self, place: _Place, value: object, tool: object) -> bool:

@@ -211,7 +211,7 @@ class PartialFlow(VariableFlow):
         def constant(value: object) -> Variable:
             return Variable("pass", id(value), "an argument", value)
 
-        keywords = {}
+        keywords: dict[str, Any] = {}
         while isinstance(function, functools.partial):
             arguments = [*map(constant, function.args), *arguments]
             keywords |= function.keywords
