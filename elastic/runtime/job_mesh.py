@@ -16,6 +16,8 @@ from elastic.sharding.grid import Grid
 # The purpose of the groups that reduce gradients. A bucket is sent as soon as it is full, which on
 # one rank may be before a collective in the script's backward pass, and on another after it.
 GRADIENTS = "gradients"
+# The ranks along these hold one pipeline stage.
+STAGE_AXES = ("dp", "sharding", "sp", "tp")
 # The axes of the groups that are connected when the job starts. Checks use `host_group`.
 _COMMON_AXES = ((), ("dp", "sharding"), ("pp",), ("sharding",), ("sp",), ("tp",), ("ep",))
 
@@ -55,14 +57,25 @@ class JobMesh:
         stage = self.coordinates["pp"]
         self.previous_stage = stages[stage - 1] if stage > 0 else None
         self.next_stage = stages[stage + 1] if stage + 1 < len(stages) else None
-        # Whether ranks that have other tokens meet during backward, as FSDP2 also makes them.
-        self.has_collectives_in_backward = sizes.ep > 1 or sizes.sp > 1
+        # Whether other data ranks wait for this one in backward, as FSDP2 also makes them.
+        self.joins_data_ranks_in_backward = sizes.ep > 1
+        # Whether a model calls `buckets.send_agreed` during backward.
+        self.agrees_on_buckets = False
         # The groups that `connect_planned` has yet to connect, by who needs them.
         self._planned: dict[object, set[GroupSpec]] = {}
         if self.data_size == sizes.world_size:
             # A model that is only replicated is first seen in its first step.
             grid = Grid.of_mesh(sizes)
             self.plan_gradients(None, [(grid, grid.names)])
+
+    @property
+    def must_order_buckets(self) -> bool:
+        """Whether a bucket could overtake another collective of the ranks that reduce it.
+
+        Only a device's library minds that. On the host, groups run independently.
+        """
+        is_on_host = self.world.backend in ("grpc", "gloo")
+        return not is_on_host and (self.joins_data_ranks_in_backward or self.sp > 1)
 
     def __str__(self) -> str:
         return self.sizes.describe()

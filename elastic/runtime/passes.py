@@ -140,21 +140,27 @@ class MicroBatchRunner(ModelRunner):
             reviewed = review.around_micro_batches() if review else contextlib.nullcontext()
             with self._grad_sync.managed_passes():
                 with reviewed:
-                    self._run_schedule()
+                    merge_statistics = self._run_schedule()
                 loss = review.end_micro_batches(self._loss_sum) if review else None
+            merge_statistics()
             total = review.finish_passes(loss, self) if review else self._loss_sum
             return total / (self._mesh.sp * self._mesh.tp)
 
-    def _run_schedule(self) -> None:
+    def _run_schedule(self) -> Callable[[], None]:
+        """Returns what is left to do for running statistics, once the device is waited for."""
         self._statistics.begin()
         if self._pipeline:
             self._pipeline.run(self)
         else:
             self._run_in_order()
-        self._statistics.merge(rounds=len(self.loaded))
-        if self._pipeline:
-            for finish in self._pipeline.after_run:
+        finish_merge = self._statistics.start_merge(rounds=len(self.loaded))
+
+        def merge_statistics() -> None:
+            finish_merge()
+            for finish in self._pipeline.after_run if self._pipeline else ():
                 finish()
+
+        return merge_statistics
 
     def _run_in_order(self) -> None:
         for number in range(len(self.loaded)):

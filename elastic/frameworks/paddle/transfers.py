@@ -95,14 +95,16 @@ def download(tensors: Sequence[Tensor], device: str) -> list[Array]:
     return [array for _, array in staged]
 
 
-def start_reading(tensor: Tensor) -> Callable[[], Any]:
-    """Queues a copy to the host. Returns a function that gives what `tolist` would have now.
+def start_reading(
+    tensor: Tensor, convert: Callable[[Any], Any] = np.ndarray.tolist
+) -> Callable[[], Any]:
+    """Queues a copy to the host. Returns a function that gives `convert` of its present values.
 
     That function waits for the whole stream, so all the reads begun before it share one wait.
     """
     dtype = arrays.FROM_PADDLE[tensor.dtype]
     if tensor.place.is_cpu_place():
-        values = arrays.to_numpy(tensor, dtype).tolist()
+        values = convert(arrays.to_numpy(tensor, dtype))
         return lambda: values
     device = devices.device_of(tensor)
     staged, array = _staging(tensor.shape, dtype, device)
@@ -113,7 +115,7 @@ def start_reading(tensor: Tensor) -> Callable[[], Any]:
     def finish() -> Any:
         if not arrived.query():
             record_event(device).synchronize()
-        return array.tolist()
+        return convert(array)
 
     return finish
 

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -162,9 +162,10 @@ class TorchBackend:
         if members not in self._groups:
             timeout = timedelta(seconds=self.timeout)
             # torch names such a group by how many there are, so all ranks must make equally many.
-            self._groups[members] = dist.new_group(
-                list(ranks), timeout, use_local_synchronization=True, group_desc=name
-            )
+            with _default_group_unbound():
+                self._groups[members] = dist.new_group(
+                    list(ranks), timeout, use_local_synchronization=True, group_desc=name
+                )
         return self._groups[members]
 
     def device_mesh(self, grid: Grid, axes: Sequence[str]) -> DeviceMesh:
@@ -192,6 +193,22 @@ class TorchBackend:
         if self._owns_default_group and dist.is_initialized() and not self._is_aborted:
             dist.destroy_process_group()
         gloo_threads.wait_until_idle()
+
+
+@contextlib.contextmanager
+def _default_group_unbound() -> Iterator[None]:
+    """Hides the `device_id` that a script has given to `init_process_group`.
+
+    With one, torch splits each new group off the default group's communicator. That takes all
+    ranks of the job at once, and device memory even for a group of one.
+    """
+    default = _dist.group.WORLD
+    device = default.bound_device_id
+    default.bound_device_id = None
+    try:
+        yield
+    finally:
+        default.bound_device_id = device
 
 
 def _describe(library: str, device: torch.device) -> Setup:

@@ -6,6 +6,7 @@ which the device idles until the host has queued more.
 
 import functools
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 # These have no pinned memory.
 _SYNCHRONOUS = ("cpu", "meta", "mps")
 _IS_OUR_COPY = "_elastic_pinned"
+_to_list = methodcaller("tolist")
 
 
 def is_asynchronous(device: torch.device) -> bool:
@@ -67,13 +69,13 @@ def from_numbers(values: Any, device: torch.device, dtype: torch.dtype = torch.f
     return to_device(torch.tensor(values, dtype=torch.float64, device="cpu").to(dtype), device)
 
 
-def start_reading(tensor: Tensor) -> Callable[[], Any]:
-    """Queues a copy to the host. Returns a function that gives what `tolist` would have now.
+def start_reading(tensor: Tensor, convert: Callable[[Tensor], Any] = _to_list) -> Callable[[], Any]:
+    """Queues a copy to the host. Returns a function that gives what `convert` would have now.
 
     That function waits for the whole stream, so all the reads begun before it share one wait.
     """
     if not is_asynchronous(tensor.device):
-        values = tensor.tolist()
+        values = convert(tensor)
         return lambda: values
     on_host = tensor.detach().to("cpu", non_blocking=True)
     stream = torch.accelerator.current_stream(tensor.device)
@@ -83,6 +85,6 @@ def start_reading(tensor: Tensor) -> Callable[[], Any]:
     def finish() -> Any:
         if not arrived.query():
             stream.synchronize()
-        return on_host.tolist()
+        return convert(on_host)
 
     return finish

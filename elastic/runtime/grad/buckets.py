@@ -3,9 +3,14 @@
 A gradient moves through three buffers of its bucket. It is added to `staged`. A reduce-scatter over
 `sharding` leaves each rank its shard in `scattered`, and an all-reduce over the other replicas adds
 that to `reduced`.
+
+A bucket is sent as soon as it is full. On a rank that lacks one of its gradients, that is only when
+backward ends. If the ranks have other collectives in backward, they would then launch in different
+orders, which a device's library forbids. There they send only what they have agreed on the host.
 """
 
 import logging
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import pairwise
@@ -14,7 +19,7 @@ from weakref import WeakKeyDictionary
 
 from elastic.collectives.group import Tensor, Work
 from elastic.runtime.grad.param_spec import ParamSpec
-from elastic.runtime.job_mesh import GRADIENTS, JobMesh
+from elastic.runtime.job_mesh import GRADIENTS, STAGE_AXES, JobMesh
 from elastic.sharding import partition
 
 log = logging.getLogger(__name__)
@@ -29,6 +34,8 @@ _RANKS_PER_BUCKET = 32
 # Over more ranks than this it stops growing, since memory counts for more.
 _MAX_RANKS_GROWN_FOR = 1024
 _MAX_SCATTERS_IN_FLIGHT = 2
+# More than any model has.
+_MAX_PARAMETERS = 2**32
 
 # The reducers that one backward pass feeds, such as those of two models. They take turns.
 _active_reducers: WeakKeyDictionary[JobMesh, list["Reducer"]] = WeakKeyDictionary()
@@ -105,6 +112,8 @@ class Bucket:
         self.is_whole = first.is_whole
         # Whether several pipeline stages hold its parameters.
         self.is_tied = first.spec.stages > 1
+        # Backward reaches this parameter last.
+        self.lowest_number = min(entries[index].spec.number for index in plan.starts)
 
         grid = first.spec.layout.grid
         scatter_axes = _scatter_axes(first.spec, scatters)
@@ -265,6 +274,7 @@ class Reducer:
 
         # The buckets that are scattered in every round.
         self._eager = [bucket for bucket in self.buckets if stage == 2 and bucket.shard_group]
+        self._stage = stage
         self._mesh = mesh
         self._active = _active_reducers.setdefault(mesh, [])
         self._is_last_round = False
@@ -296,13 +306,14 @@ class Reducer:
         self.used.add(index)
         if bucket in self._missing:
             self._missing[bucket].discard(index)
-        # A rank that lacks a gradient sends its bucket only when the round ends. The others must
-        # not have sent it ahead of a collective that they share with that rank.
-        if self._mesh.has_collectives_in_backward:
+        if self._mesh.must_order_buckets:
             return
+        # The rank that we would wait for may be waiting for us in another collective.
+        may_wait = not self._mesh.joins_data_ranks_in_backward
         for reducer in self._active:
             while reducer._due and not reducer._missing[reducer._due[0]]:
-                reducer._start_next_scatter()
+                reducer._start_next_scatter(may_wait)
+                reducer._free_finished_scatters()
             if reducer._due:
                 break
 
@@ -311,9 +322,15 @@ class Reducer:
 
         It ends the other reducers' rounds too, since some rank may have started their collectives.
         """
+        # Another rank may have more calls of `send_agreed` to make, as if it ran more layers.
+        while self._mesh.agrees_on_buckets and _has_buckets_to_send(self._active):
+            agreed = _agree(self._mesh, math.inf)
+            if agreed == math.inf:
+                break
+            _send_before(self._active, agreed)
         for reducer in self._active:
             while reducer._due:
-                reducer._start_next_scatter()
+                reducer._start_next_scatter(may_wait=True)
         while self._active:
             self._active.pop(0)._wait_for_scatters()
 
@@ -361,21 +378,30 @@ class Reducer:
         for bucket in self.buckets:
             bucket.clear()
 
-    def _start_next_scatter(self) -> None:
+    def _start_next_scatter(self, may_wait: bool) -> None:
         bucket = self._due.popleft()
         self.scatters_started += 1
         self._scatters.append((bucket, bucket.start_reduce_scatter()))
-        while self._should_finish_oldest_scatter():
+        while self._should_finish_oldest_scatter(may_wait):
             self._finish_oldest_scatter()
 
-    def _should_finish_oldest_scatter(self) -> bool:
+    def _free_finished_scatters(self) -> None:
+        """Frees their buffers on the host. They stay in line for their all-reduce."""
+        if not self._mesh.joins_data_ranks_in_backward:
+            return
+        for place, (bucket, scatter) in enumerate(list(self._scatters)):
+            if scatter.work and scatter.work.done():
+                scatter.wait()
+                self._scatters[place] = (bucket, _Collective())
+
+    def _should_finish_oldest_scatter(self, may_wait: bool) -> bool:
         # Never by what happens to be done, which would differ between ranks.
         if not self._scatters:
             return False
-        _, oldest = self._scatters[0]
-        if oldest.work is None:
+        oldest, _ = self._scatters[0]
+        if oldest.shard_group is None:
             return True
-        return len(self._scatters) > _MAX_SCATTERS_IN_FLIGHT
+        return may_wait and len(self._scatters) > _MAX_SCATTERS_IN_FLIGHT
 
     def _finish_oldest_scatter(self) -> None:
         bucket, scatter = self._scatters.popleft()
@@ -390,6 +416,48 @@ class Reducer:
     def _wait_for_scatters(self) -> None:
         while self._scatters:
             self._finish_oldest_scatter()
+
+
+def send_agreed(mesh: JobMesh) -> None:
+    """Sends the buckets that are full on all ranks of the stage, during a backward pass.
+
+    Ranks that share a collective in backward must have called it equally often by then.
+    """
+    reducers = _active_reducers.get(mesh, [])
+    if _has_buckets_to_send(reducers):
+        _send_before(reducers, _agree(mesh, _first_incomplete(reducers)))
+
+
+def _has_buckets_to_send(reducers: Sequence[Reducer]) -> bool:
+    # Not by `_due`, which ranks that train different experts may empty at different times.
+    return any(reducer._is_last_round or reducer._stage == 2 for reducer in reducers)
+
+
+def _position(turn: int, bucket: Bucket) -> int:
+    """Returns a bucket's place in the round, which is the same on all ranks that have it."""
+    return (turn + 1) * _MAX_PARAMETERS - 1 - bucket.lowest_number
+
+
+def _first_incomplete(reducers: Sequence[Reducer]) -> int:
+    """Returns the position of the first bucket that lacks a gradient on this rank."""
+    for turn, reducer in enumerate(reducers):
+        for bucket in reducer._due:
+            if reducer._missing[bucket]:
+                return _position(turn, bucket)
+    return len(reducers) * _MAX_PARAMETERS
+
+
+def _agree(mesh: JobMesh, position: float) -> float:
+    (lowest,) = mesh.reduce_on_host([position], *STAGE_AXES, op="min")
+    return lowest
+
+
+def _send_before(reducers: Sequence[Reducer], position: float) -> None:
+    for turn, reducer in enumerate(reducers):
+        # Only those of the last agreement, so that the new ones run beside backward.
+        reducer._wait_for_scatters()
+        while reducer._due and _position(turn, reducer._due[0]) < position:
+            reducer._start_next_scatter(may_wait=False)
 
 
 def _scatter_axes(spec: ParamSpec, scatters: bool) -> list[str]:

@@ -7,7 +7,7 @@ norm needs a collective. Changes are made to each rank's shards, and compared be
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from elastic.collectives.group import Tensor
@@ -19,11 +19,10 @@ from elastic.runtime.grad.buckets import BucketEntry
 from elastic.runtime.grad.collector import GradCollector
 from elastic.runtime.grad.model_norms import LateSquares, ModelNorms, norm_from
 from elastic.runtime.grad.views import ZERO, Change, GradientView, power_of, scale
+from elastic.runtime.job_mesh import STAGE_AXES
 
 log = logging.getLogger(__name__)
 
-# The ranks along these hold one pipeline stage.
-_STAGE_AXES = ("dp", "sharding", "sp", "tp")
 # Small enough that a sum of digests over all ranks is exact in float64.
 _DIGEST_RANGE = 2**32
 # The digest of a gradient that the script has set to None.
@@ -163,10 +162,10 @@ class ShardedGradients(GradCollector):
     def end_passes(self, reduce_now: bool, late_squares: LateSquares | None = None) -> None:
         """Puts placeholders in `grad`. Every rank calls it.
 
-        Unless `reduce_now`, what is still unreduced waits for the step or the first read.
+        The reducer must have finished. Unless `reduce_now`, what is still unreduced waits for the
+        step or the first read.
         """
         self.passes_since_step += 1
-        self.reducer.finish()
         if late_squares:
             self._synchronize_without_waiting(late_squares)
         else:
@@ -283,7 +282,7 @@ class ShardedGradients(GradCollector):
         what = "a norm after clamping" if order == 2 else f"a gradient's norm of order {order:g}"
         wait_for_ranks(
             self._mesh,
-            self._mesh.world.ranks_along(*_STAGE_AXES),
+            self._mesh.world.ranks_along(*STAGE_AXES),
             purpose=f"norms of order {order}",
             problem=_NEEDS_ALL_RANKS.format(what),
         )
@@ -291,7 +290,7 @@ class ShardedGradients(GradCollector):
         for index, power in self._local_power_sums(unknown, order).items():
             local[self.entries[index].spec.number] = power
         is_maximum = math.isinf(order)
-        totals = self._mesh.reduce_on_host(local, *_STAGE_AXES, op="max" if is_maximum else "sum")
+        totals = self._mesh.reduce_on_host(local, *STAGE_AXES, op="max" if is_maximum else "sum")
         for gradient in unknown.values():
             total = totals[gradient.number]
             gradient.norms[order] = total if is_maximum else power_of(total, 1 / order)
@@ -383,10 +382,8 @@ class ShardedGradients(GradCollector):
     def _sum_over_mesh(self, with_squares: bool = True) -> _MeshSums:
         """Runs one all-reduce. Raises if the ranks have changed a gradient differently."""
         has_unreduced = self.reducer.has_unreduced
-        if with_squares and not has_unreduced:
-            unknown = [i for i in range(len(self.entries)) if i not in self._local_squares]
-            self._local_squares |= dict.fromkeys(unknown, 0.0)
-            self._local_squares |= self._local_power_sums(unknown, 2.0)
+        if with_squares:
+            self.measure_shards([self])
 
         count = self.model_norms.num_params
         uses = [0.0] * count
@@ -410,6 +407,21 @@ class ShardedGradients(GradCollector):
         )
         self._check_changed_alike(sums.digests)
         return sums
+
+    @staticmethod
+    def measure_shards(collectors: Sequence["ShardedGradients"]) -> None:
+        """Finds the local sums of squares that any of them lacks, with one wait for the device."""
+        shards = {}
+        for own in collectors:
+            if own.reducer.has_unreduced:
+                continue
+            unknown = [i for i in range(len(own.entries)) if i not in own._local_squares]
+            own._local_squares |= dict.fromkeys(unknown, 0.0)
+            shards |= {(own, i): shard for i, shard in own._counted_shards(unknown).items()}
+        if shards:
+            squares = collectors[0]._autograd.power_sums(list(shards.values()), 2.0)
+            for (own, index), square in zip(shards, squares, strict=True):
+                own._local_squares[index] = square
 
     def _local_power_sums(self, indices: Iterable[int], order: float) -> dict[int, float]:
         shards = self._counted_shards(indices)

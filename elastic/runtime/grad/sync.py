@@ -74,8 +74,8 @@ class GradSync(abc.ABC):
         self._plan_owner = object()
         self._has_hooked_parameters = False
         is_fully_sharded = any(spec.is_fully_sharded for spec in specs.values())
-        if is_fully_sharded or _has_synchronized_norms(model):
-            mesh.has_collectives_in_backward = True
+        if is_fully_sharded or synchronized_norms(model):
+            mesh.joins_data_ranks_in_backward = True
         self._plan_groups()
 
     @classmethod
@@ -267,6 +267,10 @@ class GradSync(abc.ABC):
     def _end_passes(self, reduce_now: bool, late_squares: LateSquares | None = None) -> None:
         self.in_passes = False
         for sharded in self._sharded:
+            sharded.reducer.finish()
+        if not late_squares:
+            ShardedGradients.measure_shards(self._sharded)
+        for sharded in self._sharded:
             sharded.end_passes(reduce_now, late_squares)
         if self._plain:
             self._plain.end_passes()
@@ -313,8 +317,10 @@ class GradSync(abc.ABC):
             )
 
 
-def _has_synchronized_norms(model: Any) -> bool:
-    return any(type(module).__name__ == "SyncBatchNorm" for _, module in model.named_modules())
+def synchronized_norms(model: Any) -> list[Any]:
+    """Returns the model's `SyncBatchNorm` modules."""
+    modules = (module for _, module in model.named_modules())
+    return [module for module in modules if type(module).__name__ == "SyncBatchNorm"]
 
 
 def note_gradient(model_ref: weakref.ref[object], gradient: Tensor) -> None:

@@ -112,15 +112,21 @@ class RunningStatistics:
 
     def merge(self, rounds: int) -> None:
         """Ends passes over `rounds` micro-batches on each rank. Every rank calls it."""
+        self.start_merge(rounds)()
+
+    def start_merge(self, rounds: int) -> Callable[[], None]:
+        """Begins `merge`, and returns the part of it that waits for the device."""
         if self._norms:
             self._mark(None)
         marks = self._marks
         self._marks = []
-        values: Array = np.zeros(0)
-        if marks:
-            # Read as one, with one wait for the device.
-            joined = self._operations.concatenate([mark.values for mark in marks])
-            values = self._operations.to_numpy(joined).reshape(len(marks), -1)
+        if not marks:
+            return partial(self._merge, marks, np.zeros(0), rounds)
+        joined = self._operations.concatenate([mark.values for mark in marks])
+        read = self._operations.start_reading_array(joined)
+        return lambda: self._merge(marks, read().reshape(len(marks), -1), rounds)
+
+    def _merge(self, marks: Sequence[_Mark], values: Array, rounds: int) -> None:
         if not self._has_agreed:
             values = self._keep_common_norms(values)
         if not self._norms:

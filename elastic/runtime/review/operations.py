@@ -39,6 +39,9 @@ class TensorOperations(Protocol):
     def start_reading(self, scalar: Tensor) -> Callable[[], float]:
         """Does the same for the value of a tensor with no dimensions."""
 
+    def start_reading_array(self, tensor: Tensor) -> Callable[[], Array]:
+        """Does the same for `to_numpy`, of a tensor that nothing will change."""
+
     def copy(self, tensor: Tensor, device: Any) -> Tensor:
         """Returns its values as a contiguous tensor that the mesh's groups can carry."""
 

@@ -5,7 +5,7 @@ A tensor counts as one if an optimizer has it, and a backward pass through the m
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 
 from elastic.collectives.group import Tensor
 from elastic.errors import TrainingError
@@ -55,6 +55,12 @@ class OutsideParameters:
         self._earlier_gradients: dict[Leaf, Tensor] = {}
         # This rank's own values, of those that have rank 0's during the first passes.
         self._own_values: dict[Leaf, Tensor] = {}
+        # Gives the checksums of `_matched` as the passes ended.
+        self._checksums: Callable[[], list[int]] = list
+
+    def start_checksums(self) -> None:
+        """Begins to read what `reduce` compares, ahead of the step's wait for the device."""
+        self._checksums = self._operations.start_checksums(list(self._matched.values()))
 
     def are_matched(self, reached: Set[Leaf]) -> bool:
         """Returns whether the other ranks' copies of all of them are known."""
@@ -129,12 +135,15 @@ class OutsideParameters:
         for leaf in matched:
             leaf.is_reduced = True
             self._matched[leaf] = tensors[leaf]
+        self.start_checksums()
 
-    def reduce(self, reached: Set[Leaf]) -> None:
-        """Leaves one process's gradient in each that any rank has reached. Every rank calls it."""
+    def reduce(self, reached: Set[Leaf], *, compares: bool) -> None:
+        """Leaves one process's gradient in each that any rank has reached. Every rank calls it.
+
+        Unless it `compares` the ranks' values, a later pass of the step must.
+        """
         group = self._mesh.group()
-        tensors = list(self._matched.values())
-        checksums = self._operations.checksums(tensors)
+        checksums = self._checksums() if compares else [0] * len(self._matched)
         # Three numbers for each parameter.
         flags: list[float] = []
         for (leaf, tensor), checksum in zip(self._matched.items(), checksums, strict=True):

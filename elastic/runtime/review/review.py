@@ -335,7 +335,7 @@ class Review:
         if found.new_outside_parameters:
             self._outside.match_new(outside)
         if found.outside_gradients:
-            self._outside.reduce(outside)
+            self._outside.reduce(outside, compares=may_wait or bool(found.new_outside_parameters))
         has_suspects = found.changed_parameters or found.changed_buffers
         if passes and has_suspects and not found.cannot_repeat:
             with without_iterating(self._accepted_spectral_norms()):
@@ -434,6 +434,7 @@ class Review:
 
     def _start_reading_end(self) -> None:
         """Starts the checksums ahead of the wait for the gradients, unless the review writes."""
+        self._outside.start_checksums()
         will_write = self.model.tables or self._iterations
         self._after = None if will_write else self._start_checksums()
 

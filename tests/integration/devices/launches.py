@@ -1,5 +1,6 @@
 """Trains on `sccl`, and returns what this rank has launched. It runs on the ranks."""
 
+import contextlib
 import itertools
 import os
 import threading
@@ -25,7 +26,7 @@ _jobs = itertools.count()
 _stores = []
 
 
-def fresh_job(mesh):
+def fresh_job(mesh, backend="sccl", device_id=None):
     """Starting ranks is dear, so these forget all their communicators and take the next mesh."""
     _stores.append(dist.distributed_c10d._get_default_store())
     rank, size = dist.get_rank(), dist.get_world_size()
@@ -38,8 +39,9 @@ def fresh_job(mesh):
     store = dist.PrefixStore(f"launches-{next(_jobs)}", _stores[0])
     timeout = DEADLINE / 2
     dist.init_process_group(
-        "sccl", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
+        backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
     )
+    dist.group.WORLD.bound_device_id = device_id
     # So that even these models have several.
     buckets.BUCKET_ELEMENTS = 1000
     return elastic.init(mesh=mesh, timeout=timeout)
@@ -64,15 +66,32 @@ def _model(*, is_tied, lacks_gradient, synchronizes):
     if is_tied:
         model.head.weight = model.words.weight
     if synchronizes:
-        model.blocks[0].norm = nn.Sequential(model.blocks[0].norm, SyncBatchNorm())
+        for block in model.blocks:
+            block.norm = nn.Sequential(block.norm, SyncBatchNorm())
     return model
+
+
+@contextlib.contextmanager
+def _counting_staged():
+    """Yields a list of the share of sharded buckets that are held whole, after each gradient."""
+    shares = []
+    add = buckets.Reducer.add
+
+    def counted(reducer, index, gradient):
+        add(reducer, index, gradient)
+        if sharded := [bucket for bucket in reducer.buckets if bucket.shard_group]:
+            shares.append(sum(bucket.staged is not None for bucket in sharded) / len(sharded))
+
+    with mock.patch.object(buckets.Reducer, "add", counted):
+        yield shares
 
 
 # Without its agent, a job does not resume from the snapshots of the one before it.
 @mock.patch.dict(os.environ, {AGENT_VARIABLE: ""})
 def train(mesh, stage=None, *, how="parallelize", odd_rank=None, is_tied=False, **options):
     """`stage` None is a plain optimizer. `odd_rank` alone leaves one parameter out."""
-    running = fresh_job(mesh)
+    running = fresh_job(mesh, options.pop("backend", "sccl"))
+    skips_layers = options.pop("skips_layers", False)
     model = _model(
         is_tied=is_tied,
         lacks_gradient=running.rank == odd_rank,
@@ -82,6 +101,9 @@ def train(mesh, stage=None, *, how="parallelize", odd_rank=None, is_tied=False, 
         model = elastic.parallelize(model, running.mesh, plan=models.OWN_PLAN, **options)
     else:
         model = model.to(running.device)
+    if skips_layers and running.mesh.data_rank:
+        for block in model.blocks[1:3]:
+            block.register_forward_hook(lambda _, inputs, __: inputs[0])
     if how == "ddp":
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -97,7 +119,7 @@ def train(mesh, stage=None, *, how="parallelize", odd_rank=None, is_tied=False, 
     state = {"model": model, "optimizer": optimizer}
     for step in running.steps(2, state, dataset=data, collate=models.pad, **sizes):
         starts.append(len(sccl.events))
-        with strict_device.recording() as record:
+        with strict_device.recording() as record, _counting_staged() as staged:
             step.forward_backward(model, *loss)
             optimizer.step()
         optimizer.zero_grad()
@@ -108,6 +130,7 @@ def train(mesh, stage=None, *, how="parallelize", odd_rank=None, is_tied=False, 
     return {
         "events": sccl.events,
         "before_steps": starts[0],
+        "most_staged": max(staged, default=0),
         "waits": [
             repr(w) for folder in folders for w in records[-1].waits_from(f"elastic/{folder}")
         ],
@@ -135,6 +158,14 @@ def attached_trainer(mesh):
     trainer.add_callback(Marker)
     trainer.train()
     return {"events": sccl.events, "before_steps": starts[0]}
+
+
+@mock.patch.dict(os.environ, {AGENT_VARIABLE: ""})
+def bound_devices(mesh):
+    """Returns those of the default group and of a new one, where the script has bound the first."""
+    running = fresh_job(mesh, device_id=torch.device("strict", 0))
+    alone = running.mesh.process_group("tp")
+    return [str(group.bound_device_id) for group in (dist.group.WORLD, alone)]
 
 
 def abort(mesh):

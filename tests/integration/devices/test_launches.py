@@ -74,6 +74,7 @@ UNEVEN = {
     "dp": ("dp=2", {}),
     "ep": ("ep=2", {}),
     "sp": ("sp=2", {"check_plan": False}),
+    "ep-stage-2": ("sharding=2,ep=2", {"stage": 2}),
     "fsdp": ("sharding=2", FSDP),
     "batch-norm": ("dp=2", {"synchronizes": True}),
 }
@@ -88,10 +89,46 @@ def test_a_rank_that_lacks_a_gradient_keeps_the_order(ask, name):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("name", ["ep", "batch-norm"])
+def test_on_the_host_nobody_waits_for_a_rank_that_lacks_a_gradient(ask, name):
+    ask("train", EARLY[name][0], stage=2, backend="grpc", odd_rank=1, **EARLY[name][1])
+
+
+@pytest.mark.long
 def test_buckets_overlap_with_backward_where_that_keeps_the_order(ask):
     (result, _) = ask("train", "dp=2")
 
     assert "autograd" in {event[THREAD] for event in result["events"]}
+
+
+EARLY = {
+    "ep": ("sharding=2,ep=2", {}),
+    "batch-norm": ("sharding=2", {"synchronizes": True}),
+    "sp": ("sharding=2,sp=2", {}),
+}
+
+
+@pytest.mark.long_except("sccl-ep")
+@pytest.mark.parametrize("name", EARLY)
+@pytest.mark.parametrize("backend", ["sccl", "grpc"])
+def test_stage_2_holds_few_whole_gradients_beside_collectives_in_backward(ask, backend, name):
+    mesh, options = EARLY[name]
+
+    results = ask("train", mesh, stage=2, backend=backend, **options)
+
+    if backend == "sccl":
+        assert_orderly(results)
+    # The model has four layers.
+    assert 0 < max(result["most_staged"] for result in results) < 0.5
+
+
+@pytest.mark.long
+def test_data_ranks_that_run_different_layers_keep_the_order(ask):
+    assert_orderly(ask("train", "sharding=2,sp=2", stage=2, skips_layers=True, check_plan=False))
+
+
+def test_no_group_is_split_off_a_default_group_that_has_a_device_id(ask):
+    assert ask("bound_devices", "dp=2") == [["strict:0", "None"]] * 2
 
 
 @pytest.mark.long

@@ -64,10 +64,23 @@ def test_so_it_does_on_the_other_axes(ask, mesh, options):
     assert_waits(ask(mesh, f"steady_step({mesh!r}, sharded=2, **{options})"))
 
 
+@pytest.mark.long_except("managed-clipping", "managed-batch norm")
+@pytest.mark.parametrize(
+    "feature", ["batch norm", "two optimizers", "clipping", "outside parameter"]
+)
+@pytest.mark.parametrize("passes", ["managed", "own"])
+def test_so_it_does_with_other_features_and_trains_as_one_process(ask, passes, feature):
+    results = ask("sharding=2", f"step_with({feature!r}, {passes!r})")
+
+    # Only the end of `step.batches` shows that the script will run no more norms.
+    assert_waits(results, most=2 if (passes, feature) == ("own", "batch norm") else 1)
+    assert all(result["error"] < 1e-4 for result in results), results
+
+
 @pytest.mark.long
-@pytest.mark.parametrize(("mesh", "sharded"), [("pp=2", 0), ("sharding=2", 2)])
-def test_clipping_by_hand_adds_a_wait_where_the_host_must_know_the_total(ask, mesh, sharded):
-    assert_waits(ask(mesh, f"steady_step({mesh!r}, sharded={sharded}, clips=True)"), most=2)
+@pytest.mark.parametrize(("sharded", "most"), [(0, 2), (2, 1)])
+def test_clipping_in_a_pipeline_adds_a_wait_only_for_a_plain_optimizer(ask, sharded, most):
+    assert_waits(ask("pp=2", f"steady_step('pp=2', sharded={sharded}, clips=True)"), most=most)
 
 
 @pytest.mark.long

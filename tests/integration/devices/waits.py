@@ -79,6 +79,69 @@ def steady_step(
     return summary(record)
 
 
+def _small_model(feature, device, job=None):
+    """Returns a model, a temperature, their loss, and a function that updates them."""
+    torch.manual_seed(0)
+    norm = nn.BatchNorm1d(4) if feature == "batch norm" else nn.Identity()
+    model = nn.Sequential(nn.Linear(2, 4), norm, nn.Linear(4, 1))
+    temperature = nn.Parameter(torch.ones((), device=device), feature == "outside parameter")
+    if job:
+        model = elastic.parallelize(model, job.mesh)
+    groups = [[*model.parameters()]]
+    if temperature.requires_grad:
+        groups[0].append(temperature)
+    if feature in ("two optimizers", "clipping"):
+        groups = [model[0].parameters(), model[2].parameters()]
+    optimizers = [torch.optim.SGD(group, lr=0.1) for group in groups]
+    if job and feature != "outside parameter":
+        optimizers = [elastic.ShardedOptimizer(model, own) for own in optimizers]
+
+    def loss_of(output, _=None):
+        return (output * temperature - 1).square().mean()
+
+    def update():
+        total = nn.utils.clip_grad_norm_(model.parameters(), 0.1) if feature == "clipping" else None
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return total
+
+    return model, temperature, loss_of, update
+
+
+def step_with(feature, passes):
+    """Returns a steady step's waits, and how far five steps end from those of one process."""
+    job = job_on("sharding=2")
+    data = torch.arange(16.0).view(8, 2).sin()
+    model, temperature, loss_of, update = _small_model(feature, job.device, job)
+    sizes = {"global_batch": 8, "micro_batch": 2, "shuffle": False}
+
+    def train(step):
+        if passes == "managed":
+            step.forward_backward(model, loss_of)
+        else:
+            for batch in step.batches:
+                (loss_of(model(batch)) / len(step.batches)).backward()
+        return update()
+
+    with contextlib.closing(job.steps(STEADY_STEP + 3, dataset=data, **sizes)) as steps:
+        for _ in range(STEADY_STEP + 1):
+            train(next(steps))
+        with strict_device.recording() as record:
+            total = train(next(steps))
+    found = [*model.state_dict().values(), temperature, total]
+
+    model, temperature, loss_of, update = _small_model(feature, "cpu")
+    for _ in range(STEADY_STEP + 2):
+        for batch in data.split(2):
+            (loss_of(model(batch)) / 4).backward()
+        total = update()
+    expected = [*model.state_dict().values(), temperature, total]
+    pairs = [pair for pair in zip(found, expected, strict=True) if pair[0] is not None]
+    assert all(own.device == job.device for own, _ in pairs)
+    return summary(record) | {"error": max((a.cpu() - b).abs().max().item() for a, b in pairs)}
+
+
 def norms_between_micro_batches(mesh, sharded):
     """Returns a norm after each round of micro-batches and after clipping, and one process's."""
     job = job_on(mesh)

@@ -39,6 +39,10 @@ def fill(tensors: Sequence[Tensor], values: Array) -> None:
 start_reading = transfers.start_reading
 
 
+def start_reading_array(tensor: Tensor) -> Callable[[], Array]:
+    return transfers.start_reading(tensor, np.copy)
+
+
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
     return start_checksums(tensors)()
 

@@ -107,7 +107,10 @@ def parallelize(
         specs[parameter] = partitioner.specs[placement]
         shardings[parameter] = partitioner.sharding_of(placement)
         parameters.transfer(placement.original, parameter, shardings[parameter], registry=registry)
-    grad_sync = TorchGradSync(model, mesh, specs, len(placements), absent=absent)
+    in_lockstep = [role.module for role in roles["experts" if mesh.ep > 1 else "layer"]]
+    grad_sync = TorchGradSync(
+        model, mesh, specs, len(placements), absent=absent, in_lockstep=in_lockstep
+    )
     grad_sync.parallel_context = partitioner.context
     registry.report_to(grad_sync.review)
     foreach.run_on_local_shards()

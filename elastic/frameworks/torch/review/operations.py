@@ -40,6 +40,10 @@ def to_numpy(tensor: Tensor) -> Array:
 start_reading = transfers.start_reading
 
 
+def start_reading_array(tensor: Tensor) -> Callable[[], Array]:
+    return transfers.start_reading(tensor, to_numpy)
+
+
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
     return start_checksums(tensors)()
 
