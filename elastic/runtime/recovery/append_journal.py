@@ -27,6 +27,8 @@ _PREFIX = ".elastic-appends"
 _OF_STEPS = ".steps"
 _OF_OLDER_STEPS = ".older-steps"
 _MAX_STEP_BYTES = 4 << 20
+# In --checkpoint-dir these outlast the script, which may be launched again to train on.
+_LASTING_COPY = ".log-copy"
 # A number, or a word of a date.
 _VARYING = (
     rb" *(?:[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
@@ -68,16 +70,48 @@ class AppendJournal:
         self._stems: list[Path] = []
         if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
             self._stems.append(Path(error_file).with_name(_PREFIX))
-        shared = Path(f"{_PREFIX}-{context.run}")
         folder = context.folder.root if context.folder else None
+        self._folder = folder
+        self._shared = Path(f"{_PREFIX}-{context.run}").absolute()
         if folder and folder.is_local:
-            shared = Path(folder.path, _PREFIX)
-        self._stems.append(shared.absolute())
+            self._shared = Path(folder.path, _PREFIX).absolute()
+        self._stems.append(self._shared)
+        self._own_stems = list(self._stems)
+        self._current_folder = Path.cwd()
         # A job that fails leaves it behind, so the current folder gets one only if needed.
         may_move = folder is not None or len(context.peers) > 1
-        self._written = self._stems if may_move else self._stems[:-1]
+        self._written = self._own_stems if may_move else self._own_stems[:-1]
         # They stay open, since on a network filesystem that costs far more than a write.
         self._files: dict[str, io.FileIO] = {}
+
+    def follow(self, run: str, *, repeats_steps: bool) -> None:
+        """Also reads what the launch has left whose state this one goes on from."""
+        if repeats_steps:
+            self.runs.add(run)
+        stem = self._current_folder / f"{_PREFIX}-{run}"
+        if stem not in self._stems:
+            self._stems.append(stem)
+
+    def log_copies_for(self, name: str) -> list[Path]:
+        """Returns where to write the copies of a log, beside each copy of the journal."""
+        # A later launch needs the journal to go on with them.
+        self._written = self._own_stems
+        return [Path(f"{self._copy_stem(stem)}-{name}.{self._rank}") for stem in self._own_stems]
+
+    def find_log_copies(self) -> list[Path]:
+        """Returns those that this rank's earlier processes have left."""
+        stems = map(self._copy_stem, self._stems)
+        return [name for stem in stems for name in _find(stem, f"-*.{self._rank}")]
+
+    def remove_log_copies(self, *, with_lasting: bool) -> None:
+        """Deletes this rank's, and those of ranks that the job no longer has."""
+        for stem in map(self._copy_stem, self._stems):
+            if with_lasting or stem.name != _LASTING_COPY:
+                self._remove_own(_find(stem, "-*"))
+
+    def _copy_stem(self, stem: Path) -> Path:
+        is_lasting = self._folder and self._folder.is_local and stem == self._shared
+        return stem.with_name(_LASTING_COPY if is_lasting else f"{stem.name}-log")
 
     def note(self, path: Path, place: Place, *, offset: int, data: bytes) -> None:
         """Notes that the code at that place writes the data there."""
@@ -132,10 +166,16 @@ class AppendJournal:
     def remove(self) -> None:
         """Deletes it, and those of ranks that the job no longer has."""
         for stem in self._stems:
-            for journal in stem.parent.glob(f"{stem.name}.*"):
-                with contextlib.suppress(OSError, ValueError):
-                    if int(journal.suffix[1:]) % self._size == self._rank:
-                        journal.unlink()
+            self._remove_own(_find(stem, ".*"))
+        # With a folder at a URL, a later launch has only those in the current folder.
+        if self._folder is None or self._folder.is_local:
+            self.remove_log_copies(with_lasting=False)
+
+    def _remove_own(self, files: list[Path]) -> None:
+        for file in files:
+            with contextlib.suppress(OSError, ValueError):
+                if int(file.suffix[1:]) % self._size == self._rank:
+                    file.unlink()
 
     @functools.cached_property
     def _earlier(self) -> dict[tuple[str, str], list[_Entry]]:
@@ -151,6 +191,14 @@ class AppendJournal:
                     entry = _Entry(*json.loads(line))
                     entries[entry.file, entry.place].append(entry)
         return entries
+
+
+def _find(stem: Path, pattern: str) -> list[Path]:
+    try:
+        return list(stem.parent.glob(stem.name + pattern))
+    except OSError as error:
+        log.debug("%s cannot be listed: %s", stem.parent, error)
+        return []
 
 
 def _as_on_this_host(text: bytes, host: str) -> bytes:

@@ -18,6 +18,7 @@ from elastic.errors import TrainingError
 from elastic.runtime.recovery.append_journal import AppendJournal, Place
 from elastic.runtime.recovery.context import RecoveryContext
 from elastic.runtime.recovery.file_rollback import FileRollback, this_file_rollback
+from elastic.runtime.recovery.log_copies import LogCopies
 from elastic.runtime.recovery.repeated_appends import RepeatedAppends
 from elastic.runtime.recovery.restore import (
     Restored,
@@ -62,8 +63,12 @@ class Boundaries:
         # Of the models that a skipped loop has left untrained, and that no later state has had.
         self._untrained: StateWatch | None = None
         self._file_rollback: FileRollback | None = None
-        self.journal = AppendJournal(context)
-        self.appends = RepeatedAppends(self.journal)
+        self._journal = AppendJournal(context)
+        self._log_copies = LogCopies(context, self._journal)
+        # Of the latest loop: whether there was a state to resume from, and if of a later place.
+        self._is_resumed = False
+        self._is_ahead = False
+        self.appends = RepeatedAppends(self._journal, self._log_copies)
 
     # As the script passes them for the first time
 
@@ -204,6 +209,22 @@ class Boundaries:
             step = ahead.progress.step
             raise TrainingError(f"{problem} If it does not use it, give --resume-from {step}.")
         return boundary._replace(snapshot=None) if boundary else None
+
+    def resume_logs(self, newest: Restored | None, *, is_ahead: bool) -> None:
+        """Gives the script's logs the lines that they had, if it resumes. All ranks call it."""
+        if newest:
+            self._journal.follow(newest.progress.run, repeats_steps=not newest.is_chosen)
+        self._is_resumed = newest is not None
+        self._is_ahead = is_ahead
+        self.end_set_up()
+
+    def end_set_up(self) -> None:
+        """Does so again, for logs that have been made since the loop began. All ranks call it."""
+        with self.appends.paused():
+            if self._is_resumed:
+                self.appends.put_back_logs()
+            if not self._is_ahead:
+                self._log_copies.start(is_new_run=not self._is_resumed)
 
     def begin_replay(self, loop: int) -> None:
         """Protects the script's files while it repeats the code after a boundary."""

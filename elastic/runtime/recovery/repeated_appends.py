@@ -1,7 +1,8 @@
 """Keeps repeated code from appending to a file what it had appended before the restart.
 
 It drops those writes, and never cuts a file back, since others may be appending to it too. A
-journal says what was appended. Where that is gone, it goes by the file's text and age.
+journal says what was appended. Where that is gone, it goes by the file's text and age. A text file
+that is kept open with "w" counts as appended to, since `LogCopies` gives it its lines back.
 """
 
 import atexit
@@ -17,20 +18,19 @@ import pkgutil
 import stat
 import sys
 import threading
-import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from elastic.runtime.recovery.append_journal import AppendJournal, EarlierLines, Place
+from elastic.runtime.recovery.log_copies import LogCopies, process_start
 
 log = logging.getLogger(__name__)
 
 # The outermost first.
 _FILE_KINDS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+_STREAMS = ("/dev/std", "/dev/fd/", "/proc/")
 _NUMPY_HEADER = b"\x93NUMPY"
 
 
@@ -42,7 +42,7 @@ class _EarlierContent:
         self._inode = status.st_ino
         self._size = status.st_size
         # Otherwise the top of the script may have begun it anew.
-        self.is_untouched = status.st_size > 0 and status.st_mtime < _process_start()
+        self.is_untouched = status.st_size > 0 and status.st_mtime < process_start()
         # Where the text ends that has been repeated so far.
         self._position = 0
 
@@ -82,12 +82,18 @@ class _WriteFilter:
         *,
         is_text: bool,
         note: Callable[..., None],
+        copies: LogCopies,
     ) -> None:
         self._fd = raw.fileno()
         self.path = path
         self.earlier: EarlierLines | _EarlierContent | None = None
         self._note = note
+        self._copies = copies
         self._is_text = is_text
+        self._appends = "a" in raw.mode
+        # Where the last write has ended, in a file that is open with "w".
+        self._end = 0 if self._appends else raw.tell()
+        self._lets_all_through = False
         self._writer = _this_thread()
         self._has_dropped = False
         self._has_written = False
@@ -96,7 +102,16 @@ class _WriteFilter:
 
     def __call__(self, data: Any) -> int:
         chunk = bytes(data)
-        if self._writer != _this_thread():
+        self._copies.note(self.path, len(chunk))
+        expected = self._next_offset()
+        # A file that the script rewinds is no log.
+        if expected < self._end:
+            self._copies.forget(self.path)
+            self._lets_all_through = True
+        # The array that follows it may not be written through Python.
+        if not self._is_text and _NUMPY_HEADER in chunk:
+            self._lets_all_through = True
+        if self._lets_all_through or self._writer != _this_thread():
             self._has_written = True
             return os.write(self._fd, chunk)
         new = self._new_part_of(chunk)
@@ -105,13 +120,19 @@ class _WriteFilter:
             return len(chunk)
         self._has_written = True
         # Ahead of the write, which a kill may follow at once.
-        expected = os.fstat(self._fd).st_size
         self._note(offset=expected, data=new)
         written = os.write(self._fd, new)
         offset = os.lseek(self._fd, 0, os.SEEK_CUR) - written
         if offset != expected:
             self._note(offset=offset, data=new)
+        if not self._appends:
+            self._end = offset + written
         return len(chunk) - len(new) + written
+
+    def _next_offset(self) -> int:
+        if self._appends:
+            return os.fstat(self._fd).st_size
+        return os.lseek(self._fd, 0, os.SEEK_CUR)
 
     def expect_own_flush(self) -> None:
         """Prepares for a flush that the first run may not have had."""
@@ -119,9 +140,6 @@ class _WriteFilter:
         self.is_repeat = self.is_repeat and self._has_dropped
 
     def _new_part_of(self, chunk: bytes) -> bytes:
-        # The array that follows it is not written through Python.
-        if chunk.startswith(_NUMPY_HEADER):
-            return chunk
         earlier = self.earlier
         if isinstance(earlier, EarlierLines):
             return b"" if self.is_repeat else earlier.new_part_of(chunk, is_text=self._is_text)
@@ -151,8 +169,9 @@ class _Open(functools.partial[Any]):
 class RepeatedAppends:
     """Filters what the script appends through Python's files between `begin` and `end`."""
 
-    def __init__(self, journal: AppendJournal) -> None:
+    def __init__(self, journal: AppendJournal, copies: LogCopies) -> None:
         self._journal = journal
+        self._copies = copies
         self._place = Place("")
         # Of the files that the code at that place has opened.
         self._lines: dict[Path, EarlierLines | None] = {}
@@ -167,6 +186,29 @@ class RepeatedAppends:
         self._open_files: weakref.WeakSet[Any] = weakref.WeakSet()
         self._searched: object = None
         atexit.register(self._end_at_exit)
+
+    def put_back_logs(self) -> None:
+        """Gives the logs that the set-up has emptied their lines back, while `paused`."""
+        files = {file: _path_of(file) for file in self._find_open_files()}
+        for file in files:
+            # Or a header would follow the lines.
+            with contextlib.suppress(OSError):
+                file.flush()
+        changed = self._copies.put_back({files[file] for file in files if _is_kept_log(file)})
+        for file, path in files.items():
+            if path in changed:
+                self._earlier.pop(path, None)
+                with contextlib.suppress(OSError):
+                    file.seek(0, os.SEEK_END)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stops filtering for a while, and then looks for open files anew."""
+        was_filtering = self._writer is not None
+        self._stop_filtering()
+        yield
+        if was_filtering:
+            self.begin(self._place, is_rerun=self._is_rerun, had_finished=self._had_finished)
 
     def begin(self, place: Place, *, is_rerun: bool = False, had_finished: bool = False) -> None:
         """Starts to filter. The flags say whether the code is known to have run, and to its end."""
@@ -198,9 +240,14 @@ class RepeatedAppends:
             # It may have been closed or detached.
             with contextlib.suppress(ValueError):
                 file.flush()
+        self._copies.update()
 
     def end(self) -> None:
         """Lets all writes through again."""
+        self._stop_filtering()
+        self._copies.update()
+
+    def _stop_filtering(self) -> None:
         self._stack.close()
         is_script = self._writer == _this_thread()
         self._writer = None
@@ -219,30 +266,31 @@ class RepeatedAppends:
 
     def _end_at_exit(self) -> None:
         is_finished = self._writer == _this_thread() and not hasattr(sys, "last_value")
-        self.end()
+        # The copies lack what follows the last loop, since a later launch writes that again.
+        self._stop_filtering()
         if is_finished and not self._place.is_step:
             self._journal.remove()
 
     def _find_open_files(self) -> list[Any]:
-        """Returns those that are open for appending. It searches the heap only for new ones."""
-        descriptors = _appending_descriptors()
-        files = list(filter(_is_appending, self._open_files))
+        """Returns those that may be added to. It searches the heap only for new ones."""
+        descriptors = _writing_descriptors()
+        files = list(filter(_may_grow, self._open_files))
         if descriptors and self._searched != (descriptors, len(files)):
             # Going by `type` wakes no lazy module.
             found = (each for each in gc.get_objects() if type(each) in _FILE_KINDS)
-            files = list(filter(_is_appending, found))
+            files = list(filter(_may_grow, found))
             self._open_files = weakref.WeakSet(files)
             self._searched = descriptors, len(files)
         return sorted(files, key=lambda file: _FILE_KINDS.index(type(file)))
 
     def _open(self, original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         file = original(*arguments, **keywords)
-        if self._writer == _this_thread():
+        if self._writer == _this_thread() and _is_appending(file):
             self._filter(file)
         return file
 
     def _filter(self, file: Any) -> None:
-        if not _is_appending(file) or "write" in vars(_raw_of(file)):
+        if not _may_grow(file) or "write" in vars(_raw_of(file)):
             return
         is_text = isinstance(file, io.TextIOWrapper)
         # Without lines, only a part of a record might be found to be a repeat.
@@ -252,10 +300,13 @@ class RepeatedAppends:
         # What it holds now is not of the repeated code.
         file.flush()
         status = os.fstat(raw.fileno())
-        path = Path(os.path.realpath(f"/proc/self/fd/{raw.fileno()}"))
+        path = _path_of(file)
         if not stat.S_ISREG(status.st_mode):
             return
-        write = _WriteFilter(raw, path, is_text=is_text, note=functools.partial(self._note, path))
+        if is_text:
+            self._copies.watch(path, status, is_emptied=_is_kept_log(file))
+        note = functools.partial(self._note, path)
+        write = _WriteFilter(raw, path, is_text=is_text, note=note, copies=self._copies)
         write.earlier = self._earlier_of(path, status)
         write.is_repeat = self._had_finished
         raw.write = write
@@ -296,14 +347,38 @@ def _is_appending(file: Any) -> bool:
         return False
 
 
-def _appending_descriptors() -> set[tuple[int, int]]:
+def _is_kept_log(file: Any) -> bool:
+    """Returns whether it is a text file that has been opened by its name, with "w"."""
+    if not (isinstance(file, io.TextIOWrapper) and "w" in getattr(file, "mode", "")):
+        return False
+    try:
+        raw = _raw_of(file)
+        is_named = isinstance(raw, io.FileIO) and not isinstance(raw.name, int)
+        # Not /dev/stdout, whose file is the shell's or the launcher's.
+        return is_named and raw.seekable() and not os.fsdecode(raw.name).startswith(_STREAMS)
+    except ValueError:
+        # It has been closed or detached.
+        return False
+
+
+def _may_grow(file: Any) -> bool:
+    return _is_appending(file) or _is_kept_log(file)
+
+
+def _path_of(file: Any) -> Path:
+    return Path(os.path.realpath(f"/proc/self/fd/{file.fileno()}"))
+
+
+def _writing_descriptors() -> set[tuple[int, int]]:
     """Returns each with its file's inode."""
     found = set()
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
             status = os.fstat(descriptor)
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            is_written = descriptor > 2 and stat.S_ISREG(status.st_mode) and flags & os.O_ACCMODE
             # Every worker has one with no name, for its stacks.
-            if status.st_nlink and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND:
+            if status.st_nlink and (is_written or flags & os.O_APPEND):
                 found.add((descriptor, status.st_ino))
     return found
 
@@ -315,9 +390,3 @@ def _raw_of(file: Any) -> Any:
 
 def _this_thread() -> tuple[int, int]:
     return os.getpid(), threading.get_ident()
-
-
-def _process_start() -> float:
-    # Not `create_time` alone, which is off by as much as a second.
-    since_boot = psutil.Process().create_time() - psutil.boot_time()
-    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + since_boot

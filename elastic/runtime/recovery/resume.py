@@ -72,6 +72,11 @@ class ResumableLoops:
         if self._tracker:
             self._boundaries.stop_watching()
 
+    def end_set_up(self) -> None:
+        """Ends set-up code that has run after the loop began. Every rank calls it."""
+        if self._tracker:
+            self._boundaries.end_set_up()
+
     def start(self, settings: StepSettings, *, epochs: int | None = None) -> ProgressTracker:
         """Returns a tracker that stands where this loop is to go on. Every rank calls it."""
         state = settings.state
@@ -98,8 +103,7 @@ class ResumableLoops:
         state = call.settings.state
         restored = resume_point.load_if_reached(call)
         newest = resume_point.ahead.restored if resume_point.ahead else restored
-        if newest and not newest.is_chosen:
-            self._boundaries.journal.runs.add(newest.progress.run)
+        self._boundaries.resume_logs(newest, is_ahead=resume_point.ahead is not None)
         tracker = SnapshotTracker(
             self._context,
             state,
@@ -246,6 +250,7 @@ class ResumableLoops:
         restored = self._resume_point.load_if_reached(call)
         if restored is None or restored.progress.epoch != epoch:
             raise TrainingError(resume_checks.describe_unreadable(f"epoch {epoch}"))
+        self._boundaries.resume_logs(restored, is_ahead=False)
         return restored
 
     def _adopt_tensors(self, state: object, restored: Restored | None) -> FrozenWeights:

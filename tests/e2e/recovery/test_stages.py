@@ -4,6 +4,7 @@ import shutil
 import signal
 import sys
 
+import numpy as np
 import pytest
 
 import elastic
@@ -251,6 +252,111 @@ def test_the_lines_of_repeated_steps_are_appended_once(cluster):
     for name in ("unflushed", "logged", "closed"):
         lines = (cluster.folder / name).read_text().splitlines()
         assert [int(line.split(",")[0]) for line in lines] == list(range(9)), name
+
+
+LOGS = """
+    import csv, logging, time
+    mine = lambda name: name if rank == 0 else os.devnull
+    kept = open("kept", "w")
+    table = csv.writer(kept, lineterminator="\\n")
+    rank == 0 and table.writerow(["header", time.time()])
+    logger = logging.getLogger("mine")
+    logger.addHandler(logging.FileHandler(mine("logged"), mode="w"))
+    logger.warning("header,%s", time.time())
+    Path(mine("closed")).write_text("header\\n")
+    of_rank = open(f"own-{rank}", "w+")
+    print("header", file=of_rank)
+    status = open(mine("status"), "w")
+    os.path.exists("in 6") and once("in the set-up") and die()
+
+    def note(label):
+        rank == 0 and table.writerow([label, time.time()])
+        logger.warning("%s,%s", label, time.ctime())
+        print(label, file=of_rank)
+        with open(mine("closed"), "a") as file:
+            print(label, time.time(), sep=",", file=file)
+        status.seek(0)
+        status.write(f"{label:>9}")
+        status.flush()
+
+    def train(steps, first=0):
+        for step in steps:
+            note(first + step.index)
+            update()
+            first + step.index in (6, 9) and once(f"in {first + step.index}") and die()
+"""
+LOOPS = {
+    "steps": ("train(job.steps(10, state))", [*range(10)]),
+    "stages": (
+        "train(job.steps(5, state)); note('between'); train(job.steps(5, state), 5)",
+        [*range(5), "between", *range(5, 10)],
+    ),
+    "epochs": (
+        "for epoch in job.epochs(2, state): note('top'); train(job.steps(5), 5 * epoch)",
+        ["top", *range(5), "top", *range(5, 10)],
+    ),
+}
+
+
+def check_logs(cluster, labels):
+    for name in ("kept", "logged", "closed", *(own.name for own in cluster.folder.glob("own-*"))):
+        lines = (cluster.folder / name).read_text().splitlines()
+        assert [line.split(",")[0] for line in lines] == ["header", *map(str, labels)], name
+    assert (cluster.folder / "status").read_text() == f"{labels[-1]:>9}"
+    assert not list(cluster.folder.glob("**/.elastic*"))
+
+
+@pytest.mark.long_except("steps")
+@pytest.mark.parametrize("kind", LOOPS)
+def test_logs_that_the_set_up_empties_keep_their_lines_through_restarts(cluster, kind):
+    loop, labels = LOOPS[kind]
+    flags = ("--nproc-per-node", 2, "--max-restarts", 3, "--snapshot-every", 4)
+
+    node = cluster.run(*flags, *staged(f"{LOGS}    {loop}"))
+
+    assert resumes(node) == 2
+    check_logs(cluster, labels)
+
+
+def test_such_logs_go_on_in_a_later_launch_and_a_new_run_starts_them_afresh(cluster):
+    def launch(steps):
+        body = f"{LOGS}    train(job.steps({steps}, state)); note('done')"
+        cluster.run(*staged(body), env=SAVED, **PLAIN)
+
+    launch(3)
+    launch(3)
+    check_logs(cluster, [0, 1, 2, "done"])
+    launch(5)
+    check_logs(cluster, [0, 1, 2, 3, 4, "done"])
+
+    for name in saved_steps(cluster):
+        shutil.rmtree(cluster.folder / "saved" / name)
+    launch(2)
+    check_logs(cluster, [0, 1, "done"])
+
+
+@pytest.mark.long
+def test_arrays_that_repeated_code_appends_stay_readable(cluster):
+    body = """
+        def append():
+            with open("arrays", "ab") as file:
+                np.save(file, np.arange(5000))
+                np.save(file, np.arange(5000).astype(object))
+        for loop in range(2):
+            for step in job.steps(4, state):
+                update()
+                append()
+                (loop, step.index) == (1, 2) and once("died") and die()
+            append()
+    """
+
+    node = cluster.run(*RESTARTS, *staged(body))
+
+    assert resumes(node) == 1
+    path = cluster.folder / "arrays"
+    with path.open("rb") as file:
+        while file.tell() < path.stat().st_size:
+            assert np.load(file, allow_pickle=True).tolist() == list(range(5000))
 
 
 def test_finished_epochs_are_skipped_with_their_code(cluster):

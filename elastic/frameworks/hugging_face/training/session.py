@@ -230,6 +230,9 @@ class TrainSession:
                     stack.enter_context(self._at_top_of(self._epoch))
             control = call_callbacks(event, args, state, control, **kwargs)
 
+        if event == "on_train_begin":
+            # A callback may have opened its log with "w".
+            self._job._loops.end_set_up()
         if event == "on_epoch_begin" and self._batches.data_changes.accept_functions():
             self.snapshot.replacing_epochs.add(self._epoch)
         if event == "on_step_end":
