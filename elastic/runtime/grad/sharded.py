@@ -411,7 +411,7 @@ class ShardedGradients(GradCollector):
     @staticmethod
     def measure_shards(collectors: Sequence["ShardedGradients"]) -> None:
         """Finds the local sums of squares that any of them lacks, with one wait for the device."""
-        shards = {}
+        shards: dict[tuple[ShardedGradients, int], Tensor] = {}
         for own in collectors:
             if own.reducer.has_unreduced:
                 continue

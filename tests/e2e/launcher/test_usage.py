@@ -54,6 +54,7 @@ def test_workers_get_the_variables_that_torchrun_gives(cluster):
             "ELASTIC_MESH",
             "ELASTIC_NODE_ADDRESS",
             "ELASTIC_PROGRESS",
+            "ELASTIC_SCRATCH",
             "ELASTIC_SECURITY",
             "ELASTIC_DEFAULT_TOKEN_PATH",
             "PYTHONFAULTHANDLER",
