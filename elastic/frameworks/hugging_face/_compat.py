@@ -79,6 +79,10 @@ def loss_counters(trainer: Any) -> dict[str, float]:
     }
 
 
+# The attribute in which a pandas index keeps what it can compute again.
+PANDAS_CACHE = "_cache"
+
+
 def is_running_loss(trainer: Any, value: object) -> bool:
     """Returns whether it is the tensor in which some releases' loop adds up the losses."""
     return value is not None and value is vars(trainer).get("_tr_loss")
@@ -294,6 +298,9 @@ TRANSFORMERS_PROBES = {
     "transformers.Trainer._initial_global_step": _since(
         "5.20", functools.partial(find_mention, _TRAINER, "_initial_global_step")
     ),
+    "transformers.Trainer._tr_loss": _since(
+        "5.27", functools.partial(find_mention, _TRAINER, "_tr_loss")
+    ),
     "CallbackHandler.call_event": _calls(
         "transformers.trainer_callback:CallbackHandler", "call_event"
     ),
@@ -320,7 +327,15 @@ METRIC_PROBES = _if_installed(
         **mentions("torchmetrics:MetricCollection", "_enable_compute_groups"),
     },
 )
-PROBES = TRANSFORMERS_PROBES | ACCELERATE_PROBES | PEFT_PROBES | MODEL_PROBES | METRIC_PROBES
+PANDAS_PROBES = _if_installed("pandas", mentions("pandas:Index", PANDAS_CACHE))
+PROBES = (
+    TRANSFORMERS_PROBES
+    | ACCELERATE_PROBES
+    | PEFT_PROBES
+    | MODEL_PROBES
+    | METRIC_PROBES
+    | PANDAS_PROBES
+)
 
 
 def problem_with_sharding_models() -> str | None:

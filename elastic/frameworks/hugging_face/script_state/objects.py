@@ -23,6 +23,7 @@ from xxhash import xxh3_64
 from elastic.checkpoint.state import values
 from elastic.checkpoint.state.values import UnsupportedError
 from elastic.errors import TrainingError
+from elastic.frameworks.hugging_face import _compat
 from elastic.frameworks.hugging_face.script_state import codec, meters, tables, tracing
 from elastic.frameworks.hugging_face.script_state.tracing import VARIABLES, Path
 from elastic.frameworks.hugging_face.script_state.variables import is_scripts_object
@@ -316,8 +317,7 @@ class SavedObjects:
 
     def _check_is_scratch(self, place: _Place, value: object, error: UnsupportedError) -> None:
         """Refuses a value that cannot be saved, unless the training makes it anew for each use."""
-        # As pandas has in an index.
-        if place[1][-1:] == ("_cache",):
+        if place[1][-1:] == (_compat.PANDAS_CACHE,):
             return
         first = self._first.get(place)
         is_first = place in self._owners or self._containers.get(place[0]) is value
