@@ -14,7 +14,7 @@ from tests.support.cluster import Cluster
 from tests.support.etcd import EtcdCluster
 from tests.support.puppet_job import KeptJobs
 
-LONG_SHARES = 100
+LONG_SHARES = 200
 
 
 def pytest_addoption(parser):

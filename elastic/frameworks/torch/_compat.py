@@ -606,6 +606,9 @@ _COMPILER_MODULES = (
 )
 
 
+_ALLOW_SIDE_EFFECTS = "_disable_side_effect_safety_checks_for_current_subtracer"
+
+
 def flight_recorders() -> list[Callable[[bool, bool], bytes]]:
     """Returns the functions that dump torch's record of collectives as JSON.
 
@@ -623,8 +626,13 @@ def call_before_compiling(callback: Callable[..., None]) -> None:
 
 
 def with_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:
-    """While compiling, calls a function that changes objects outside a recomputed block."""
+    """While compiling, calls a function that changes objects outside a recomputed block.
+
+    An older torch has no way to allow that, and runs such a block in eager mode.
+    """
     utilities = _torch._dynamo.utils
+    if not hasattr(utilities, _ALLOW_SIDE_EFFECTS):
+        return function(*arguments)
     return utilities._disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)
 
 
@@ -678,6 +686,10 @@ def _probe_build_folder() -> object:
     return {BUILD_FOLDER_SUFFIX: name}[f"_{name}"]
 
 
+def _probe_side_effects() -> object:
+    return getattr(_torch._dynamo.utils, _ALLOW_SIDE_EFFECTS) if is_at_least("2.13") else None
+
+
 def _probe_constant_mark() -> object:
     return _torch.compiler.assume_constant_result(lambda: None)._dynamo_marked_constant
 
@@ -689,7 +701,7 @@ def _probe_compiler(probe: Callable[[], object]) -> object:
 
 _COMPILER: Probes = {
     **attributes("torch._dynamo.callback:callback_handler", "start_callbacks"),
-    **attributes("torch._dynamo.utils", "_disable_side_effect_safety_checks_for_current_subtracer"),
+    f"torch._dynamo.utils.{_ALLOW_SIDE_EFFECTS}": _probe_side_effects,
     **attributes("torch._dynamo.symbolic_convert:InstructionTranslator", "current_tx"),
     **attributes("torch._dynamo.output_graph:OutputGraph", "current_tracer"),
     "torch.compiler.assume_constant_result's _dynamo_marked_constant": _probe_constant_mark,
