@@ -81,7 +81,8 @@ class GradSync(abc.ABC):
     @classmethod
     def attached_to(cls, model: object) -> Self | None:
         """Returns the model's own, without looking inside a wrapper."""
-        grad_sync: Self | None = vars(model).get(MODEL_ATTRIBUTE)
+        # Not `vars`, at which the compiler of torch 2.7 breaks its graph.
+        grad_sync: Self | None = model.__dict__.get(MODEL_ATTRIBUTE)
         return grad_sync
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
