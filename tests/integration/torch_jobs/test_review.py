@@ -277,7 +277,9 @@ def test_a_loss_may_keep_state_that_the_mesh_cannot_affect(on, mesh, options):
 @pytest.mark.parametrize("kind", ["list", "number", "tensor"])
 def test_a_loss_may_keep_a_list_or_a_maximum_only_if_it_does_not_read_it(on, kind):
     script = reviewed.with_a_loss_that_only_keeps
-    assert_refused(on("dp=2", script, kind=kind, global_batch=4), "loss_fn changes")
+    # A maximum is found in the source already, before the first pass.
+    cause = "loss_fn changes" if kind == "list" else "most covers only this rank's micro-batches"
+    assert_refused(on("dp=2", script, kind=kind, global_batch=4), cause)
     assert_is_one_process(on, "dp=2", script, kind=kind, is_read=False)
 
 

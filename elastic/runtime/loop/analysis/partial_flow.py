@@ -29,7 +29,7 @@ from elastic.runtime.loop.analysis.variable_flow import (
     statements_around,
 )
 from elastic.runtime.recovery.state.contents import is_model
-from elastic.runtime.script_code import is_marked_per_rank, is_script_file
+from elastic.runtime.script_code import is_marked_per_rank, is_script_file, parse
 
 # `gather` and `reduce` alone are also a tensor's and functools' own.
 _REDUCES = re.compile(
@@ -573,6 +573,9 @@ class PartialFlow(VariableFlow):
             name = str(variable.name)
             if name.isupper() or (isinstance(test, ast.Attribute) and name != "training"):
                 return False
+            # A parameter of the function that has made this one.
+            if variable.owner == "outer" and not _is_assigned(name, self._scope.filename):
+                return False
         return super()._flag(test)
 
     def _member(
@@ -664,6 +667,12 @@ def _parts(origins: Origins, kinds: Iterable[Part] = Part) -> frozenset[Variable
     return frozenset(
         each for each in origins if isinstance(each, Variable) and each.owner in wanted
     )
+
+
+def _is_assigned(name: str, filename: str) -> bool:
+    """Returns whether any statement of that file may give the name a value."""
+    names = (node for node in ast.walk(parse(filename)) if isinstance(node, ast.Name))
+    return any(node.id == name and isinstance(node.ctx, ast.Store) for node in names)
 
 
 def _is_mutable(value: object) -> bool:
