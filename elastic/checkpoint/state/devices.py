@@ -1,7 +1,10 @@
 """What snapshots ask of an accelerator: work on many tensors at once, and not a wait for each."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+
+from xxhash import xxh3_128_digest
 
 from elastic.checkpoint.state.values import Key
 from elastic.dtypes import Array
@@ -44,18 +47,21 @@ class DeviceCopy(Protocol):
         """Lets go of the tensors. Call it once, when `is_done`."""
 
 
-class Device(Protocol):
+class Device(ABC):
     """One accelerator of this process. The tensors that it is given are its own."""
 
-    # How long the host has waited for it in the methods below, mostly for training's own work.
-    waited_seconds: float
+    # How long the host has waited for it in `_fetch`, mostly for training's own work.
+    waited_seconds = 0.0
 
+    @abstractmethod
     def pin(self, address: int, size: int) -> Callable[[], None]:
         """Page-locks host memory, if it can. Returns what undoes that, before it is unmapped."""
 
+    @abstractmethod
     def begin_copy(self, transfers: Mapping[Key, Transfer]) -> DeviceCopy:
         """Queues copies of the tensors as all work so far leaves them. It does not wait."""
 
+    @abstractmethod
     def end_writes(self) -> None:
         """Gives back the host memory through which a load has written its tensors. It may wait."""
 
@@ -63,9 +69,34 @@ class Device(Protocol):
         self, sampled: Sequence["TensorAccess"], hashed: Sequence["TensorAccess"]
     ) -> list[bytes]:
         """Returns the `sample` of the first ones and the `digest` of the rest, with one wait."""
+        samples = [[self._sample_of(access)] for access in sampled]
+        sums = [self._sums_of(access) for access in hashed]
+        fetched = self._fetch(samples + sums)
+        digests = [xxh3_128_digest(own) for own in fetched[len(samples) :]]
+        return fetched[: len(samples)] + digests
 
     def see_finite(self, tensors: Sequence["TensorAccess"]) -> list[bool]:
         """Returns which are sure to be finite, with one wait. The others need reading."""
+        flags = self._fetch([self._finite_flags_of(access) for access in tensors])
+        return [bool(own) and all(own) for own in flags]
+
+    # These take the framework's `TensorAccess`, and return its tensors, on the device.
+
+    @abstractmethod
+    def _sample_of(self, access: Any) -> Any:
+        """Returns a few of its elements."""
+
+    @abstractmethod
+    def _sums_of(self, access: Any) -> list[Any]:
+        """Returns sums of its bits, which a change to any element shows in."""
+
+    @abstractmethod
+    def _finite_flags_of(self, access: Any) -> list[Any]:
+        """Returns flags that are all true if it is finite, or none where the device cannot tell."""
+
+    @abstractmethod
+    def _fetch(self, groups: list[list[Any]]) -> list[bytes]:
+        """Returns the bytes of each group of small tensors, with one wait."""
 
 
 def _grouped(

@@ -4,15 +4,14 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import paddle
 from paddle import Tensor
-from xxhash import xxh3_128_digest
 
 from elastic import dtypes
-from elastic.checkpoint.state.devices import CopyReport, DeviceCopy, Transfer
+from elastic.checkpoint.state.devices import CopyReport, Device, DeviceCopy, Transfer
 from elastic.checkpoint.state.tensors import SAMPLES
 from elastic.checkpoint.state.values import Key
 from elastic.frameworks.paddle import _compat, arrays, devices, transfers
@@ -52,11 +51,10 @@ class _OrderedCopy:
         return CopyReport(finite=set(), changed=set(), stall=time.monotonic() - self._began_at)
 
 
-class PaddleDevice:
+class PaddleDevice(Device):
     """The tensors that it is given are `PaddleAccess`es."""
 
     def __init__(self, device: str) -> None:
-        self.waited_seconds = 0.0
         self._device = device
 
     def pin(self, address: int, size: int) -> Callable[[], None]:
@@ -77,16 +75,14 @@ class PaddleDevice:
     def end_writes(self) -> None:
         transfers.release_staging()
 
-    def summarize(self, sampled: Sequence[Any], hashed: Sequence[Any]) -> list[bytes]:
-        samples = [[_some_elements(access.tensor)] for access in sampled]
-        sums = [_sums_of_bits(access.tensor) for access in hashed]
-        fetched = self._fetch(samples + sums)
-        digests = [xxh3_128_digest(own) for own in fetched[len(samples) :]]
-        return fetched[: len(samples)] + digests
+    def _sample_of(self, access: Any) -> Tensor:
+        return _some_elements(access.tensor)
 
-    def see_finite(self, tensors: Sequence[Any]) -> list[bool]:
-        flags = self._fetch([_finite_flags(access.tensor) for access in tensors])
-        return [bool(own) and all(own) for own in flags]
+    def _sums_of(self, access: Any) -> list[Tensor]:
+        return _sums_of_bits(access.tensor)
+
+    def _finite_flags_of(self, access: Any) -> list[Tensor]:
+        return _finite_flags(access.tensor)
 
     def _fetch(self, groups: list[list[Tensor]]) -> list[bytes]:
         """Returns the bytes of each group of small tensors, with one wait."""

@@ -5,14 +5,13 @@ import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from xxhash import xxh3_128_digest
 
-from elastic.checkpoint.state.devices import DeviceCopy, Transfer
+from elastic.checkpoint.state.devices import Device, DeviceCopy, Transfer
 from elastic.checkpoint.state.tensors import sampling_step
 from elastic.checkpoint.state.values import Key
 from elastic.frameworks.torch import _compat
@@ -27,11 +26,10 @@ _MIN_SUMMED_BYTES = 4096
 _PORTABLE = 1
 
 
-class TorchDevice:
+class TorchDevice(Device):
     """The tensors that it is given are `TorchAccess`es."""
 
     def __init__(self, device: torch.device) -> None:
-        self.waited_seconds = 0.0
         self._device = device
         self._module: Any = torch.get_device_module(device)
 
@@ -63,16 +61,14 @@ class TorchDevice:
         # Or each thread's largest tensors would stay pinned, rounded up to powers of two.
         _compat.free_cached_pinned_memory()
 
-    def summarize(self, sampled: Sequence[Any], hashed: Sequence[Any]) -> list[bytes]:
-        samples = [[_some_elements(access.tensor)] for access in sampled]
-        sums = [sums_of_bits(access.tensor) for access in hashed]
-        fetched = self._fetch(samples + sums)
-        digests = [xxh3_128_digest(own) for own in fetched[len(samples) :]]
-        return fetched[: len(samples)] + digests
+    def _sample_of(self, access: Any) -> Tensor:
+        return _some_elements(access.tensor)
 
-    def see_finite(self, tensors: Sequence[Any]) -> list[bool]:
-        flags = self._fetch([_finite_flags(access.tensor.detach()) for access in tensors])
-        return [bool(own) and all(own) for own in flags]
+    def _sums_of(self, access: Any) -> list[Tensor]:
+        return sums_of_bits(access.tensor)
+
+    def _finite_flags_of(self, access: Any) -> list[Tensor]:
+        return _finite_flags(access.tensor.detach())
 
     @functools.cached_property
     def _side_stream(self) -> torch.Stream:
